@@ -1,0 +1,85 @@
+"""The errors and warnings that users see, and the argument checks that raise them."""
+
+import importlib
+import numbers
+import sys
+import warnings
+from collections.abc import Collection, Iterable
+from typing import Any
+
+_PACKAGES = ("agnostic_data", "agnostic_torch", "agnostic_jax")
+
+
+class DataError(ValueError):
+    """Bad input. The message says where it is, what was found and what to do."""
+
+
+class RecordError(DataError):
+    """A fault in one record. Whoever knows the record's file and line adds them, or skips it."""
+
+
+class DataWarning(UserWarning):
+    """Something was cut, dropped or skipped. The message gives the counts."""
+
+
+def warn(message: str) -> None:
+    """Issue a `DataWarning` that points at the user's own line."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_PACKAGES):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, DataWarning, stacklevel=level)
+
+
+def require(module: str, extra: str) -> Any:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        command = f'pip install ".[{extra}]"'
+        raise ModuleNotFoundError(
+            f"{error.name} is not installed. In your clone of agnostic-data, run: {command}", name=error.name
+        ) from None
+
+
+def check_int(name: str, value: Any, minimum: int = 1, maximum: int | None = None) -> int:
+    whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    if not whole or value < minimum or (maximum is not None and value > maximum):
+        bounds = f"of at least {minimum}" if maximum is None else f"from {minimum} to {maximum:,}"
+        raise DataError(f"{name} is {value!r}. Pass a whole number {bounds}.")
+    return int(value)
+
+
+def check_number(name: str, value: Any, maximum: float = sys.float_info.max) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) <= maximum:
+        bounds = "of at least 0" if maximum == sys.float_info.max else f"from 0 to {maximum:g}"
+        raise DataError(f"{name} is {value!r}. Pass a number {bounds}.")
+    return float(value)
+
+
+def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
+    if not any(isinstance(value, type(choice)) and value == choice for choice in choices):
+        raise DataError(f"{name} is {value!r}.{suggest(value, choices)} Pass one of {listing(choices)}.")
+
+
+def suggest(word: Any, options: Iterable[Any]) -> str:
+    """A sentence that names the nearest option, or nothing if none is near."""
+    import difflib
+
+    nearest = difflib.get_close_matches(str(word), [option for option in options if isinstance(option, str)], n=1)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def listing(items: Iterable[Any], most: int = 12) -> str:
+    """Quote a few items for a message.
+
+    >>> listing(["a", "b", "c"], most=2)
+    "'a', 'b' and 1 more"
+    """
+    items = list(items)
+    shown = ", ".join(excerpt(item, 200) for item in items[:most])
+    return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"
+
+
+def excerpt(value: Any, most: int = 60) -> str:
+    text = repr(value[: most + 1] if isinstance(value, str | list) else value)
+    return text if len(text) <= most else f"{text[:most]}..."

@@ -1,0 +1,52 @@
+"""Lists of lists as flat arrays, so that no Python loop runs over them."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+import numpy as np
+
+
+def offsets_of(counts: np.ndarray | list[int]) -> np.ndarray:
+    """Where each list starts, and then the total.
+
+    >>> offsets_of([2, 0, 3]).tolist()
+    [0, 2, 2, 5]
+    """
+    offsets = np.zeros(len(counts) + 1, np.int64)
+    np.cumsum(counts, out=offsets[1:])
+    return offsets
+
+
+def ranges(starts: np.ndarray | int, counts: np.ndarray) -> np.ndarray:
+    """``range(start, start + count)`` for each pair, joined.
+
+    >>> ranges(np.array([10, 20]), np.array([2, 3])).tolist()
+    [10, 11, 20, 21, 22]
+    """
+    offsets = offsets_of(counts)
+    return np.repeat(starts - offsets[:-1], counts) + np.arange(offsets[-1])
+
+
+def owners(counts: np.ndarray) -> np.ndarray:
+    """The list that each item belongs to.
+
+    >>> owners(np.array([2, 0, 1])).tolist()
+    [0, 0, 2]
+    """
+    return np.repeat(np.arange(len(counts)), counts)
+
+
+def groups(keys: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """Each distinct non-negative key, with the places that hold it.
+
+    >>> [(key, places.tolist()) for key, places in groups(np.array([7, 3, 7]))]
+    [(3, [1]), (7, [0, 2])]
+    """
+    if not len(keys):
+        return
+    # numpy sorts 16-bit keys by radix, several times faster.
+    order = np.argsort(keys.astype(np.uint16) if keys.max() < 2**16 else keys, kind="stable")
+    ordered = keys[order]
+    edges = [0, *(np.flatnonzero(ordered[1:] != ordered[:-1]) + 1).tolist(), len(keys)]
+    for key, (start, stop) in zip(ordered[edges[:-1]].tolist(), pairwise(edges), strict=True):
+        yield key, order[start:stop]

@@ -1,0 +1,1 @@
+"""Bytes to records: finding files, decoding them and reading each format."""

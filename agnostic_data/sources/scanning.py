@@ -1,0 +1,168 @@
+"""Hash files and find where they can be cut, remembering the answer for as long as a file is unchanged."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+
+import msgspec
+import numpy as np
+
+from agnostic_data.errors import DataError
+from agnostic_data.hashing import Hasher, digest
+from agnostic_data.sources.columnar import row_groups
+from agnostic_data.sources.decoding import compression_of, unreadable, wide_encoding_of
+from agnostic_data.sources.formats import WHOLE_FILE, binary_format_of, first_records, format_of, read_slice
+from agnostic_data.sources.types import LongText, Note, Reading, Slice, SourceFile
+from agnostic_data.storage.folder import Folder
+from agnostic_data.storage.locations import Stamp, open_binary, stamp
+
+_READ_BYTES = 1 << 20
+_FILES_AT_ONCE, _BYTES_AT_ONCE = 256, 64 << 20
+
+
+class Scan(msgspec.Struct, frozen=True, gc=False):
+    version: str
+    whole: Slice
+    pieces: tuple[Slice, ...] = ()  # The same file in stretches that end at a line's or a row group's end.
+    binary: bool = False
+
+
+def share_of_work(total_bytes: int) -> int:
+    """A power of two that cuts the total into a few dozen pieces. A little more data seldom changes it."""
+    return min(max(1 << (total_bytes // 64).bit_length(), 1 << 20), 1 << 28)
+
+
+def stamp_file(file: SourceFile) -> Stamp:
+    try:
+        return stamp(file.location)
+    except OSError as error:
+        raise unreadable(file, error) from None
+
+
+def check_unchanged(file: SourceFile, version: str) -> None:
+    if stamp_file(file).version != version:
+        raise DataError(f"{file.label}: this file changed while it was being read. Run again once it is complete.")
+
+
+def scan_file(file: SourceFile) -> Scan:
+    before = stamp_file(file)
+    try:
+        with open_binary(file.location) as stream:
+            head = stream.read(1024)
+            stream.seek(0)
+            wrapped = bool(compression_of(head) or wide_encoding_of(head) or binary_format_of(head))
+            piece_bytes = before.size + 1 if wrapped else share_of_work(before.size)
+            pieces = list(_line_pieces(iter(lambda: stream.read(_READ_BYTES), b""), piece_bytes))
+    except OSError as error:
+        raise unreadable(file, error) from None
+    whole = Slice(digest([piece.digest for piece in pieces]), before.size)
+    if binary_format_of(head) == "parquet" and before.size > _READ_BYTES:
+        pieces = list(_row_group_pieces(file, whole))
+    check_unchanged(file, before.version)
+    return Scan(before.version, whole, tuple(pieces) if len(pieces) > 1 else (), not wrapped and b"\0" in head)
+
+
+def _line_pieces(chunks: Iterable[bytes], piece_bytes: int) -> Iterator[Slice]:
+    """End a piece at the last LF of the chunk that fills it."""
+    hasher, start, at, first_line, line, after_return = Hasher(), 0, 0, 1, 1, False
+    for chunk in chunks:
+        full = at + len(chunk) >= (start + _READ_BYTES - 1) // _READ_BYTES * _READ_BYTES + piece_bytes
+        cut = chunk.rfind(b"\n") + 1 if full else 0
+        view = memoryview(chunk)
+        line -= after_return and chunk.startswith(b"\n")
+        after_return = chunk.endswith(b"\r")
+        if cut:
+            hasher.update(view[:cut])
+            line += _count_lines(chunk, 0, cut)
+            yield Slice(hasher.hexdigest(), at + cut - start, start, at + cut, first_line)
+            hasher, start, first_line = Hasher(), at + cut, line
+        hasher.update(view[cut:])
+        line += _count_lines(chunk, cut, len(chunk))
+        at += len(chunk)
+    if at > start:
+        yield Slice(hasher.hexdigest(), at - start, start, at, first_line)
+
+
+def _count_lines(chunk: bytes, start: int, stop: int) -> int:
+    count = int(np.count_nonzero(np.frombuffer(chunk, np.uint8)[start:stop] == ord("\n")))
+    if chunk.find(b"\r", start, stop) >= 0:
+        count += chunk.count(b"\r", start, stop) - chunk.count(b"\r\n", start, stop)
+    return count
+
+
+def _row_group_pieces(file: SourceFile, whole: Slice) -> Iterator[Slice]:
+    groups, line = row_groups(file), 1
+    total = sum(size for _, size in groups) or 1
+    for number, (rows, size) in enumerate(groups):
+        yield Slice(digest(whole.digest, number), size * whole.size // total, number, number + 1, line)
+        line += rows
+
+
+def scan_start(file: SourceFile, reading: Reading, count: int) -> Scan:
+    """Hash only a file's first `count` records, so that a `limit` on a huge source is quick."""
+    before, hasher, taken, size = stamp_file(file), Hasher(), 0, 0
+    with contextlib.closing(read_slice(file, WHOLE_FILE, reading, format_of(file, reading))) as records:
+        for line, record in first_records(records, count):
+            streamed = record.get("text") if isinstance(record, dict) else None
+            for text in streamed.chunks if isinstance(streamed, LongText) else [f"{line} {record!r}\n"]:
+                hasher.update(text.encode())
+                size += len(text)
+            taken += not isinstance(record, Note)
+    return Scan(before.version, Slice(hasher.hexdigest(), min(size, before.size), take=taken or None))
+
+
+def scan_group(files: list[SourceFile]) -> list[Scan]:
+    return [scan_file(file) for file in files]
+
+
+class Scanner:
+    """Scans files, skipping those whose size and times are as they were at an earlier scan."""
+
+    def __init__(self, cache: Folder) -> None:
+        self._folder = cache.child("scans")
+        self._known: dict[str, dict[str, Scan]] = {}  # By the folder that a file is in, then by its name.
+        self._changed: set[str] = set()
+        self.bytes_hashed = 0
+
+    def scan(self, files: list[SourceFile], map_groups: Callable[..., Iterable[list[Scan]]]) -> list[Scan]:
+        """`map_groups` works like `map`, wherever the work is to be done."""
+        stamps = {file: stamp_file(file) for file in files}
+        scans: dict[SourceFile, Scan] = {}
+        groups: list[list[SourceFile]] = []
+        room = 0
+        for file, found in stamps.items():
+            known = self._neighbours(file).get(file.location)
+            if known and known.version == found.version:
+                scans[file] = known
+                continue
+            if room <= 0 or len(groups[-1]) == _FILES_AT_ONCE:
+                groups.append([])
+                room = _BYTES_AT_ONCE
+            groups[-1].append(file)
+            room -= found.size
+        for group, results in zip(groups, map_groups(scan_group, groups), strict=True):
+            for file, scan in zip(group, results, strict=True):
+                scans[file] = scan
+                self.bytes_hashed += scan.whole.size
+                if stamps[file].settled and file.label == file.location:
+                    self._neighbours(file)[file.location] = scan
+                    self._changed.add(self._memo_name(file))
+        return [scans[file] for file in files]
+
+    def remember(self) -> None:
+        for name in self._changed:
+            with contextlib.suppress(DataError):  # The memo only saves time.
+                self._folder.write(name, msgspec.json.encode(self._known[name]))
+        self._changed.clear()
+
+    @staticmethod
+    def _memo_name(file: SourceFile) -> str:
+        return f"{Hasher(file.location.rpartition('/')[0].encode(errors='replace')).hexdigest()}.json"
+
+    def _neighbours(self, file: SourceFile) -> dict[str, Scan]:
+        name = self._memo_name(file)
+        if name not in self._known:
+            try:
+                self._known[name] = msgspec.json.decode(self._folder.read(name) or b"{}", type=dict[str, Scan])
+            except (msgspec.DecodeError, OSError):
+                self._known[name] = {}
+        return self._known[name]

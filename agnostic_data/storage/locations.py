@@ -1,0 +1,131 @@
+"""One way to name, stat and open a file, whether it is on a disk or at an fsspec URL."""
+
+import io
+import os
+import time
+from collections.abc import Callable
+from typing import IO, Any, NamedTuple, TypeVar
+
+from agnostic_data.errors import DataError
+
+Location = str | os.PathLike[str]
+T = TypeVar("T")
+
+RETRY_WAITS = (0.1, 0.5, 2.0, 8.0)
+_VERSION_FIELDS = ("ETag", "etag", "generation", "blob_id", "mtime", "LastModified", "last_modified", "created")
+
+
+def is_remote(location: str) -> bool:
+    return "://" in location
+
+
+def absolute(location: Location) -> str:
+    text = os.fspath(location).removeprefix("file://")
+    return text.rstrip("/") if is_remote(text) else os.path.abspath(os.path.expanduser(text))
+
+
+def cache_location(cache_dir: Location | None) -> str:
+    default = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "agnostic-data")
+    return absolute(cache_dir or os.environ.get("AGNOSTIC_DATA_CACHE") or default)
+
+
+def filesystem(url: str) -> tuple[Any, str]:
+    """The fsspec file system of a URL, and the path inside it."""
+    import fsspec
+
+    try:
+        system, path = fsspec.core.url_to_fs(url)
+    except (ImportError, ValueError) as error:
+        raise DataError(f"{url}: {error}. Check the URL, and install the fsspec package for its protocol.") from None
+    system.invalidate_cache()  # A remembered listing would hide what other machines wrote.
+    return system, path
+
+
+def with_retries(url: str, action: Callable[[], T]) -> T:
+    """Run a remote request, again if it fails. A missing file is an answer, and is not retried."""
+    waits = list(RETRY_WAITS)
+    while True:
+        try:
+            return action()
+        except Exception as error:  # Each fsspec backend has error types of its own.
+            if isinstance(error, FileNotFoundError) and not _server_failed(error):
+                raise
+            if not waits or isinstance(error, PermissionError):
+                raise DataError(
+                    f"{url}: the request keeps failing ({type(error).__name__}: {error.__cause__ or error}). "
+                    "Check the server, the connection and your credentials, then run again."
+                ) from error
+            time.sleep(waits.pop(0))
+
+
+def _server_failed(error: FileNotFoundError) -> bool:
+    """fsspec's HTTP client calls any failure a missing file, and keeps the truth as the cause."""
+    cause = error.__cause__
+    from_http = cause is not None and type(cause).__module__.startswith("aiohttp")
+    return from_http and getattr(cause, "status", None) != 404
+
+
+class Stamp(NamedTuple):
+    """What can be known of a file without reading it."""
+
+    size: int
+    version: str
+    settled: bool  # Whether any later change is sure to alter `version`.
+
+
+def stamp(location: str) -> Stamp:
+    if is_remote(location):
+        system, path = filesystem(location)
+        info = with_retries(location, lambda: system.info(path))
+        versions = [str(info[field]) for field in _VERSION_FIELDS if info.get(field)]
+        size = info.get("size")
+        if size is None:
+            size = len(with_retries(location, lambda: system.cat_file(path)))
+        return Stamp(size, f"{size} {versions}", bool(versions))
+    status = os.stat(location)
+    # Two writes within one tick of the file system's clock get the same time.
+    tick_ns = 2e9 if status.st_ctime_ns % 10**9 == 0 else 2e7
+    version = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
+    return Stamp(status.st_size, version, time.time_ns() - status.st_ctime_ns > tick_ns)
+
+
+def open_binary(location: str) -> IO[bytes]:
+    return io.BufferedReader(_RemoteFile(location), 1 << 20) if is_remote(location) else open(location, "rb")
+
+
+class _RemoteFile(io.RawIOBase):
+    """Reads by ranged requests, each checked for length, so that a cut reply is never taken for the end."""
+
+    def __init__(self, url: str) -> None:
+        self._url = url
+        self._system, self._path = filesystem(url)
+        self._size = stamp(url).size
+        self._position = 0
+        self._whole: bytes | None = None
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        start, stop = self._position, min(self._position + len(buffer), self._size)
+        if stop <= start:
+            return 0
+        buffer[: stop - start] = with_retries(self._url, lambda: self._fetch(start, stop))
+        self._position = stop
+        return stop - start
+
+    def _fetch(self, start: int, stop: int) -> bytes:
+        data = self._whole or self._system.cat_file(self._path, start, stop)
+        if len(data) == self._size:  # Simple HTTP servers ignore the range.
+            self._whole = data
+            return data[start:stop]
+        if len(data) != stop - start:
+            raise OSError(f"asked for {stop - start:,} bytes and got {len(data):,}")
+        return data

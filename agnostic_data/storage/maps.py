@@ -1,0 +1,68 @@
+"""Memory maps, of which the process keeps a bounded number open."""
+
+import mmap
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import Callable
+
+from agnostic_data.errors import DataError
+
+MAX_MAPS = 256
+
+
+class Map:
+    """A read-only file of a known size."""
+
+    def __init__(self, path: str, size: int) -> None:
+        self._path, self._size, self._scattered = path, size, False
+        try:
+            with open(path, "rb") as file:
+                self._check_size(os.fstat(file.fileno()).st_size)
+                self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if size else None
+        except OSError as error:
+            raise damaged(path, f"can't be opened ({error.strerror})") from None
+        self._view = memoryview(self._map or b"")
+
+    def view(self, scattered: bool = False) -> memoryview:
+        if self._map is not None:
+            self._check_size(self._map.size())  # Reading past the end of a cut file would be a bus error.
+            if scattered != self._scattered and hasattr(mmap, "MADV_RANDOM"):
+                # Without this the kernel reads ahead, and a cold 2 kB row costs 512 kB.
+                self._map.madvise(mmap.MADV_RANDOM if scattered else mmap.MADV_NORMAL)
+                self._scattered = scattered
+        return self._view
+
+    def _check_size(self, found: int) -> None:
+        if found != self._size:
+            raise damaged(self._path, f"has {found:,} bytes but should have {self._size:,}")
+
+
+def damaged(path: str, fault: str) -> DataError:
+    return DataError(f"{path}: this file {fault}. Restore it from a copy, or tokenize the source again.")
+
+
+_open: OrderedDict[str, Map] = OrderedDict()
+_lock = threading.Lock()
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+def cached_map(key: str, opener: Callable[[], Map]) -> Map:
+    """The map known by `key`, opened if need be. One that is pushed out closes when its last view goes."""
+    with _lock:
+        if key in _open:
+            _open.move_to_end(key)
+            return _open[key]
+    opened = opener()
+    with _lock:
+        _open[key] = opened
+        if len(_open) > MAX_MAPS:
+            _open.popitem(last=False)
+    return opened
+
+
+def forget_maps(ending: str) -> None:
+    """Let go of a deleted file, whose space is held for as long as it is mapped."""
+    with _lock:
+        for key in [key for key in _open if key.endswith(ending)]:
+            del _open[key]

@@ -1,0 +1,1 @@
+"""Records to ids: tokenizers, schemas and chat templates."""

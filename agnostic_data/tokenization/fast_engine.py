@@ -1,0 +1,123 @@
+"""fastokens, used only where it is known to be safe and for as long as it agrees with `tokenizers`."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from agnostic_data.errors import warn
+from agnostic_data.tokenization.tokenizer import Encoded
+
+Reference = Callable[[Sequence[str]], Encoded]
+
+PROBES = (
+    "",
+    " ",
+    "Hello,  world!\n\n\tIt's 12345.678 o'clock; WE'LL see.  \n",
+    "a   1  22\n\n333 \r\n\r\n x \u00bd \u0663\u0664 \u2167",
+    "e\u0301 \u00e9 \ufb01 \u212b \u00a0\u2028\u0085\u3000 \u200b\ufeff \x00\x7f",
+    "\u543e\u8f29\u306f\u732b\u3067\u3042\u308b\u3002\ud55c\uad6d\uc5b4 \u0939\u093f\u0928\u094d\u0926\u0940",
+    "\U0001f469\u200d\U0001f467 \U0001d400" + "=" * 70 + " " * 70 + "a" * 70,
+)
+_SAMPLE_CHARACTERS = 384
+# GPT-2's pattern for text that has first been cut at every digit. As one pattern it is four times as fast.
+_DIGITS_THEN_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+|\s+(?![^\s\p{N}])|\s+"
+# Regex engines class these differently: U+180E was once a space, and new Unicode versions add scripts here.
+_DISPUTED = re.compile("[\u180e\U00010000-\U0001cfff\U0001e000-\U0001efff]")
+
+
+class _Model(msgspec.Struct):
+    """The settings of a model, without the cost of parsing its vocabulary."""
+
+    merges: msgspec.Raw = msgspec.Raw()
+    vocab: msgspec.Raw = msgspec.Raw()
+    dropout: float | None = None
+    byte_fallback: bool = False
+    continuing_subword_prefix: str | None = None
+    end_of_word_suffix: str | None = None
+
+
+class FastEngine:
+    def __init__(self, engine: Any, reference: Reference, own_pattern: bool) -> None:
+        self._engine, self._reference, self._own_pattern = engine, reference, own_pattern
+        self.trusted = True
+
+    @classmethod
+    def load(cls, tokenizer_json: bytes, reference: Reference) -> "FastEngine | None":
+        """None if fastokens is missing, or if this definition is not one that it is sure to get right."""
+        sections: dict[str, Any] = msgspec.json.decode(tokenizer_json, type=dict[str, msgspec.Raw])
+        steps = _safe_steps(sections)
+        if steps is None:
+            return None
+        pre_tokenizer = steps[0] if len(steps) == 1 else {"type": "Sequence", "pretokenizers": steps}
+        definition = msgspec.json.encode({**sections, "post_processor": None, "pre_tokenizer": pre_tokenizer})
+        added = [token["content"] for token in msgspec.json.decode(sections.get("added_tokens", b"[]"))]
+        probes = [*PROBES, *(f"{token}a {token} {token}{token}\n b{token}" for token in added)]
+        try:
+            import fastokens
+
+            engine = cls(fastokens.Tokenizer.from_json_str(definition.decode()), reference, len(steps) > 1)
+        except Exception:
+            return None
+        found, right = engine._encode(probes), reference(probes)
+        return engine if all(map(np.array_equal, found, right)) else None
+
+    def encode(self, texts: Sequence[str]) -> Encoded:
+        if self.trusted and texts:
+            sample = _sample(texts)
+            ids, offsets = self._encode([*texts, sample])
+            if np.array_equal(ids[offsets[-2] :], self._reference([sample]).ids):
+                return Encoded(ids[: offsets[-2]], offsets[:-1])
+            self.trusted = False
+            warn(f"fastokens and tokenizers disagree on {sample[:80]!r}, so the rest is encoded by tokenizers.")
+        return self._reference(texts)
+
+    def _encode(self, texts: Sequence[str]) -> Encoded:
+        """Halve the batch around any text that needs the reference, such as one with a byte that has no token."""
+        if not (self._own_pattern and any(not text.isascii() and _DISPUTED.search(text) for text in texts)):
+            try:
+                ids, offsets = self._engine.encode_batch_flat(list(texts))
+                return Encoded(np.frombuffer(ids, "<u4"), np.frombuffer(offsets, "<i8"))
+            except (KeyboardInterrupt, SystemExit):
+                raise
+            except BaseException:  # A Rust panic is no Exception.
+                pass
+        if len(texts) == 1:
+            return self._reference(texts)
+        left, right = self._encode(texts[: len(texts) // 2]), self._encode(texts[len(texts) // 2 :])
+        offsets = np.concatenate([left.offsets, right.offsets[1:] + left.offsets[-1]])
+        return Encoded(np.concatenate([left.ids, right.ids]), offsets)
+
+
+def _sample(texts: Sequence[str]) -> str:
+    """An excerpt to check, from text that is not ASCII if there is some, since that is where engines differ."""
+    middle = texts[len(texts) // 2]
+    text = next((text for text in texts if not text.isascii()), middle)
+    start = max(len(text) - _SAMPLE_CHARACTERS, 0) // 2
+    return text[start : start + _SAMPLE_CHARACTERS // 2] + middle[: _SAMPLE_CHARACTERS // 2]
+
+
+def _safe_steps(sections: dict[str, msgspec.Raw]) -> list[dict[str, Any]] | None:
+    """The pre-tokenizer's steps as fastokens should run them, if this is a plain byte-level BPE."""
+    model = msgspec.json.decode(sections["model"], type=_Model)
+    normalizer, pre_tokenizer, added = (
+        msgspec.json.decode(sections.get(name, b"null")) for name in ("normalizer", "pre_tokenizer", "added_tokens")
+    )
+    unusual = model.dropout or model.byte_fallback or model.continuing_subword_prefix or model.end_of_word_suffix
+    if not len(model.merges) or unusual or normalizer not in (None, {"type": "NFC"}) or not pre_tokenizer:
+        return None
+    *splits, last = pre_tokenizer.get("pretokenizers") or [pre_tokenizer]
+    if last["type"] != "ByteLevel":
+        return None
+    ordinary = [token["content"] for token in added or () if not token["special"]]
+    if ordinary and not msgspec.json.decode(model.vocab).keys().isdisjoint(ordinary):
+        return None  # fastokens gets an added token wrong when it is also a word of the vocabulary.
+    if splits == [{"type": "Digits", "individual_digits": True}]:
+        if last.get("add_prefix_space") or not last.get("use_regex", True):
+            return None
+        split = {"type": "Split", "pattern": {"Regex": _DIGITS_THEN_GPT2}, "behavior": "Isolated", "invert": False}
+        return [split, {**last, "use_regex": False}]
+    isolating = all(step["type"] == "Split" and step["behavior"] == "Isolated" for step in splits)
+    return [*splits, last] if isolating and not (splits and last.get("add_prefix_space")) else None

@@ -1,0 +1,120 @@
+"""Look things up in a record: by name, dotted path, column number or format string."""
+
+import functools
+import string
+from typing import Any
+
+from agnostic_data.errors import DataError, RecordError, excerpt, listing, suggest
+from agnostic_data.sources.types import fold
+from agnostic_data.tokenization.schemas import Field
+
+MISSING: Any = object()
+
+
+def find(record: Any, field: Field) -> Any:
+    """The value at `field`, or MISSING.
+
+    >>> find({"Turns ": [{"text": "hi"}]}, "turns.0.text")
+    'hi'
+    """
+    if isinstance(record, dict) and field in record:
+        return record[field]
+    found = _step(record, field)
+    if found is MISSING and isinstance(field, str) and "." in field:
+        return functools.reduce(_step, field.split("."), record)
+    return found
+
+
+def _step(value: Any, key: Field) -> Any:
+    if isinstance(value, dict) and isinstance(key, str):
+        if key in value:
+            return value[key]
+        alike = [name for name in value if fold(name) == fold(key)]
+        if len(alike) > 1:
+            raise RecordError(f"the field {key!r} could be any of {listing(alike)}. Spell it exactly.")
+        return value[alike[0]] if alike else MISSING
+    if isinstance(value, dict | list) and str(key).removeprefix("-").isdecimal():
+        items = list(value.values()) if isinstance(value, dict) else value
+        return items[int(key)] if -len(items) <= int(key) < len(items) else MISSING
+    return MISSING
+
+
+def optional(record: Any, *names: str) -> Any:
+    """The first of these fields that has a value, else None."""
+    for name in names:
+        value = find(record, name)
+        if value is not MISSING and value is not None:
+            return value
+    return None
+
+
+def required(record: Any, field: Field) -> Any:
+    value = find(record, field)
+    if value is MISSING:
+        keys = record if isinstance(record, dict) else ()
+        raise RecordError(
+            f"this record has no field {field!r}; {describe(record)}.{suggest(field, keys)} "
+            "Add the field, or name the right one in schema=."
+        )
+    return value
+
+
+def describe(record: Any) -> str:
+    if isinstance(record, dict):
+        return f"its keys are {listing(record)}" if record else "it is empty"
+    return f"it is a row of {len(record)} columns" if isinstance(record, list) else f"it is {excerpt(record)}"
+
+
+def is_format_string(field: Field) -> bool:
+    return isinstance(field, str) and "{" in field
+
+
+def text_at(record: Any, field: Field, join: str | None = None, in_format: bool = False) -> str:
+    if is_format_string(field):
+        parts = _parse_format(str(field))
+        return "".join(text + (text_at(record, name, join, True) if name else "") for text, name in parts)
+    value = required(record, field)
+    if isinstance(value, list) and all(isinstance(item, str) for item in value):
+        if join is None:
+            raise RecordError(
+                f'the field {field!r} is a list of strings. Pick one, as in "{field}.0", or join them with '
+                'ad.Pair(join=" ").'
+            )
+        value = join.join(value)
+    elif in_format and type(value) in (int, float) and value - value == 0:  # Neither NaN nor infinite.
+        value = str(value)
+    return checked_text(value, field)
+
+
+def checked_text(value: Any, field: Field) -> str:
+    if not isinstance(value, str):
+        found = "null" if value is None else excerpt(value)
+        raise RecordError(f"the field {field!r} is {found}, not text. Fix the record, or name another field.")
+    if not value.isascii():
+        try:
+            value.encode()
+        except UnicodeEncodeError as error:
+            half = ascii(value[error.start])
+            raise RecordError(f"the field {field!r} holds {half}, half of a surrogate pair. Remove it.") from None
+    return value
+
+
+def top_level_names(field: Field) -> list[Field]:
+    """The keys or column numbers of a record that `field` may use."""
+    if is_format_string(field):
+        return [top for _, name in _parse_format(str(field)) if name for top in top_level_names(name)]
+    if isinstance(field, int) or field.isdecimal():
+        return [int(field)]
+    return [fold(field), fold(field.partition(".")[0])]
+
+
+@functools.lru_cache
+def _parse_format(pattern: str) -> list[tuple[str, str | None]]:
+    """Only names are looked up: `str.format` itself would also follow attributes."""
+    try:
+        parsed = list(string.Formatter().parse(pattern))
+        if any(name == "" or spec or conversion for _, name, spec, conversion in parsed):
+            raise ValueError("only a field's name may stand in braces")
+    except ValueError as error:
+        raise DataError(f"The format string {pattern!r} is wrong ({error}). Write a brace itself twice.") from None
+    return [(text, name) for text, name, _, _ in parsed]

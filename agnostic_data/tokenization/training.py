@@ -1,0 +1,129 @@
+"""Train a BPE tokenizer on a source."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+
+from agnostic_data.errors import DataError, RecordError, check_choice, check_int, warn
+from agnostic_data.hashing import digest
+from agnostic_data.sources.finding import find_files
+from agnostic_data.sources.formats import format_of, read_slice
+from agnostic_data.sources.scanning import Scanner, check_unchanged
+from agnostic_data.sources.types import LongText, Note, Reading
+from agnostic_data.storage.folder import Folder
+from agnostic_data.storage.locations import Location, cache_location
+from agnostic_data.tokenization.chat.messages import conversations_of, texts_of
+from agnostic_data.tokenization.detection import Meaning
+from agnostic_data.tokenization.fields import find, text_at
+from agnostic_data.tokenization.intake import Intake, check_options, take_in
+from agnostic_data.tokenization.schemas import Schema
+
+_RESERVED = {"byte_level": ("<pad>", "<s>", "</s>"), "whitespace": ("<pad>", "<unk>", "\n")}
+_PIECE = 1 << 16
+
+
+def train_tokenizer(
+    source: Any,
+    vocab_size: int,
+    *,
+    pre_tokenizer: Literal["byte_level", "whitespace"] = "byte_level",
+    special_tokens: Sequence[str] | None = None,
+    schema: Schema | None = None,
+    split: str | None = None,
+    subset: str | None = None,
+    limit: int | None = None,
+    encoding: str | None = None,
+    cache_dir: Location | None = None,
+) -> Any:
+    """Train a BPE, or load the one cached for the same content and settings. Returns a `tokenizers.Tokenizer`.
+
+    "byte_level" round-trips any text, and reserves ``<pad>``, ``<s>`` and ``</s>``. "whitespace" loses spacing and
+    unseen characters, and reserves ``<pad>``, ``<unk>`` and newline. `special_tokens` replaces the reserved ones.
+    A warning gives the real size when the text can't supply `vocab_size`. The other arguments are `tokenize`'s.
+
+    >>> tokenizer = train_tokenizer([{"text": "to be or not to be"}], 261)
+    >>> tokenizer.get_vocab_size(), tokenizer.decode(tokenizer.encode("be, é").ids)
+    (261, 'be, é')
+    """
+    import tokenizers
+
+    check_int("vocab_size", vocab_size)
+    check_choice("pre_tokenizer", pre_tokenizer, _RESERVED)
+    if isinstance(special_tokens, str) or not all(isinstance(token, str) and token for token in special_tokens or ()):
+        raise DataError(f"special_tokens is {special_tokens!r}. Pass a list of strings.")
+    reserved = list(_RESERVED[pre_tokenizer] if special_tokens is None else special_tokens)
+    if pre_tokenizer == "whitespace" and "<unk>" not in reserved:
+        reserved.append("<unk>")  # Without it, unseen characters would vanish.
+    options = Reading(encoding=encoding)
+    check_options(schema, options, limit)
+    cache = Folder(cache_location(cache_dir))
+    scanner, trained = Scanner(cache), cache.child("tokenizers")
+    with tempfile.TemporaryDirectory() as scratch:
+        intake = take_in(find_files(source, split, subset, limit, Folder(scratch)), schema, options, limit, False, scanner)
+        name = f"{digest(intake.content(), int(vocab_size), pre_tokenizer, reserved)}.json"
+        if (definition := trained.read(name)) is None:
+            definition = _train(_texts(intake), vocab_size, pre_tokenizer, reserved).encode()
+            trained.write(name, definition)
+            scanner.remember()
+    tokenizer = tokenizers.Tokenizer.from_buffer(definition)
+    if (size := tokenizer.get_vocab_size()) != vocab_size:
+        reason = "the text has no more pairs to merge" if size < vocab_size else "its alphabet alone needs that many"
+        warn(f"The tokenizer has {size:,} tokens, not {vocab_size:,}: {reason}.")
+    return tokenizer
+
+
+def _train(texts: Iterator[str], vocab_size: int, pre_tokenizer: str, reserved: list[str]) -> str:
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+    alphabet = []
+    if pre_tokenizer == "byte_level":
+        tokenizer = Tokenizer(models.BPE())
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        tokenizer.decoder = decoders.ByteLevel()
+        alphabet = pre_tokenizers.ByteLevel.alphabet()
+    else:
+        tokenizer = Tokenizer(models.BPE(unk_token="<unk>"))
+        tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocab_size, special_tokens=list(reserved), initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train_from_iterator(texts, trainer)
+    return tokenizer.to_str()
+
+
+def _texts(intake: Intake) -> Iterator[str]:
+    for file, scan in zip(intake.files, intake.scans, strict=True):
+        for line, record in read_slice(file, scan.whole, intake.reading, format_of(file, intake.reading)):
+            try:
+                if isinstance(record, RecordError):
+                    raise record
+                if not isinstance(record, Note):
+                    yield from _record_texts(intake.meaning, record)
+            except RecordError as error:
+                raise DataError(f"{file.label}:{line}: {error}") from None
+        check_unchanged(file, scan.version)
+
+
+def _record_texts(meaning: Meaning, record: Any) -> Iterator[str]:
+    if meaning.messages:
+        for conversation in conversations_of(meaning, record):
+            yield from (text for message in conversation.messages for text in texts_of(message))
+        return
+    join = getattr(meaning.schema, "join", None)
+    yield meaning.prompt_text(record, join)
+    for field in meaning.responses:
+        value = find(record, field)
+        yield from _between_words(value.chunks if isinstance(value, LongText) else iter([text_at(record, field, join)]))
+
+
+def _between_words(chunks: Iterator[str]) -> Iterator[str]:
+    """Short pieces, since the trainer holds hundreds of them at once."""
+    held = ""
+    for chunk in chunks:
+        for at in range(0, len(chunk), _PIECE):
+            held += chunk[at : at + _PIECE]
+            if len(held) >= _PIECE:
+                cut = max(held.rfind(" "), 0) or max(held.rfind("\n"), 0) or len(held)
+                yield held[:cut]
+                held = held[cut:]
+    yield held
