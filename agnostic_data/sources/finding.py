@@ -138,7 +138,9 @@ def _spool(records: Iterable[Any], scratch: Folder) -> SourceFile:
             except UnicodeEncodeError:  # Half of a surrogate pair: an error only if the schema uses that field.
                 writer.write(json.dumps(record, default=_plain).encode() + b"\n")
             except (TypeError, RecursionError) as error:
-                raise DataError(f"{IN_MEMORY}:{number}: this record can't be read ({error}). Pass plain dicts.") from None
+                raise DataError(
+                    f"{IN_MEMORY}:{number}: this record can't be read ({error}). Pass plain dicts."
+                ) from None
     return SourceFile(scratch.path(RECORDS_FILE), IN_MEMORY, ".jsonl")
 
 

@@ -37,7 +37,7 @@ def format_of(file: SourceFile, reading: Reading) -> str:
             return binary
         head = next(unix_newlines(utf8_chunks(file, itertools.chain([raw], chunks), reading.encoding)), b"")
     head = head[:_HEAD_BYTES].lstrip()
-    if b"\0" in head[:1024] and file.suffix not in _JSON_SUFFIXES or b"\0" in head[:4]:
+    if (b"\0" in head[:1024] and file.suffix not in _JSON_SUFFIXES) or b"\0" in head[:4]:
         raise DataError(
             f"{file.label}:1: this file holds zero bytes, so it is not UTF-8 text, Parquet or Arrow. If it is UTF-16, "
             'pass encoding="utf-16-le" or "utf-16-be". If it is a zip or tar archive, unpack it. '

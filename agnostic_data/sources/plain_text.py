@@ -36,7 +36,7 @@ def read_text(file: SourceFile, chunks: Iterator[bytes], reading: Reading, first
 
 
 def _separated(chunks: Iterator[bytes], marker: bytes, limit: int) -> _Stretches:
-    lines_read = 0
+    lines_read, latest = 0, b""
 
     def counted() -> Iterator[bytes]:
         nonlocal lines_read, latest
@@ -44,7 +44,7 @@ def _separated(chunks: Iterator[bytes], marker: bytes, limit: int) -> _Stretches
             lines_read += latest.count(b"\n")
             yield latest
 
-    latest, line, lost_count = b"", 1, False
+    line, lost_count = 1, False
     for stretch in split_at(counted(), marker, limit):
         if lost_count:  # The stretch before was too large to keep, and it ended in the latest chunk.
             line = lines_read - latest.count(b"\n", max(latest.find(marker), 0)) + marker.count(b"\n")

@@ -39,7 +39,7 @@ def stamp_file(file: SourceFile) -> Stamp:
 
 
 def check_unchanged(file: SourceFile, version: str) -> None:
-    if stamp_file(file).version != version:
+    if version and stamp_file(file).version != version:
         raise DataError(f"{file.label}: this file changed while it was being read. Run again once it is complete.")
 
 

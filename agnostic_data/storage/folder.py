@@ -11,6 +11,7 @@ import msgspec
 from agnostic_data.errors import DataError
 from agnostic_data.hashing import Hasher
 from agnostic_data.storage.locations import filesystem, is_remote, open_binary, stamp, with_retries
+from agnostic_data.storage.maps import damaged
 
 UNFINISHED = re.compile(r".+\.[0-9a-f]{16}\.tmp")
 _CHUNK_BYTES = 1 << 22
@@ -67,6 +68,14 @@ class Folder(msgspec.Struct, frozen=True):
         except (FileNotFoundError, NotADirectoryError):
             return []
 
+    def sizes(self) -> dict[str, int]:
+        """The size of each file. For a remote folder this is one request."""
+        if not self.remote:
+            return {name: self.size(name) or 0 for name in self.names()}
+        system, path = filesystem(self.location)
+        entries = with_retries(self.location, lambda: system.find(path, maxdepth=1, detail=True))
+        return {name.rpartition("/")[2]: info["size"] for name, info in entries.items()}
+
     def size(self, name: str) -> int | None:
         try:
             return stamp(self.path(name)).size
@@ -78,6 +87,12 @@ class Folder(msgspec.Struct, frozen=True):
             return b"".join(read_chunks(self.path(name)))
         except (FileNotFoundError, NotADirectoryError):
             return None
+
+    def read_whole(self, blob: Blob) -> bytes:
+        data = self.read(blob.name)
+        if data is None or Hasher(data).hexdigest() != blob.hash:
+            raise damaged(self.path(blob.name), "is missing" if data is None else "does not have the manifest's hash")
+        return data
 
     def holds(self, blob: Blob) -> bool:
         """Whether the file is there with the right size and hash."""

@@ -25,8 +25,17 @@ def absolute(location: Location) -> str:
 
 
 def cache_location(cache_dir: Location | None) -> str:
+    return _caches(cache_dir)[0]
+
+
+def local_cache_location(cache_dir: Location | None) -> str:
+    """Where plans and copies of remote parts go, since only local files can be mapped."""
+    return next(location for location in _caches(cache_dir) if not is_remote(location))
+
+
+def _caches(cache_dir: Location | None) -> list[str]:
     default = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "agnostic-data")
-    return absolute(cache_dir or os.environ.get("AGNOSTIC_DATA_CACHE") or default)
+    return [absolute(location) for location in (cache_dir, os.environ.get("AGNOSTIC_DATA_CACHE"), default) if location]
 
 
 def filesystem(url: str) -> tuple[Any, str]:

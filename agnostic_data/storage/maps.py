@@ -22,16 +22,15 @@ class Map:
                 self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if size else None
         except OSError as error:
             raise damaged(path, f"can't be opened ({error.strerror})") from None
-        self._view = memoryview(self._map or b"")
 
-    def view(self, scattered: bool = False) -> memoryview:
+    def data(self, scattered: bool = False) -> mmap.mmap | bytes:
         if self._map is not None:
             self._check_size(self._map.size())  # Reading past the end of a cut file would be a bus error.
             if scattered != self._scattered and hasattr(mmap, "MADV_RANDOM"):
                 # Without this the kernel reads ahead, and a cold 2 kB row costs 512 kB.
                 self._map.madvise(mmap.MADV_RANDOM if scattered else mmap.MADV_NORMAL)
                 self._scattered = scattered
-        return self._view
+        return b"" if self._map is None else self._map
 
     def _check_size(self, found: int) -> None:
         if found != self._size:
@@ -48,7 +47,7 @@ os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_i
 
 
 def cached_map(key: str, opener: Callable[[], Map]) -> Map:
-    """The map known by `key`, opened if need be. One that is pushed out closes when its last view goes."""
+    """The map known by `key`, opened if need be. One that is pushed out closes when its last user lets go."""
     with _lock:
         if key in _open:
             _open.move_to_end(key)

@@ -45,7 +45,9 @@ class Meaning(msgspec.Struct, frozen=True):
         if self.prompt is None:
             return ""
         text = text_at(record, self.prompt, join)
-        extras = [text_at(record, name, join) for name in ("input", "context") if self.alpaca and optional(record, name)]
+        extras = [
+            text_at(record, name, join) for name in ("input", "context") if self.alpaca and optional(record, name)
+        ]
         return "\n\n".join([text, *extras])
 
 
@@ -60,7 +62,9 @@ def reading_for(schema: Schema | None, options: Reading) -> Reading:
         separator=text.separator,
         keep_newlines=text.newlines == "keep",
         plain_text=schema is None or (isinstance(schema, Text) and "text" in names),
-        columns=tuple(sorted({*(name for name in names if isinstance(name, str)), *(_KNOWN if is_open(schema) else ())})),
+        columns=tuple(
+            sorted({*(name for name in names if isinstance(name, str)), *(_KNOWN if is_open(schema) else ())})
+        ),
         numbered=any(isinstance(name, int) for name in names),
     )
 
@@ -151,6 +155,8 @@ def _sure(record: Any, options: list[Any], example: str) -> Any:
 
 
 def _unsure(record: Any, example: str) -> RecordError:
-    like_a_row = isinstance(record, list) or (isinstance(record, dict) and all(isinstance(v, str) for v in record.values()))
+    like_a_row = isinstance(record, list) or (
+        isinstance(record, dict) and all(isinstance(v, str) for v in record.values())
+    )
     hint = " For a table with no header, use column numbers: ad.Pair(prompt=0, response=1)." if like_a_row else ""
     return RecordError(f"it is not clear what this record means; {describe(record)}. Pass schema={example}.{hint}")

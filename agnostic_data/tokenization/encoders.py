@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
+import msgspec
 import numpy as np
 
 from agnostic_data.errors import DataError, RecordError
@@ -67,7 +68,7 @@ class TextEncoder:
         return Documents(self._tokenizer.encode(examples))
 
 
-class _Sides(NamedTuple):
+class _Sides(msgspec.Struct, gc=False):
     prompt: Any
     response: Any
 
@@ -95,7 +96,7 @@ class PairEncoder:
         return [_Sides(prompt, response) for response in responses]
 
     def encode(self, examples: list[_Sides]) -> Documents:
-        ids, offsets = encode_texts(self._tokenizer, [text for sides in examples for text in sides])
+        ids, offsets = encode_texts(self._tokenizer, [text for one in examples for text in (one.prompt, one.response)])
         conditions, lengths = offsets[1::2] - offsets[:-1:2], np.diff(offsets[::2])
         return Documents(Encoded(ids, offsets[::2]), Masks.learning_after(conditions, lengths))
 
@@ -122,6 +123,8 @@ class TokensEncoder:
         return ids
 
     def encode(self, examples: list[_Sides]) -> Documents:
-        tokens = Encoded.of([ids if prompt is None else np.concatenate([prompt, ids]) for prompt, ids in examples])
-        conditions = np.array([PLAIN if prompt is None else len(prompt) for prompt, _ in examples], np.int64)
+        tokens = Encoded.of(
+            [one.response if one.prompt is None else np.concatenate([one.prompt, one.response]) for one in examples]
+        )
+        conditions = np.array([PLAIN if one.prompt is None else len(one.prompt) for one in examples], np.int64)
         return Documents(tokens, Masks.learning_after(conditions, np.diff(tokens.offsets)))

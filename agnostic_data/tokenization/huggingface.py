@@ -124,6 +124,11 @@ class HuggingFaceTokenizer(Tokenizer):
             return piece.encode()
         if self._is_byte_level and all(character in _BYTE_OF for character in piece):
             return bytes(_BYTE_OF[character] for character in piece)
+        decoder = self._sections.get("decoder") or {"type": "WordPiece", "prefix": "##"}
+        if decoder["type"] == "WordPiece":  # These mark no spaces, and decode with one before each word.
+            return (
+                piece.removeprefix(decoder["prefix"]) if piece.startswith(decoder["prefix"]) else f" {piece}"
+            ).encode()
         return piece_bytes(piece)
 
     @cached_property

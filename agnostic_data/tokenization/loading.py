@@ -59,7 +59,9 @@ def load_tokenizer(given: Any, trust_remote_code: bool = False) -> Tokenizer:
 def _from_object(given: Any) -> Tokenizer:
     if hasattr(given, "to_str") and hasattr(given, "encode_batch"):
         if getattr(given, "encode_special_tokens", False):
-            raise DataError("This tokenizer has encode_special_tokens on, which its definition can't hold. Turn it off.")
+            raise DataError(
+                "This tokenizer has encode_special_tokens on, which its definition can't hold. Turn it off."
+            )
         try:
             return HuggingFaceTokenizer(Definition("tokenizers", without_batching(given.to_str())))
         except Exception as error:
@@ -86,7 +88,9 @@ def _from_file(path: str) -> Tokenizer:
     if not data.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{"):
         return _sentencepiece(path, data, {})
     # Only a file with the standard name is taken to belong with the configs beside it.
-    return _from_json(path, data, functools.partial(_read_local, folder) if name == "tokenizer.json" else lambda _: None)
+    return _from_json(
+        path, data, functools.partial(_read_local, folder) if name == "tokenizer.json" else lambda _: None
+    )
 
 
 def _from_repository(name: str, read: Reader, trust_remote_code: bool) -> Tokenizer:
@@ -104,7 +108,9 @@ def _from_repository(name: str, read: Reader, trust_remote_code: bool) -> Tokeni
             raise DataError(f"{name}: the tokenizer can't be loaded ({error}). {_CHOICES}") from None
     if data := read("tokenizer.model") or read("spiece.model"):
         return _sentencepiece(name, data, {})
-    raise DataError(f"{name}: no tokenizer was found. Check the name, your connection and your access token. {_CHOICES}")
+    raise DataError(
+        f"{name}: no tokenizer was found. Check the name, your connection and your access token. {_CHOICES}"
+    )
 
 
 def _sentencepiece(name: str, data: bytes, roles: dict[str, str | int]) -> Tokenizer:

@@ -48,7 +48,9 @@ class SentencePieceTokenizer(Tokenizer):
         try:
             return require("sentencepiece", "sentencepiece").SentencePieceProcessor(model_proto=self.definition.data)
         except RuntimeError:
-            raise DataError("The tokenizer is neither a tokenizer.json nor a SentencePiece model. Check the path.") from None
+            raise DataError(
+                "The tokenizer is neither a tokenizer.json nor a SentencePiece model. Check the path."
+            ) from None
 
     @cached_property
     def vocabulary(self) -> Vocabulary:

@@ -66,6 +66,7 @@ class Tokenizer(ABC):
 
     def __init__(self, definition: Definition) -> None:
         self.definition = definition
+        self._newlines: dict[int, int] = {}
 
     @cached_property
     def fingerprint(self) -> str:
@@ -84,6 +85,11 @@ class Tokenizer(ABC):
     def token_bytes(self, token: int) -> bytes:
         """What one token stands for, which may be part of a character."""
         return self.decode([token]).encode()
+
+    def newlines_in(self, token: int) -> int:
+        if token not in self._newlines:
+            self._newlines[token] = self.token_bytes(token).count(b"\n")
+        return self._newlines[token]
 
     def warm_up(self) -> None:
         """Load whatever `encode` will need."""
@@ -120,13 +126,14 @@ class Tokenizer(ABC):
         def encode(prefix: str) -> list[int]:
             ids: list[int] = []
             for is_alias, run in itertools.groupby(prefix, real_ids.__contains__):
-                ids += map(real_ids.__getitem__, run) if is_alias else self.encode_ordinary("".join(run))
+                text = "".join(run)
+                ids += map(real_ids.__getitem__, text) if is_alias else self.encode_ordinary(text)
             return ids
 
         ids, counts = encode(text), []
         for place in places:
             before = encode(text[:place])
-            shared = len(os.path.commonprefix([before, ids]))  # type: ignore[list-item]
+            shared = len(os.path.commonprefix([before, ids]))
             counts.append((shared, min(len(ids), shared if shared == len(before) else max(shared + 1, len(before)))))
         return ids, counts
 

@@ -59,7 +59,9 @@ def train_tokenizer(
     cache = Folder(cache_location(cache_dir))
     scanner, trained = Scanner(cache), cache.child("tokenizers")
     with tempfile.TemporaryDirectory() as scratch:
-        intake = take_in(find_files(source, split, subset, limit, Folder(scratch)), schema, options, limit, False, scanner)
+        intake = take_in(
+            find_files(source, split, subset, limit, Folder(scratch)), schema, options, limit, False, scanner
+        )
         name = f"{digest(intake.content(), int(vocab_size), pre_tokenizer, reserved)}.json"
         if (definition := trained.read(name)) is None:
             definition = _train(_texts(intake), vocab_size, pre_tokenizer, reserved).encode()

@@ -10,7 +10,9 @@ from agnostic_data.tokenization.tokenizer import Tokenizer
 _EXAMPLE = '{"user": "<user>", "assistant": "<assistant>"}'
 _ROLE_MARKERS = """\
 {%- for message in messages -%}
-  {%- if message.role not in markers -%}{{ raise_exception("it has no marker for the role " ~ message.role) }}{%- endif -%}
+  {%- if message.role not in markers -%}
+    {{ raise_exception("it has no marker for the role " ~ message.role) }}
+  {%- endif -%}
   {{ markers[message.role] }}
   {%- if message.role == "assistant" -%}
     {%- generation -%}{{ message.content ~ eos_token }}{%- endgeneration -%}

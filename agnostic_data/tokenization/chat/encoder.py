@@ -73,7 +73,7 @@ class ChatEncoder:
         if not self._in_data.search(texts):
             return conversation, False
         hidden = _map_strings(data, lambda text: self._in_data.sub(lambda found: self._placeholders[found[0]], text))
-        return Conversation(*hidden, conversation.given), True
+        return Conversation(hidden[0], hidden[1], conversation.given), True
 
     def _render(self, conversation: Conversation) -> Iterator[_Example]:
         if self.traits.kind == "prompt":
@@ -95,7 +95,9 @@ class ChatEncoder:
             yield _Example(*self._finder.render(conversation, turns))
             return
         for turn in turns:
-            yield _Example(*self._finder.render(conversation._replace(messages=conversation.messages[: turn + 1]), [turn]))
+            yield _Example(
+                *self._finder.render(conversation._replace(messages=conversation.messages[: turn + 1]), [turn])
+            )
 
     def _encode_with_offsets(self, example: _Example) -> _Example:
         """Swap the template's special tokens for aliases, bring the hidden text back, and encode that."""
@@ -106,7 +108,9 @@ class ChatEncoder:
             new = self._protected[ord(found[0]) - _FIRST_PLACEHOLDER] if token is None else aliases[token]
             pieces += [example.text[at : found.start()], new]
             at = found.end()
-            moved = [now + len(new) - len(found[0]) if was >= at else now for now, was in zip(moved, places, strict=True)]
+            moved = [
+                now + len(new) - len(found[0]) if was >= at else now for now, was in zip(moved, places, strict=True)
+            ]
         text = "".join([*pieces, example.text[at:]])
         ids, counts = self._tokenizer.encode_aliased(text, moved)
         for spelled in self._protected:

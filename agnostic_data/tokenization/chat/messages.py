@@ -32,7 +32,7 @@ def conversations_of(meaning: Meaning, record: Any) -> list[Conversation]:
     responses = [_side(record, field, "assistant") for field in meaning.responses]
     if len(responses) == 2 and all(side and side[0]["role"] in ("system", "user") for side in responses):
         # Each side is a whole conversation, and the prompt is what the two share.
-        shared = os.path.commonprefix([[repr(message) for message in side[:-1]] for side in responses])  # type: ignore[misc]
+        shared = os.path.commonprefix([[repr(message) for message in side[:-1]] for side in responses])
         prompt, responses = responses[0][: len(shared)], [side[len(shared) :] for side in responses]
     system = optional(record, "system")
     if system and not (prompt and prompt[0]["role"] == "system"):
@@ -129,7 +129,9 @@ def _tools(value: Any) -> list[Any] | None:
     tools = _parsed(value or [], "the field 'tools'")
     if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
         raise RecordError(f"the field 'tools' is {excerpt(value)}, not a list of tool definitions. Fix the record.")
-    wrapped = [tool if "function" in tool or "name" not in tool else {"type": "function", "function": tool} for tool in tools]
+    wrapped = [
+        tool if "function" in tool or "name" not in tool else {"type": "function", "function": tool} for tool in tools
+    ]
     return wrapped or None
 
 

@@ -71,7 +71,9 @@ class ReplyFinder:
         marked = [_mark(message, number) for number, message in enumerate(messages)]
         marked_text = self._template.render(marked, tools)
         if _EDGES.sub("", marked_text) != text:
-            raise RecordError(f"the template reads inside the messages, so the replies can't be found. {_OTHER_TEMPLATE}")
+            raise RecordError(
+                f"the template reads inside the messages, so the replies can't be found. {_OTHER_TEMPLATE}"
+            )
         if messages[-1]["role"] == "assistant":
             text += self._missing_closer
         edges = [(found.group(), found.start() - count) for count, found in enumerate(_EDGES.finditer(marked_text))]

@@ -1,0 +1,67 @@
+"""Keeping packed documents apart inside a model."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+import agnostic_data as ad
+from agnostic_data.batching.masks import Kind, rule, segments_and_conditions
+from agnostic_torch.loader import dataloader
+
+_PROBE_TOKENS = 8
+
+
+def block_mask(batch: Mapping[str, torch.Tensor], kind: Kind, *, window: int | None = None) -> Any:
+    """`ad.attention_mask` as a FlexAttention `BlockMask`, on the batch's device.
+
+    >>> batch = next(iter(dataloader(ad.Batches(ad.pack(ad.Corpus.from_tokens([[1, 2], [3]]), 4), 1))))
+    >>> block_mask(batch, "causal").shape
+    (1, 1, 4, 4)
+    """
+    from torch.nn.attention.flex_attention import create_block_mask
+
+    allowed, (segments, conditions) = rule(kind, window), segments_and_conditions(batch, kind)
+    if segments.ndim != 2:
+        raise ad.DataError(f"The batch's shape is {tuple(segments.shape)}. Pass one micro-batch, [rows, length].")
+
+    def mask_mod(row: Any, head: Any, q: Any, k: Any) -> Any:
+        return allowed(q, k, segments[row, q], segments[row, k], conditions[row, q], conditions[row, k])
+
+    rows, length = segments.shape
+    return create_block_mask(mask_mod, rows, None, length, length, device=segments.device)
+
+
+def check_packing(model: Any) -> None:
+    """Raise `DataError` unless a causal LM from transformers keeps the documents of a packed row apart.
+
+    It changes the first document of a row, and looks whether the logits of the second move.
+    """
+    embedding = model.get_input_embeddings().weight
+    ids = np.arange(4 * _PROBE_TOKENS) * 7 % (len(embedding) - 1) + 1
+    corpus = ad.Corpus.from_tokens(ids.reshape(4, -1))  # Two rows, since flash attention treats a single one apart.
+    batches = ad.Batches(ad.pack(corpus, 2 * _PROBE_TOKENS), 2, format="transformers")
+    batch = next(iter(dataloader(batches, device=embedding.device, rank=0, world_size=1)))
+    del batch["labels"]
+    changed = batch["input_ids"].clone()
+    changed[:, :_PROBE_TOKENS] = changed[:, :_PROBE_TOKENS].flip(0)
+    modes = {module: module.training for module in model.modules()}
+    try:
+        model.eval()
+        with torch.no_grad():
+            before, after, joined = (
+                model(**arguments).logits[:, _PROBE_TOKENS:]
+                for arguments in (batch, {**batch, "input_ids": changed}, {"input_ids": changed})
+            )
+    finally:
+        for module, training in modes.items():
+            module.training = training
+    moved = float((after - before).abs().max())
+    # Expert layers round differently when other tokens change. A leak is of the order of not isolating at all.
+    rounding = 8 * torch.finfo(embedding.dtype).eps * float(before.abs().max())
+    if not moved <= min(rounding, 0.1 * float((joined - before).abs().max())):
+        raise ad.DataError(
+            f"{type(model).__name__} lets packed documents see each other: changing one moved the next one's logits by "
+            f"{moved:.2g}. Use ad.pad, which gives each document a row of its own."
+        )

@@ -1,0 +1,54 @@
+"""Which share of each batch belongs to this process."""
+
+import math
+import os
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch.distributed as dist
+
+from agnostic_data.errors import DataError, check_int, listing, warn
+
+_DATA_DIMENSIONS = ("dp", "data", "ddp", "fsdp", "batch", "replica")
+
+
+class Placement(NamedTuple):
+    rank: int | None
+    world_size: int | None
+    group: Any
+
+    @property
+    def is_known(self) -> bool:
+        """Lightning makes loaders before it starts the process group, so a default rank may have to wait."""
+        return self != (None, None, None) or _started()
+
+    def resolve(self) -> tuple[int, int]:
+        if (self.rank is None) != (self.world_size is None) or (self.rank is not None and self.group is not None):
+            raise DataError("Pass both rank and world_size, or a group, or none of them.")
+        if self.world_size is not None:
+            world_size = check_int("world_size", self.world_size)
+            return check_int("rank", self.rank, 0, world_size - 1), world_size
+        if hasattr(self.group, "mesh_dim_names"):
+            return _in_mesh(self.group)
+        if self.group is not None or _started():
+            return dist.get_rank(self.group), dist.get_world_size(self.group)
+        if os.environ.get("WORLD_SIZE", "1") != "1":
+            warn("WORLD_SIZE is set, but torch.distributed has not started, so this process gets every row.")
+        return 0, 1
+
+
+def _started() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def _in_mesh(mesh: Any) -> tuple[int, int]:
+    """Tensor- and context-parallel peers must get the same rows, so only the data dimensions count."""
+    names = mesh.mesh_dim_names or ()
+    dimensions = [at for at, name in enumerate(names) if name.lower().startswith(_DATA_DIMENSIONS)]
+    if not dimensions and mesh.ndim > 1:
+        raise DataError(
+            f"It is not clear which of the mesh's dimensions ({listing(names)}) are data-parallel. "
+            'Name them "dp" or "dp_...", or pass that sub-mesh.'
+        )
+    sizes, coordinates = zip(*((mesh.size(at), mesh.get_local_rank(at)) for at in dimensions or [0]), strict=True)
+    return int(np.ravel_multi_index(coordinates, sizes)), math.prod(sizes)

@@ -1,0 +1,68 @@
+"""numpy to tensors, and tensors to a device."""
+
+from collections.abc import Generator, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+from agnostic_data.batching.finishing import map_arrays
+from agnostic_data.batching.prefetch import prefetched
+from agnostic_data.errors import DataError
+
+# torch's losses want int64, so int32 arrays are widened, except those whose name says that they hold no ids.
+_NOT_IDS = ("segment_ids", "positions", "position_ids", "_position", "_segmentation", "_mask", "_lens_q", "_lens_k")
+
+
+def _to_tensor(name: str, array: np.ndarray) -> torch.Tensor:
+    if array.dtype.char == "i" and not name.endswith(_NOT_IDS):
+        array = array.astype(np.int64)
+    return torch.from_numpy(array)
+
+
+def to_tensors(batch: Any) -> Any:
+    return map_arrays(_to_tensor, batch)
+
+
+def checked_device(device: str | int | torch.device | None) -> torch.device | None:
+    try:
+        found = None if device is None else torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise DataError(f"device is {device!r} ({error}).") from None
+    if found is not None and found.type == "cuda" and (found.index or 0) >= torch.cuda.device_count():
+        raise DataError(f"device is {device!r}, but torch sees {torch.cuda.device_count()} GPUs. Leave device= out.")
+    return found
+
+
+def on_device(batches: Iterable[Any], device: torch.device | None) -> Generator[Any]:
+    """The batches, prefetched."""
+    if device is None or device.type == "cpu":
+        return prefetched(batch for batch in batches)
+    if device.type == "cuda":
+        return _on_cuda(batches, device)
+    return prefetched(map_arrays(lambda _, tensor: tensor.to(device), batch, kind=torch.Tensor) for batch in batches)
+
+
+def _on_cuda(batches: Iterable[Any], device: torch.device) -> Generator[Any]:
+    side = torch.cuda.Stream(device)  # Made here, since another thread has another current device.
+
+    def start_copy(batch: Any) -> tuple[Any, list[torch.Tensor], torch.cuda.Event]:
+        copies = []
+
+        def copy(name: str, tensor: torch.Tensor) -> torch.Tensor:
+            copies.append(tensor.pin_memory().to(side.device, non_blocking=True))
+            return copies[-1]
+
+        with torch.cuda.stream(side):
+            return map_arrays(copy, batch, kind=torch.Tensor), copies, side.record_event()
+
+    copying = prefetched(start_copy(batch) for batch in batches)
+    try:
+        for batch, tensors, copied in copying:
+            consumer = torch.cuda.current_stream(side.device)
+            consumer.wait_event(copied)
+            for tensor in tensors:  # Or the allocator may give this memory to the next copy while it is in use.
+                tensor.record_stream(consumer)
+            yield batch
+    finally:
+        copying.close()

@@ -1,0 +1,52 @@
+"""One data loader for language models: the same batches in numpy, PyTorch and JAX.
+
+>>> import agnostic_data as ad
+>>> corpus = ad.tokenize([{"text": "to be"}, {"text": "or not"}], "bytes")
+>>> batches = ad.Batches(ad.pack(corpus, 16), batch_size=1)
+>>> corpus.decode(batches[0]["input_ids"][0])
+'or not<eos>to be<eos><pad><pad><pad>'
+"""
+
+from agnostic_data.batching.batches import Batches
+from agnostic_data.batching.masks import attention_mask, segment_sums
+from agnostic_data.batching.mix import Mix, mix
+from agnostic_data.batching.transforms import LabelDrop, MaskedLM
+from agnostic_data.config.loading import Config, load_config
+from agnostic_data.corpus.corpus import Corpus
+from agnostic_data.corpus.entry import open_corpus, tokenize
+from agnostic_data.errors import DataError, DataWarning
+from agnostic_data.layouts.blocks import blocks
+from agnostic_data.layouts.layout import Rows
+from agnostic_data.layouts.pack import pack
+from agnostic_data.layouts.pad import pad
+from agnostic_data.tokenization.schemas import Chat, Pair, Preference, Prompt, Text, Tokens
+from agnostic_data.tokenization.training import train_tokenizer
+
+__version__ = "0.1.0"
+__all__ = [
+    "Batches",
+    "Chat",
+    "Config",
+    "Corpus",
+    "DataError",
+    "DataWarning",
+    "LabelDrop",
+    "MaskedLM",
+    "Mix",
+    "Pair",
+    "Preference",
+    "Prompt",
+    "Rows",
+    "Text",
+    "Tokens",
+    "attention_mask",
+    "blocks",
+    "load_config",
+    "mix",
+    "open_corpus",
+    "pack",
+    "pad",
+    "segment_sums",
+    "tokenize",
+    "train_tokenizer",
+]

@@ -1,0 +1,4 @@
+from agnostic_data.cli.main import main
+
+if __name__ == "__main__":
+    main()

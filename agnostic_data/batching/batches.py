@@ -1,0 +1,213 @@
+"""A batch is a pure function of the corpus, the layout, the seed and the step."""
+
+import copy
+import math
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+from agnostic_data.batching import tracing
+from agnostic_data.batching.builder import Builder, Shards, StepReader
+from agnostic_data.batching.finishing import Finisher
+from agnostic_data.batching.iterator import BatchIterator
+from agnostic_data.batching.mix import Mix
+from agnostic_data.batching.order import Order, Shuffle
+from agnostic_data.batching.schedule import Schedule
+from agnostic_data.batching.transforms import Transform
+from agnostic_data.errors import DataError, check_choice, check_int, warn
+from agnostic_data.layouts.layout import Rows
+
+
+class Batches:
+    """Numbered batches of numpy arrays. Any step is as quick to reach as the first.
+
+    `batch_size` is global, and may be a ramp, ``{first_step: size}``. ``epochs=None`` is endless. A short last batch
+    is filled with rows of weight 0, or left out with ``last="drop"``. ``shuffle="local"`` shuffles a few parts at a
+    time, for remote stores. `width` may be "longest" or a list of widths; `group_by_length` sorts each pool of that
+    many rows, so that they need little padding. ``accumulate=k`` reshapes to ``[k, rows / k, length]``. `skip` lists
+    ``(start, stop)`` ranges of steps to leave out; later steps move up.
+
+    >>> import agnostic_data as ad
+    >>> batches = Batches(ad.pad(ad.Corpus.from_tokens([[1, 2], [3], [4]]), 2), batch_size=2, shuffle=False)
+    >>> len(batches), batches[0]["input_ids"].tolist(), batches.shard(1, 2)[0]["input_ids"].tolist()
+    (2, [[1, 2], [3, 0]], [[3, 0]])
+    """
+
+    def __init__(
+        self,
+        rows: Rows | Mix,
+        batch_size: int | Mapping[int, int],
+        *,
+        seed: int = 0,
+        shuffle: Shuffle = True,
+        epochs: int | None = 1,
+        last: Literal["pad", "drop"] = "pad",
+        width: Literal["fixed", "longest"] | Sequence[int] = "fixed",
+        group_by_length: int | None = None,
+        accumulate: int | None = None,
+        skip: Sequence[range | tuple[int, int]] = (),
+        transform: Transform | Sequence[Transform] | None = None,
+        format: str | Callable[[Any], Any] | None = None,
+    ) -> None:
+        check_choice("shuffle", shuffle, (True, False, "local"))
+        check_choice("last", last, ("pad", "drop"))
+        seed = check_int("seed", seed, 0, 2**64 - 1)
+        pool = None if group_by_length is None else check_int("group_by_length", group_by_length, 2)
+        accumulate = None if accumulate is None else check_int("accumulate", accumulate)
+        order = Order(rows, seed, shuffle, pool)
+        sizes = _checked_sizes(batch_size, accumulate or 1)
+        finisher = Finisher(order.layouts, seed, transform, format, accumulate)
+        self._epochs = None if epochs is None else check_int("epochs", epochs)
+        if order.num_rows is None:
+            self._epochs = None
+        elif last == "drop":
+            _report_dropped_rows(order.num_rows, sizes)
+        self._builder = Builder(order, finisher, _checked_widths(width, order.layouts[0].length), Shards())
+        self._schedule = Schedule(order.num_rows, sizes, last == "drop", _checked_skips(skip))
+        self._length = None if self._epochs is None else self._schedule.first_step(self._epochs)
+        self._reader = StepReader()
+        if self._length == 0:
+            raise DataError("skip leaves out every step. Skip fewer, or raise epochs.")
+
+    def __len__(self) -> int:
+        if self._length is None:
+            raise TypeError(
+                "These batches are endless, so they have no length. Give epochs=, or a mixture's num_rows=."
+            )
+        return self._length
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getitem__(self, step: int) -> Any:
+        return self._reader.read(self._builder, self._schedule, self._checked_step(step))
+
+    def __iter__(self) -> Iterator[Any]:
+        """The iterator also has `get_state` and `set_state`."""
+        return BatchIterator(self._builder, self._schedule, self._epochs)
+
+    def __repr__(self) -> str:
+        sizes, (indices, count) = self._schedule.sizes, self._builder.shards
+        steps = "endless" if self._length is None else f"{self._length:,} steps"
+        shard = f", shard {', '.join(map(str, indices))} of {count}" if count > 1 else ""
+        size = sizes[0] if len(sizes) == 1 else sizes
+        return f"Batches({steps}, batch_size={size}, seed={self._builder.order.seed}{shard}, of {self.rows!r})"
+
+    @property
+    def rows(self) -> Rows | Mix:
+        """What the batches are drawn from."""
+        return self._builder.order.rows
+
+    def shard(self, index: int | Sequence[int], count: int) -> "Batches":
+        """One of `count` equal runs of each batch's rows, or several of them joined. Only those rows are built."""
+        count = check_int("count", count)
+        wanted = index if isinstance(index, Sequence) and index else [index]
+        indices = [check_int("index", one, 0, count - 1) for one in wanted]
+        (own, total), accumulate = self._builder.shards, self._builder.finisher.accumulate or 1
+        for size in self._schedule.sizes.values():
+            _check_divides(size, size // accumulate // total * len(own), count, accumulate)
+        # Cut each run that this shard has into `count`, so that every new shard is a whole number of the small runs.
+        runs = [run * count + small for run in own for small in range(count)]
+        chosen = tuple(run for one in indices for run in runs[one * len(own) : (one + 1) * len(own)])
+        if any(size // accumulate % (total * count) for size in self._schedule.sizes.values()):
+            raise DataError(f"Each of the runs that this shard joins must divide by {count}. Shard the whole instead.")
+        shard = copy.copy(self)
+        shard._builder, shard._reader = self._builder.for_shards(Shards(chosen, total * count)), StepReader()
+        return shard
+
+    def num_targets(self, step: int) -> int:
+        """How many targets the step's global batch has, on all ranks and micro-batches together.
+
+        Divide the summed loss by this. It reads no tokens, unless a transform or the format may change the targets.
+        """
+        return self._builder.count_targets(self._schedule.span(self._checked_step(step)))
+
+    def explain(self, step: int) -> list[tracing.Trace]:
+        """Each piece of this shard's rows: its `row`, `start`, `stop`, `source`, `document`, `first_token`, `origin`.
+
+        >>> import agnostic_data as ad
+        >>> trace = Batches(ad.pack(ad.tokenize([{"text": "hi"}], "bytes"), 4), 1).explain(0)[0]
+        >>> trace.row, trace.start, trace.stop, trace.document, str(trace.origin)
+        (0, 0, 3, 0, '<records>:1')
+        """
+        return tracing.traces_of(self._builder, self._schedule.span(self._checked_step(step)))
+
+    def usage(self, steps: int) -> dict[str, tracing.Usage]:
+        """The `rows`, `tokens` and `epochs` that each source of a mixture has given after `steps` steps."""
+        if not check_int("steps", steps, 0, self._length):
+            return tracing.usage(self._builder, 0, 0)
+        last = self._schedule.span(steps - 1)
+        return tracing.usage(self._builder, last.epoch, last.stop)
+
+    def _checked_step(self, step: int) -> int:
+        step = operator.index(step)
+        if not (step >= 0 if self._length is None else -self._length <= step < self._length):
+            count = "counted from 0" if self._length is None else f"{self._length:,}"
+            raise IndexError(f"There is no step {step:,}; the steps are {count}.")
+        return step + (self._length or 0) if step < 0 else step
+
+
+def check_batches(batches: Any) -> None:
+    if not isinstance(batches, Batches):
+        raise DataError(f"batches is a {type(batches).__name__}. Pass ad.Batches(rows, batch_size).")
+
+
+def _checked_sizes(batch_size: int | Mapping[int, int], accumulate: int) -> dict[int, int]:
+    given = batch_size if isinstance(batch_size, Mapping) else {0: batch_size}
+    sizes = {check_int("A ramp's step", step, 0): check_int("batch_size", size) for step, size in given.items()}
+    if 0 not in sizes:
+        raise DataError(f"batch_size is {batch_size!r}, which gives no size for step 0. Add one.")
+    for size in sizes.values():
+        if size % accumulate:
+            raise DataError(f"batch_size is {size}, which accumulate={accumulate} does not divide. Pass a multiple.")
+    return dict(sorted(sizes.items()))
+
+
+def _check_divides(batch_size: int, num_rows: int, count: int, accumulate: int) -> None:
+    if num_rows % count:
+        small = [number for number in range(1, math.isqrt(num_rows) + 1) if num_rows % number == 0]
+        counts = ", ".join(map(str, sorted({*small, *(num_rows // number for number in small)})))
+        scale = batch_size // num_rows * count
+        below = batch_size // scale * scale
+        sizes = " or ".join(str(size) for size in (below, below + scale) if size)
+        micro = f" in {accumulate} micro-batches" if accumulate > 1 else ""
+        raise DataError(
+            f"batch_size is {batch_size}{micro}, which can't be shared equally among {count} ranks or devices. "
+            f"Use a batch_size of {sizes}, or one of these numbers of ranks: {counts}."
+        )
+
+
+def _checked_widths(width: Any, length: int) -> str | list[int]:
+    if isinstance(width, str) or not isinstance(width, Sequence):
+        check_choice("width", width, ("fixed", "longest"))
+        return width
+    return sorted({length, *(check_int("A width", one, 1, length) for one in width)})
+
+
+def _checked_skips(skip: Any) -> list[range]:
+    """In order, with those that overlap joined."""
+    pairs = [(one.start, one.stop) if isinstance(one, range) and one.step == 1 else one for one in skip]
+    if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
+        raise DataError(f"skip is {skip!r}. Pass a list of ranges of steps, as in [(1200, 1400)].")
+    merged: list[range] = []
+    for start, stop in sorted((check_int("A skip's start", start, 0), stop) for start, stop in pairs):
+        end = check_int("A skip's stop", stop, start + 1)
+        if merged and start <= merged[-1].stop:
+            merged[-1] = range(merged[-1].start, max(end, merged[-1].stop))
+        else:
+            merged.append(range(start, end))
+    if merged:
+        warn(f"skip leaves out {sum(map(len, merged)):,} steps, and their rows are not made up for.")
+    return merged
+
+
+def _report_dropped_rows(num_rows: int, sizes: dict[int, int]) -> None:
+    if num_rows < max(sizes.values()):
+        raise DataError(
+            f'There are {num_rows:,} rows, too few for a batch of {max(sizes.values()):,} with last="drop". '
+            'Lower batch_size, or pass last="pad".'
+        )
+    if len(sizes) > 1:
+        warn(f'last="drop" leaves out up to {max(sizes.values()) - 1:,} of the {num_rows:,} rows in each epoch.')
+    elif num_rows % sizes[0]:
+        warn(f'last="drop" leaves out {num_rows % sizes[0]:,} of the {num_rows:,} rows in each epoch.')

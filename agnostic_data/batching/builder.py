@@ -1,0 +1,125 @@
+"""Build one shard's batches for any steps, many steps at a time."""
+
+import itertools
+from collections.abc import Generator, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from agnostic_data.batching.finishing import Finisher
+from agnostic_data.batching.kernel import Burst, Fields
+from agnostic_data.batching.order import Order
+from agnostic_data.batching.schedule import Schedule, Span
+from agnostic_data.layouts.contents import Contents
+from agnostic_data.layouts.layout import PARTS_TOGETHER
+from agnostic_data.ragged import groups
+
+_BURST_TOKENS, _BURST_STEPS = 1 << 21, 256
+_PLACES_TO_LOOK_AHEAD = 256
+
+
+class Shards(NamedTuple):
+    """Some of the `total` equal runs of rows that each batch, or each micro-batch, is cut into."""
+
+    indices: tuple[int, ...] = (0,)
+    total: int = 1
+
+
+class Builder:
+    def __init__(self, order: Order, finisher: Finisher, widths: str | Sequence[int], shards: Shards) -> None:
+        self.order, self.finisher, self.widths, self.shards = order, finisher, widths, shards
+        self._layout = order.layouts[0]  # For what all the sources have in common.
+        self._own_rows: dict[int, np.ndarray] = {}
+
+    def for_shards(self, shards: Shards) -> "Builder":
+        return Builder(self.order, self.finisher, self.widths, shards)
+
+    def places(self, span: Span) -> np.ndarray:
+        """Where this shard's rows stand in the epoch. Those from `span.stop` on are filler."""
+        if span.size not in self._own_rows:
+            micro_size = span.size // (self.finisher.accumulate or 1)
+            each = micro_size // self.shards.total
+            firsts = np.arange(0, span.size, micro_size)[:, None] + np.array(self.shards.indices) * each
+            self._own_rows[span.size] = (firsts[..., None] + np.arange(each)).reshape(-1)
+        return self._own_rows[span.size] + span.start
+
+    def batches(self, spans: Iterable[Span], id_dtype: Any = np.int32) -> Generator[Any]:
+        """Bursts start at one step and grow, so the first batch comes at once."""
+        id_dtype = np.int32 if self.finisher.runs_user_code else id_dtype  # It sees the same under every adapter.
+        for _, in_epoch in itertools.groupby(spans, lambda span: span.epoch):
+            steps = 1
+            while some := list(itertools.islice(in_epoch, steps)):
+                for span, (fields, places) in zip(some, self.fields(some, id_dtype), strict=True):
+                    yield self.finisher.finish(fields, span.epoch, places)
+                self._read_ahead(some[-1])
+                steps = max(min(4 * steps, _BURST_STEPS, _BURST_TOKENS // (len(places) * self._layout.length)), 1)
+
+    def fields(self, spans: list[Span], id_dtype: Any = np.int32) -> Generator[tuple[Fields, np.ndarray]]:
+        places, widths = [self.places(span) for span in spans], self._widths(spans)
+        burst, line, cell = self._burst(spans, places, widths), 0, 0
+        for own, width in zip(places, widths, strict=True):
+            num_lines = len(own) * self._layout.lines_per_row
+            yield Fields(burst, line, num_lines, width, cell, id_dtype), own
+            line, cell = line + num_lines, cell + num_lines * width
+
+    def count_targets(self, span: Span) -> int:
+        whole = self.for_shards(Shards())
+        if self.finisher.changes_targets:
+            ((fields, places),) = whole.fields([span])
+            return self.finisher.count_targets(fields, span.epoch, places)
+        _, starts, stops = whole.burst(span).cells(Contents.learned)
+        return int((stops - starts).sum())
+
+    def burst(self, span: Span) -> Burst:
+        return self._burst([span], [self.places(span)], self._widths([span]))
+
+    def _burst(self, spans: list[Span], places: list[np.ndarray], widths: list[int]) -> Burst:
+        joined = np.concatenate(places)
+        real = np.flatnonzero(joined < spans[-1].stop)
+        sources, rows = self.order.at(spans[0].epoch, joined[real])
+        filled = {}
+        for source, own in groups(sources):
+            layout = self.order.layouts[source]
+            filled[source] = Contents(layout, layout.lines_of(rows[own])), layout.lines_of(real[own])
+        line_widths = np.repeat(widths, [len(own) * self._layout.lines_per_row for own in places])
+        return Burst(filled, line_widths, self._layout.frame.pad, self.order.scattered)
+
+    def _widths(self, spans: list[Span]) -> list[int]:
+        """Chosen from the global batch, so that every shard has the same shape."""
+        if self.widths == "fixed":
+            return [self._layout.length] * len(spans)
+        places = np.concatenate([np.arange(span.start, span.stop) for span in spans])
+        sizes = self.order.sizes(*self.order.at(spans[0].epoch, places))
+        longest = np.maximum.reduceat(sizes, places.searchsorted([span.start for span in spans]))
+        if self.widths == "longest":
+            return longest.tolist()
+        return np.array(self.widths)[np.searchsorted(self.widths, longest)].tolist()
+
+    def _read_ahead(self, span: Span) -> None:
+        """Tell remote stores what a sample of the coming rows will need, about as far as a local shuffle reaches."""
+        remote = [layout for layout in self.order.layouts if layout.table.parts.remote]
+        if not remote:
+            return
+        reach = max(PARTS_TOGETHER * one.num_rows // (len(one.table.part_starts()) - 1) for one in remote)
+        places = np.linspace(span.stop, span.stop + reach, _PLACES_TO_LOOK_AHEAD, dtype=np.int64)
+        sources, rows = self.order.at(span.epoch, places[places < (self.order.num_rows or np.inf)])
+        for source, own in groups(sources):
+            layout = self.order.layouts[source]
+            layout.table.parts.read_ahead(layout.table.roots(layout.pieces(layout.lines_of(rows[own])).documents))
+
+
+class StepReader:
+    """Builds any step. Steps that are asked for in order share their work, as they do in an iterator."""
+
+    def __init__(self) -> None:
+        self._coming: dict[tuple[Builder, Schedule, int], Generator[Any]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return StepReader, ()
+
+    def read(self, builder: Builder, schedule: Schedule, step: int, id_dtype: Any = np.int32) -> Any:
+        coming = self._coming.pop((builder, schedule, step), None)  # Taken out, so that no two threads share it.
+        coming = coming or builder.batches(map(schedule.span, itertools.count(step)), id_dtype)
+        batch = next(coming)
+        self._coming = {(builder, schedule, step + 1): coming}
+        return batch

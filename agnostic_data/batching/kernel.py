@@ -1,0 +1,171 @@
+"""The one kernel that builds every field of every layout.
+
+numpy's cost per call would outweigh the work on one batch. So a `Burst` works out the intervals and copies the tokens
+of many steps at once, and each step then paints only the fields that are asked for, into arrays of its own.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+
+from agnostic_data.layouts.contents import Contents
+from agnostic_data.layouts.frame import Stretches
+from agnostic_data.ragged import offsets_of
+
+FIELDS = ("input_ids", "targets", "loss_weights", "segment_ids", "positions", "condition_mask")
+
+
+class _Painting:
+    """A value for each of some disjoint intervals, and another between them."""
+
+    def __init__(self, starts: np.ndarray, stops: np.ndarray, size: int, values: Any, background: np.generic) -> None:
+        self._edges = np.empty(2 * len(starts) + 2, np.int64)
+        self._edges[0], self._edges[1:-1:2], self._edges[2:-1:2], self._edges[-1] = 0, starts, stops, size
+        self._values = np.full(2 * len(starts) + 1, background)
+        self._values[1::2] = values
+
+    def paint(self, start: int, stop: int) -> np.ndarray:
+        first, last = self._edges.searchsorted((start + 1, stop)).tolist()
+        edges = self._edges[first - 1 : last + 1].copy()
+        edges[0], edges[-1] = start, stop
+        return self._values[first - 1 : last].repeat(edges[1:] - edges[:-1])
+
+
+class Burst:
+    """Lines of any widths, laid end to end as *cells*. A line that no source fills is all padding."""
+
+    def __init__(
+        self, sources: dict[int, tuple[Contents, np.ndarray]], widths: np.ndarray, pad: int, scattered: bool
+    ) -> None:
+        """Each source comes with the lines that it fills, in rising order."""
+        self.source_numbers, self.sources = list(sources), list(sources.values())
+        self.widths, self.pad, self._scattered = widths, pad, scattered
+        self.line_starts = offsets_of(widths)
+        self.margins = np.zeros_like(widths)  # The padding on a line's left.
+        for contents, lines in self.sources:
+            if contents.layout.left:
+                self.margins[lines] = widths[lines] - contents.used
+
+    @cached_property
+    def slots(self) -> np.ndarray:
+        """The tokens. Each line has one slot more than it has cells, for its last target."""
+        if len(self.sources) == 1:
+            contents, lines = self.sources[0]
+            starts = self.line_starts[lines] + lines + self.margins[lines]
+            return contents.read(starts, self.line_starts[-1] + len(self.widths), self._scattered)
+        padding = np.full(self.widths.max() + 1, self.pad, np.min_scalar_type(self.pad))
+        found = [padding[: width + 1] for width in self.widths.tolist()]
+        for contents, lines in self.sources:
+            edges = offsets_of(self.widths[lines] + 1)
+            tokens = contents.read(edges[:-1] + self.margins[lines], edges[-1], self._scattered)
+            for line, start, stop in zip(lines.tolist(), edges.tolist(), edges[1:].tolist(), strict=False):
+                found[line] = tokens[start:stop]
+        return np.concatenate(found)
+
+    def cells(self, stretches: Callable[[Contents, np.ndarray], Stretches]) -> Stretches:
+        """One kind of stretch from every source, as cells in rising order."""
+        found = [np.zeros((3, 0), np.int64)]
+        for contents, lines in self.sources:
+            own, starts, stops = stretches(contents, self.widths[lines])
+            firsts = (self.line_starts[lines] + self.margins[lines])[own]
+            found.append(np.stack([lines[own], starts + firsts, stops + firsts]))
+        joined = np.concatenate(found, axis=1)
+        if (joined[1, 1:] < joined[1, :-1]).any():
+            joined = joined[:, joined[1].argsort(kind="stable")]
+        return Stretches(*joined)
+
+    def _painting(self, stretches: Stretches, values: Any, background: np.generic) -> _Painting:
+        return _Painting(stretches.starts, stretches.stops, self.line_starts[-1], values, background)
+
+    @cached_property
+    def without_target(self) -> np.ndarray:
+        return self.cells(Contents.without_target).starts
+
+    @cached_property
+    def loss_weights(self) -> _Painting:
+        return self._painting(self.cells(Contents.learned), 1, np.float32(0))
+
+    @cached_property
+    def condition_mask(self) -> _Painting:
+        return self._painting(self.cells(Contents.conditions), True, np.False_)
+
+    @cached_property
+    def _segments(self) -> Stretches:
+        return self.cells(Contents.segments)
+
+    @cached_property
+    def segment_ids(self) -> _Painting:
+        lines = self._segments.owners
+        return self._painting(self._segments, np.arange(1, len(lines) + 1) - lines.searchsorted(lines), np.int32(0))
+
+    @cached_property
+    def segment_columns(self) -> _Painting:
+        """The column at which each cell's segment starts. In padding it is too large, so positions clip to 0."""
+        columns = self._segments.starts - self.line_starts[self._segments.owners]
+        return self._painting(self._segments, columns, np.int32(2**31 - 1))
+
+    @cached_property
+    def documents(self) -> _Painting:
+        cells = self.cells(lambda contents, _: contents.piece_cells())
+        numbers = np.concatenate([np.zeros(0, np.int64), *(contents.pieces.documents for contents, _ in self.sources)])
+        lines = np.concatenate([np.zeros(0, np.int64), *(own[contents.pieces.lines] for contents, own in self.sources)])
+        return self._painting(cells, numbers[lines.argsort(kind="stable")], np.int64(-1))
+
+
+class Fields(Mapping[str, np.ndarray]):
+    """One step's fields, each built when it is first asked for."""
+
+    def __init__(self, burst: Burst, first_line: int, num_lines: int, width: int, start: int, id_dtype: Any) -> None:
+        self._burst, self._first_line, self._id_dtype = burst, first_line, id_dtype
+        self._shape, self._start, self._stop = (num_lines, width), start, start + num_lines * width
+        self._built: dict[str, np.ndarray] = {}
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(FIELDS)
+
+    def __len__(self) -> int:
+        return len(FIELDS)
+
+    def __contains__(self, name: object) -> bool:
+        return name in FIELDS
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        if name not in self._built:
+            self._built[name] = self._build(name)
+        return self._built[name]
+
+    def _build(self, name: str) -> np.ndarray:
+        burst = self._burst
+        if name == "input_ids":
+            return self._slots()[:, :-1].astype(self._id_dtype, order="C")
+        if name == "targets":
+            targets = self._slots()[:, 1:].astype(self._id_dtype, order="C")
+            if len(burst.without_target):
+                first, last = burst.without_target.searchsorted((self._start, self._stop)).tolist()
+                targets.reshape(-1)[burst.without_target[first:last] - self._start] = burst.pad
+            return targets
+        if name == "positions":
+            positions = self._paint(burst.segment_columns)
+            np.subtract(_columns(self._shape[1]), positions, out=positions)
+            return np.maximum(positions, 0, out=positions)
+        if name in FIELDS:
+            return self._paint(getattr(burst, name))
+        raise KeyError(name)
+
+    def documents(self) -> np.ndarray:
+        """Each cell's document, and -1 in padding."""
+        return self._paint(self._burst.documents)
+
+    def _slots(self) -> np.ndarray:
+        (lines, width), start = self._shape, self._start + self._first_line
+        return self._burst.slots[start : start + lines * (width + 1)].reshape(lines, width + 1)
+
+    def _paint(self, painting: _Painting) -> np.ndarray:
+        return painting.paint(self._start, self._stop).reshape(self._shape)
+
+
+@lru_cache(16)
+def _columns(width: int) -> np.ndarray:
+    return np.arange(width, dtype=np.int32)

@@ -1,0 +1,1 @@
+"""The `agnostic-data` command."""

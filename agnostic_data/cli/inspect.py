@@ -1,0 +1,130 @@
+"""The command that shows batches."""
+
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from typer import Option
+
+from agnostic_data.batching.batches import Batches
+from agnostic_data.cli import options, report
+from agnostic_data.cli.text import print_json
+from agnostic_data.config.loading import Config
+from agnostic_data.errors import DataError, check_choice
+
+
+def inspect(
+    target: options.Target,
+    tokenizer: options.TokenizerName = None,
+    layout: Annotated[str | None, Option(help="For data: blocks, pack (the default) or pad.")] = None,
+    length: Annotated[int | None, Option(help="For data. By default 512.")] = None,
+    batch_size: Annotated[int | None, Option(help="For data. By default 8.")] = None,
+    schema: options.Schema = None,
+    limit: options.Limit = None,
+    cache_dir: options.CacheDir = None,
+    settings: options.Settings = None,
+    split: options.ConfigSplit = "train",
+    step: Annotated[int, Option(help="The first step to show. -1 is the last.")] = 0,
+    num_samples: Annotated[int, Option(min=1, help="How many batches.")] = 10,
+    max_rows: Annotated[int, Option(min=0, help="How many rows of each.")] = 3,
+    max_display: Annotated[int, Option(min=1, help="How many tokens of each row.")] = 20,
+    rank: int = 0,
+    world_size: Annotated[int, Option(min=1)] = 1,
+    backend: Annotated[str, Option(help="Draw through this adapter: numpy, torch or jax.")] = "numpy",
+    device: Annotated[str | None, Option(help="Such as cpu or cuda:0.")] = None,
+    sft: Annotated[bool, Option("--sft", help="List each token's role, label and text.")] = False,
+    html: Annotated[str | None, Option(metavar="FILE", help="Also write a page.")] = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Show what a model will see at any step, and where it came from."""
+    check_choice("--backend", backend, ("numpy", "torch", "jax"))
+    given = {"layout": layout or length, "batches": batch_size, "limit": limit, "cache_dir": cache_dir}
+    usual = {
+        "layout": {"kind": layout or "pack", "length": 512 if length is None else length},
+        "batches": {"batch_size": 8 if batch_size is None else batch_size},
+    }
+    config = options.config_for(target, tokenizer, given, usual, schema, settings)
+    batches = config.build(split).shard(rank, world_size)
+    try:
+        first = batches._checked_step(step)
+    except IndexError as error:
+        raise DataError(f"{error} Pass a lower --step, or raise epochs.") from None
+    draw, stop = _drawer(batches, backend, device), min(first + num_samples, batches._length or first + num_samples)
+    steps = [report.inspect_step(batches, number, draw(number), max_rows) for number in range(first, stop)]
+    heading = _heading(config, batches, stop)
+    if html is not None:
+        from agnostic_data.cli.page import write_page
+
+        write_page(html, heading, steps, batches)
+    if as_json:
+        shown = [_plain_step(one, max_display) for one in steps]
+        return print_json({**heading, "batches": shown, "summary": report.summary(steps)})
+    from agnostic_data.cli.terminal import show
+
+    return show(heading, steps, max_display, sft)
+
+
+def _drawer(batches: Batches, backend: str, device: str | None) -> Callable[[int], Any]:
+    """Each batch is the first of a fresh iterator, so that none is built ahead and not shown."""
+    if backend == "torch":
+        import agnostic_torch
+
+        loader = agnostic_torch.dataloader(batches, device=device, rank=0, world_size=1)
+
+        def draw(step: int) -> Any:
+            loader.load_state_dict(report.state_before(batches, step))
+            return next(iter(loader))
+
+        return draw
+    if backend == "numpy" and device is not None:
+        raise DataError("--device needs an adapter. Pass --backend torch or --backend jax.")
+    iterator: Any = iter(_jax_dataset(batches, device) if backend == "jax" else batches)
+
+    def draw_from_state(step: int) -> Any:
+        iterator.set_state(report.state_before(batches, step))
+        return next(iterator)
+
+    return draw_from_state
+
+
+def _jax_dataset(batches: Batches, device: str | None) -> Any:
+    import agnostic_jax
+    import jax  # isort: skip (the adapter says how to install it)
+
+    platform, _, number = (device or "").partition(":")
+    try:
+        found = jax.devices(platform or None)[int(number or 0)]
+    except (RuntimeError, IndexError, ValueError):
+        raise DataError(f"--device is {device!r}, but JAX has {jax.devices()}. Pass one, such as cpu:0.") from None
+    return agnostic_jax.dataset(batches, jax.sharding.SingleDeviceSharding(found))
+
+
+def _heading(config: Config, batches: Batches, steps_taken: int) -> dict[str, Any]:
+    usage, sources = batches.usage(steps_taken), []
+    for (name, corpus), layout in zip(report.corpora_of(batches).items(), batches._builder.order.layouts, strict=True):
+        sizes = {"documents": len(corpus), "tokens": corpus.num_tokens, "rows": layout.num_rows}
+        sources.append({"name": name, **sizes, "fill": layout.stats.fill, "drawn": usage[name]._asdict()})
+    return {
+        "config": config._settings,
+        "sources": sources,
+        "special": report.special_ids(batches),
+        "pad_id": batches._builder.finisher.facts.frame.pad,
+        "steps": batches._length,
+    }
+
+
+def _plain_step(step: report.Step, max_display: int) -> dict[str, Any]:
+    rows = [
+        {
+            "row": row.number,
+            **({"side": row.side} if row.side else {}),
+            "input_ids": row.fields["input_ids"][:max_display].tolist(),
+            "labels": row.labels[:max_display],
+            "roles": row.roles[:max_display],
+            "text": "".join(row.texts[:max_display]),
+            **row.counts,
+            "segments": [{**trace._asdict(), "origin": str(trace.origin)} for trace in row.traces],
+        }
+        for row in step.rows
+    ]
+    fields = [field._asdict() for field in step.fields]
+    return {"step": step.step, "epoch": step.epoch, "fields": fields, **step.counts, "first_rows": rows}

@@ -1,0 +1,46 @@
+"""The entry point: it turns errors and warnings into plain messages."""
+
+import os
+import sys
+import warnings
+from typing import Any
+
+import typer
+
+from agnostic_data.cli import inspect, stats, stores
+from agnostic_data.cli.conformance import conformance
+from agnostic_data.cli.text import visible
+from agnostic_data.errors import DataError, DataWarning
+
+app = typer.Typer(
+    help="Tokenize data for language models, and see what a model will see.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (stores.prepare, inspect.inspect, stats.stats, stores.cache, stores.verify, conformance):
+    app.command()(command)
+
+
+def main() -> None:
+    said: set[str] = set()
+
+    def show_warning(message: Any, *_: Any, **__: Any) -> None:
+        if str(message) not in said:
+            said.add(str(message))
+            print(f"warning: {visible(str(message))}", file=sys.stderr)
+
+    warnings.showwarning = show_warning
+    warnings.simplefilter("always", DataWarning)
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        try:
+            app()
+        finally:
+            sys.stdout.flush()
+    except BrokenPipeError:  # As in `| head`. Python flushes again at exit, so give that somewhere to go.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (DataError, ModuleNotFoundError, OSError) as error:
+        sys.exit(f"error: {visible(str(error))}")

@@ -1,0 +1,87 @@
+"""The command that describes a corpus, and what each layout would do with it."""
+
+import warnings
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+from typer import Option
+
+from agnostic_data.cli import options
+from agnostic_data.cli.mistakes import likely_mistakes
+from agnostic_data.cli.report import histogram
+from agnostic_data.cli.text import print_json, print_table, visible
+from agnostic_data.config.checking import LAYOUTS
+from agnostic_data.corpus.corpus import Corpus
+from agnostic_data.errors import DataError, DataWarning
+
+_PERCENTILES = (0, 25, 50, 75, 90, 99, 100)
+_USUAL_LENGTHS = (512, 2048, 8192)
+_FRAMING = ("bos", "eos")
+
+
+def stats(
+    target: options.Target,
+    tokenizer: options.TokenizerName = None,
+    length: Annotated[list[int] | None, Option(min=1, help="A row length to try. May be repeated.")] = None,
+    vocab_size: Annotated[int | None, Option(min=1, help="The model's, to check the ids against.")] = None,
+    schema: options.Schema = None,
+    limit: options.Limit = None,
+    cache_dir: options.CacheDir = None,
+    settings: options.Settings = None,
+    split: options.ConfigSplit = "train",
+    as_json: options.AsJson = False,
+) -> None:
+    """Show document lengths, what each layout would lose, and likely mistakes."""
+    config = options.config_for(target, tokenizer, {"limit": limit, "cache_dir": cache_dir}, {}, schema, settings)
+    sources = [
+        {"name": name, **_describe(config._corpus(stream, split), stream.get("layout", {}), length, vocab_size)}
+        for name, stream in config._streams(split).items()
+    ]
+    if as_json:
+        return print_json({"sources": sources})
+    for source in sources:
+        _show(source)
+    return None
+
+
+def _describe(corpus: Corpus, layout: dict[str, Any], lengths: list[int] | None, vocab_size: int | None) -> Any:
+    own = [layout["length"]] if layout else []
+    framing = {key: layout[key] for key in _FRAMING if key in layout}
+    percentiles = np.percentile(corpus.lengths, _PERCENTILES, method="nearest").tolist()
+    tried = sorted({*(lengths or _USUAL_LENGTHS), *own})
+    return {
+        "documents": len(corpus),
+        "tokens": corpus.num_tokens,
+        "percentiles": dict(zip(_PERCENTILES, percentiles, strict=True)),
+        "histogram": histogram(corpus.lengths),
+        "layouts": [_try_layout(corpus, kind, length, framing) for length in tried for kind in LAYOUTS],
+        "warnings": likely_mistakes(corpus, framing, layout.get("max_prompt"), lengths or own or tried, vocab_size),
+    }
+
+
+def _try_layout(corpus: Corpus, kind: str, length: int, framing: dict[str, Any]) -> dict[str, Any]:
+    try:
+        with warnings.catch_warnings(action="ignore", category=DataWarning):  # The table gives the same counts.
+            rows = LAYOUTS[kind](corpus, length, **framing)
+    except DataError as error:
+        return {"layout": kind, "length": length, "rows": 0, "error": str(error)}
+    return {"layout": kind, "length": length, "rows": len(rows), **msgspec.structs.asdict(rows.stats)}
+
+
+def _show(source: dict[str, Any]) -> None:
+    name = f"{visible(source['name'])}: " if source["name"] else ""
+    print(f"{name}{source['documents']:,} documents, {source['tokens']:,} tokens\n")
+    print_table(["percentile", *map(str, source["percentiles"])], [["tokens", *source["percentiles"].values()]])
+    most = max(count for _, _, count in source["histogram"])
+    print()
+    bars = [(low, high, count, "#" * -(-40 * count // most)) for low, high, count in source["histogram"]]
+    print_table(("from", "to", "documents", ""), bars)
+    print()
+    counts = ("tokens_cut", "tokens_dropped", "documents_split", "documents_dropped")
+    rows = [
+        (one["length"], one["layout"], one["rows"], f"{one['fill']:.2%}" if one["rows"] else "", *map(one.get, counts))
+        for one in source["layouts"]
+    ]
+    print_table(("length", "layout", "rows", "fill", *(count.replace("_", " ") for count in counts)), rows)
+    print("\n" + ("\n".join(f"warning: {visible(text)}" for text in source["warnings"]) or "No likely mistakes found."))

@@ -1,0 +1,114 @@
+"""The commands that make, list, remove and check stores."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+from typer import Argument, Exit, Option
+
+from agnostic_data.cli import options
+from agnostic_data.cli.text import in_units, print_json, print_table, visible
+from agnostic_data.corpus import cache as caches
+from agnostic_data.errors import DataError, require
+from agnostic_data.storage.folder import Folder
+from agnostic_data.storage.locations import absolute, cache_location
+
+
+def prepare(
+    source: Annotated[list[str], Argument(help="Files, globs, folders, URLs or hf://owner/name.")],
+    tokenizer: Annotated[str, Option(help='A hub name, a folder, a file, "bytes", or "none" for records of ids.')],
+    out: Annotated[str | None, Option(help="Also save the store to this folder or URL.")] = None,
+    schema: options.Schema = None,
+    split: Annotated[str | None, Option(help="The split of a Hugging Face data set.")] = None,
+    subset: Annotated[str | None, Option(help="Its subset.")] = None,
+    limit: options.Limit = None,
+    on_error: Annotated[str | None, Option(help="raise, or skip.")] = None,
+    threads: Annotated[int | None, Option(min=1)] = None,
+    dask: Annotated[str | None, Option(metavar="ADDRESS", help="Work on this Dask scheduler's cluster.")] = None,
+    cache_dir: options.CacheDir = None,
+    settings: options.Settings = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Tokenize data into a store."""
+    started = time.perf_counter()
+    plain = {"source": source, "tokenizer": options.tokenizer_setting(tokenizer), "split": split, "subset": subset}
+    more = {"limit": limit, "on_error": on_error, "threads": threads, "cache_dir": cache_dir}
+    config = options.config_from_options({**plain, **more}, schema, settings)
+    with _executor(dask) as executor:
+        corpus = config._corpus({**config._settings, "executor": executor}, "train")
+    if out is not None:
+        corpus.save(out)
+    facts = {
+        "path": corpus.path if out is None else absolute(out),
+        "documents": len(corpus),
+        "tokens": corpus.num_tokens,
+        "skipped": [record._asdict() for record in corpus.skipped],
+        "fingerprint": corpus._table.fingerprint,
+        "seconds": round(time.perf_counter() - started, 3),
+    }
+    if as_json:
+        return print_json(facts)
+    skipped = f", {len(corpus.skipped):,} records skipped" if corpus.skipped else ""
+    print(f"{len(corpus):,} documents, {corpus.num_tokens:,} tokens{skipped}, in {facts['seconds']:.1f} s")
+    return print(visible(str(facts["path"])))
+
+
+@contextlib.contextmanager
+def _executor(address: str | None) -> Iterator[Any]:
+    if address is None:
+        yield None
+        return
+    try:
+        client = require("distributed", "dask").Client(address)
+    except (OSError, ValueError) as error:
+        raise DataError(f"{address}: no Dask scheduler answers ({error}). Check the address.") from None
+    with client:
+        yield client.get_executor(pure=False)  # Or Dask would take two like calls for one.
+
+
+def cache(
+    action: Annotated[str, Argument(help="list, or remove.")] = "list",
+    names: Annotated[list[str] | None, Argument(help="The entries to remove.")] = None,
+    everything: Annotated[bool, Option("--all", help="Remove every entry.")] = False,
+    cache_dir: options.CacheDir = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """List the cache's stores, or remove some."""
+    folder = Folder(cache_location(cache_dir))
+    if action != ("remove" if names or everything else "list"):
+        raise DataError("Write one of: cache list, cache remove NAME..., cache remove --all")
+    removed = [entry.name for entry in caches.entries(folder)] if everything else names or []
+    for name in removed:
+        for path in caches.remove(folder, name):
+            print(f"warning: left {visible(path)}, which is not one of ours.", file=sys.stderr)
+    entries = caches.entries(folder)
+    if as_json:
+        return print_json({"cache": folder.location, "removed": removed, "entries": [one._asdict() for one in entries]})
+    if action == "remove":
+        return print(f"Removed {len(removed):,} entries from {visible(folder.location)}")
+    print(f"{visible(folder.location)}: {in_units(sum(entry.num_bytes for entry in entries))}")
+    rows = [(name, status, in_units(size), *rest) for name, status, size, *rest in entries]
+    return print_table(("name", "status", "size", "documents", "tokens", "source"), rows) if rows else None
+
+
+def verify(
+    stores: Annotated[list[str] | None, Argument(help="Stores' folders or URLs. By default, all in the cache.")] = None,
+    cache_dir: options.CacheDir = None,
+) -> None:
+    """Check every file of a store against its hash."""
+    cached = Folder(cache_location(cache_dir))
+    folders = [Folder(absolute(store)) for store in stores or ()]
+    folders = folders or [cached.child(entry.name) for entry in caches.entries(cached) if entry.is_meant_to_be_whole]
+    if not folders:
+        raise DataError(f"{cached.location}: this cache has no finished store. Name the store to check.")
+    sound = True
+    for folder in folders:
+        count, damaged = caches.verify(folder)
+        print(f"{visible(folder.location)}: {count - len(damaged):,} of {count:,} files are sound")
+        for path in damaged:
+            sound = False
+            remedy = "Restore it from a copy, or delete it and tokenize the source again."
+            print(f"error: {visible(path)}: this file is missing, cut or altered. {remedy}", file=sys.stderr)
+    raise Exit(0 if sound else 1)

@@ -1,0 +1,91 @@
+"""The inspector's view for a terminal. Data goes in as `Text`, which Rich never reads as markup."""
+
+import itertools
+import json
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+from agnostic_data.cli.report import CONTEXT, LEARNED, PADDING, Row, Step, summary
+from agnostic_data.cli.text import print_table, visible
+
+_STYLES = {LEARNED: "bold green", CONTEXT: "blue", PADDING: "dim"}
+_MARKS = {LEARNED: "«{}»", CONTEXT: "{}", PADDING: "‹{}›"}
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        raise BrokenPipeError
+
+
+def show(heading: dict[str, Any], steps: list[Step], max_display: int, sft: bool) -> None:
+    console = _Console(soft_wrap=True, highlight=False, markup=False, emoji=False)
+    console.print("Config", style="bold")
+    for key, value in heading["config"].items():
+        print(visible(f"  {key}: {value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"))
+    console.print("Data", style="bold")
+    for source in heading["sources"]:
+        print(f"  {visible(describe_source(source))}")
+    special = ", ".join(f"{role} {'none' if token is None else token}" for role, token in heading["special"].items())
+    print(f"  special ids: {special}; padded with {heading['pad_id']}")
+    print(f"  steps: {'endless' if heading['steps'] is None else format(heading['steps'], ',')}")
+    console.print(Text("  key: ").append(Text(" ").join(_painted(console, role, role) for role in _STYLES)))
+    for step in steps:
+        console.print(f"\nStep {step.step:,} (epoch {step.epoch})", style="bold")
+        fields = [(name, "" if shape is None else shape, dtype, device) for name, shape, dtype, device in step.fields]
+        print_table(("field", "shape", "dtype", "device"), fields, "  ")
+        print(f"  {describe_counts(step.counts)}")
+        for row in step.rows:
+            _show_row(console, row, max_display, sft)
+    totals = summary(steps)
+    console.print("\nTotals", style="bold")
+    print(f"  {totals['batches']:,} batches, {totals['rows']:,} rows ({totals['filler_rows']:,} of filler)")
+    print(f"  {describe_counts(totals)}")
+    shares = (f"{role} {count / (totals['tokens'] or 1):.2%}" for role, count in totals["special_tokens"].items())
+    print(f"  {totals['mean_row_tokens']:,} tokens in a mean row; special shares: {', '.join(shares) or 'none'}")
+
+
+def describe_source(source: dict[str, Any]) -> str:
+    sizes = "{documents:,} documents, {tokens:,} tokens, in {rows:,} rows that are {fill:.1%} full".format(**source)
+    drawn = "; {rows:,} rows ({epochs:.2f} epochs) drawn by the last step shown".format(**source["drawn"])
+    return f"{source['name']}: {sizes}{drawn}" if source["name"] else sizes
+
+
+def describe_counts(counts: dict[str, Any]) -> str:
+    special = ", ".join(f"{role} {count:,}" for role, count in counts["special_tokens"].items())
+    tokens = "{tokens:,} tokens, {trained_tokens:,} trained, {padding_tokens:,} padding".format(**counts)
+    return f"{tokens}; {special}" if special else tokens
+
+
+def _painted(console: Console, role: str, text: str) -> Text:
+    if console.color_system is None or console.no_color:
+        return Text(_MARKS[role].format(visible(text)))
+    return Text(visible(text), _STYLES[role])
+
+
+def _show_row(console: Console, row: Row, max_display: int, sft: bool) -> None:
+    print(f"  row {row.number}{' ' * bool(row.side)}{row.side}: {describe_counts(row.counts)}")
+    ids = row.fields["input_ids"].tolist()
+    # Padding on the left would fill the whole view.
+    first = next((at for at, role in enumerate(row.roles) if role != PADDING), 0)
+    shown = slice(first, first + max_display)
+    rest = f" ... {len(ids) - shown.stop:,} more" if shown.stop < len(ids) else ""
+    if sft:
+        texts = [f'"{text}"' if text else "(part of the next character)" for text in row.texts]
+        tokens = list(zip(itertools.count(), map(str, ids), row.roles, map(str, row.labels), texts))
+        print_table(("column", "id", "role", "label", "text"), tokens[shown], "    ")
+        print(f"    {', '.join(f'{row.roles.count(role):,} {role}' for role in _STYLES)}{rest}")
+    else:
+        print(f"    ids     {' '.join(map(str, ids[shown]))}{rest}")
+        print(f"    labels  {' '.join(map(str, row.labels[shown]))}")
+        runs = itertools.groupby(zip(row.roles[shown], row.texts[shown], strict=True), lambda token: token[0])
+        painted = (_painted(console, role, "".join(text for _, text in run)) for role, run in runs)
+        console.print(Text("    text    ").append(Text().join(painted)))
+    for trace in row.traces[:max_display]:
+        source = f"{trace.source}: " if trace.source else ""
+        print(
+            visible(f"    {f'{trace.start}-{trace.stop - 1}':<11} {source}{trace.origin} (document {trace.document})")
+        )
+    if (more := len(row.traces) - max_display) > 0:
+        print(f"    and {more:,} more pieces; raise --max-display to see them")

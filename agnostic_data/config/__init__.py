@@ -1,0 +1,1 @@
+"""A whole pipeline, described in a YAML or JSON file."""

@@ -1,0 +1,169 @@
+"""Check a config's keys and types against the Python arguments that they mirror, before any work starts."""
+
+import glob
+import inspect
+import os
+import typing
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import msgspec
+
+from agnostic_data.batching.batches import Batches
+from agnostic_data.batching.mix import mix
+from agnostic_data.batching.transforms import LabelDrop, MaskedLM
+from agnostic_data.config.parsing import Section
+from agnostic_data.corpus.entry import open_corpus, tokenize
+from agnostic_data.errors import DataError, excerpt, listing, suggest
+from agnostic_data.layouts.blocks import blocks
+from agnostic_data.layouts.pack import pack
+from agnostic_data.layouts.pad import pad
+from agnostic_data.storage.locations import is_remote
+from agnostic_data.tokenization.chat.choosing import is_jinja
+from agnostic_data.tokenization.schemas import SCHEMAS
+from agnostic_data.tokenization.training import train_tokenizer
+
+LAYOUTS: dict[str, Callable[..., Any]] = {"blocks": blocks, "pack": pack, "pad": pad}
+TRANSFORMS: dict[str, Callable[..., Any]] = {"label_drop": LabelDrop, "masked_lm": MaskedLM}
+_PATHS = str | list[str]
+
+
+def arguments_of(function: Callable[..., Any], *left_out: str) -> dict[str, Any]:
+    """The type of each argument."""
+    is_plain_class = isinstance(function, type) and not issubclass(function, msgspec.Struct)
+    hints = typing.get_type_hints(function.__init__ if is_plain_class else function)
+    return {name: hints[name] for name in inspect.signature(function).parameters if name not in left_out}
+
+
+class Checker:
+    """Each method returns its section as plain values, with paths made absolute."""
+
+    def __init__(self, path: str, folder: str) -> None:
+        self._path, self._folder = path, folder
+
+    def config(self, given: Any) -> dict[str, Any]:
+        if not isinstance(given, Section):
+            raise DataError(
+                f"{self._path}:1: a config is a mapping, such as {{source: ...}}. For data, pass a tokenizer."
+            )
+        settings = self._stream(given, "the config", batches=Any, mix=Any, validation=Any)
+        for key in ("batches", "mix", "validation"):
+            if key in given:
+                settings[key] = getattr(self, f"_{key}")(self._inner(given, key))
+        return settings
+
+    def _stream(self, given: Section, name: str, **more: Any) -> dict[str, Any]:
+        """The keys that make one set of rows."""
+        own = {"source": _PATHS, "tokenizer": Any, "schema": Any, "cache_dir": str | None, "corpus": Any}
+        views = {"chunk": int | None, "splits": dict[str, float] | None, "layout": Any}
+        settings = self._section(given, name, {**arguments_of(tokenize, "executor"), **own, **views, **more})
+        if "source" in given and "corpus" in given:
+            raise self._error(given, "corpus", "source and corpus both say where the data is. Keep one.")
+        if isinstance(given.get("corpus"), Section):
+            types = {**arguments_of(open_corpus, "cache_dir"), "path": _PATHS}
+            settings["corpus"] = self._section(given["corpus"], "corpus", types, required=("path",))
+        elif "corpus" in given:
+            settings["corpus"] = {"path": self._located(self._typed(given, "corpus", _PATHS))}
+        if given.get("tokenizer") is not None:
+            settings["tokenizer"] = self._tokenizer(given)
+        if given.get("schema") is not None:
+            settings["schema"] = self._of_kind(given, "schema", given["schema"], SCHEMAS)
+        if "layout" in given:
+            settings["layout"] = self._of_kind(given, "layout", given["layout"], LAYOUTS, required=("length",))
+        return settings
+
+    def _tokenizer(self, given: Section) -> Any:
+        if not isinstance(given["tokenizer"], Section):
+            name = self._typed(given, "tokenizer", str)
+            path = self._located(name)
+            is_path = os.path.exists(path) or name.startswith((".", "~")) or name.endswith((".json", ".model"))
+            return path if is_path and name != "bytes" else name
+        self._section(given["tokenizer"], "tokenizer", {"train": Any}, required=("train",))
+        types = {**arguments_of(train_tokenizer, "cache_dir", "schema"), "source": _PATHS}
+        train = self._section(self._inner(given["tokenizer"], "train"), "train", types, required=("vocab_size",))
+        return {"train": train}
+
+    def _batches(self, given: Section) -> dict[str, Any]:
+        own = {"transform": Any, "format": str | None, "skip": list[tuple[int, int]]}
+        settings = self._section(given, "batches", {**arguments_of(Batches, "rows"), **own})
+        if transforms := given.get("transform"):
+            listed = transforms if isinstance(transforms, list) else [transforms]
+            settings["transform"] = [self._of_kind(given, "transform", one, TRANSFORMS) for one in listed]
+        return settings
+
+    def _mix(self, given: Section) -> dict[str, Any]:
+        types = {**arguments_of(mix), "sources": Any, "weights": Any}
+        settings, sources = self._section(given, "mix", types, required=("sources",)), self._inner(given, "sources")
+        settings["sources"] = {str(name): self._stream(self._inner(sources, name), f"{name!r}") for name in sources}
+        if given.get("weights") is not None:
+            phased = any(isinstance(value, Section) for value in self._inner(given, "weights").values())
+            settings["weights"] = self._typed(
+                given, "weights", dict[int, dict[str, float]] if phased else dict[str, float]
+            )
+        return settings
+
+    def _validation(self, given: Section) -> dict[str, Any]:
+        settings = self._stream(given, "validation", batches=Any)
+        return {**settings, "batches": self._batches(self._inner(given, "batches")) if "batches" in given else {}}
+
+    def _of_kind(
+        self, outer: Section, key: str, given: Any, kinds: Mapping[str, Any], required: tuple[str, ...] = ()
+    ) -> dict[str, Any]:
+        if isinstance(given, str):  # The kind alone.
+            alone, given = given, Section(outer.lines[key])
+            given["kind"], given.lines["kind"] = alone, given.line
+        kind = given.get("kind") if isinstance(given, Section) else None
+        if not isinstance(kind, str) or kind not in kinds:
+            fault = f"{key} has no kind." if kind is None else f"the kind of {key} is {kind!r}.{suggest(kind, kinds)}"
+            raise self._error(outer, key, f"{fault} Give it kind: as one of {listing(kinds)}.")
+        required += ("probability",) if kind == "label_drop" else ()
+        return self._section(given, f"a {kind} {key}", {"kind": str, **arguments_of(kinds[kind], "corpus")}, required)
+
+    def _inner(self, outer: Section, key: Any) -> Section:
+        if not isinstance(outer[key], Section):
+            raise self._error(outer, key, f"{key} is {excerpt(outer[key])}. Give it a mapping, as in {{key: value}}.")
+        return outer[key]
+
+    def _section(
+        self, given: Section, name: str, types: dict[str, Any], required: tuple[str, ...] = ()
+    ) -> dict[str, Any]:
+        for key in given:
+            if key not in types:
+                hint = f"{suggest(key, types)} Its keys are {listing(types, 40)}."
+                raise self._error(given, key, f"{name} has no key {key!r}.{hint}")
+        for key in required:
+            if key not in given:
+                raise DataError(f"{self._path}:{given.line}: {name} lacks the key {key!r}. Add it.")
+        settings = {key: self._typed(given, key, types[key]) for key in given}
+        for key, value in settings.items():
+            is_file = key == "template" and isinstance(value, str) and not is_jinja(value)
+            if is_file or (key in ("source", "path", "cache_dir") and value):
+                settings[key] = self._located(value)
+        return settings
+
+    def _typed(self, given: Section, key: str, kind: Any) -> Any:
+        value = given[key]
+        if isinstance(value, dict) and key in ("batch_size", "weights"):  # JSON's keys can't be numbers.
+            value = {int(name) if str(name).isdecimal() else name: inner for name, inner in value.items()}
+        elif isinstance(value, float) and value.is_integer() and abs(value) < 2**53:  # As in num_rows: 1e6
+            value = int(value)
+        try:
+            return msgspec.convert(value, kind)
+        except msgspec.ValidationError as error:
+            parts = (kind, *typing.get_args(kind))
+            words = [word for part in parts for word in typing.get_args(part) if isinstance(word, str)]
+            choices = f"{suggest(value, words)} It may be {listing(words)}." if words else " Fix it."
+            raise self._error(given, key, f"{key} is {excerpt(value)} ({error}).{choices}") from None
+
+    def _located(self, location: Any) -> Any:
+        if isinstance(location, list):
+            return list(map(self._located, location))
+        if is_remote(location):
+            return location
+        plain = os.path.normpath(os.path.join(self._folder, os.path.expanduser(location)))
+        if os.path.exists(plain) or not glob.has_magic(location):
+            return plain
+        return os.path.normpath(os.path.join(glob.escape(self._folder), os.path.expanduser(location)))
+
+    def _error(self, section: Section, key: Any, message: str) -> DataError:
+        return DataError(f"{self._path}:{section.lines[key]}: {message}")

@@ -1,0 +1,188 @@
+"""The corpus, as users see it."""
+
+import itertools
+import operator
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+
+from agnostic_data.corpus import saving
+from agnostic_data.corpus.memory import InMemory
+from agnostic_data.corpus.origins import Skipped
+from agnostic_data.corpus.store import Store
+from agnostic_data.corpus.table import Origin, Table
+from agnostic_data.corpus.views import Chunks, Share
+from agnostic_data.errors import DataError, RecordError, check_choice, check_int, check_number
+from agnostic_data.storage.folder import Folder
+from agnostic_data.storage.locations import Location, absolute
+from agnostic_data.tokenization.documents import checked_ids
+from agnostic_data.tokenization.tokenizer import Special
+
+
+class Corpus:
+    """Documents as token ids, with no special tokens added. Get one from `tokenize`, `open_corpus` or `from_tokens`.
+
+    >>> corpus = Corpus.from_tokens([[5, 6, 7], [8]], eos=2)
+    >>> len(corpus), corpus.num_tokens, corpus[0].tolist(), corpus.special.eos
+    (2, 4, [5, 6, 7], 2)
+    """
+
+    def __init__(self, table: Table) -> None:
+        self._table = table
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Corpus, (self._table,)
+
+    @classmethod
+    def from_tokens(
+        cls,
+        documents: Iterable[Any],
+        *,
+        conditions: Iterable[Any] | None = None,
+        bos: int | None = None,
+        eos: int | None = None,
+        pad: int | None = None,
+    ) -> "Corpus":
+        """A corpus in memory. A document's condition, a list of ids or None, goes before it and is not learned.
+
+        >>> Corpus.from_tokens([[7, 8]], conditions=[[5]])[0].tolist()
+        [5, 7, 8]
+        """
+        return cls(InMemory(documents, conditions, bos=bos, eos=eos, pad=pad))
+
+    def __len__(self) -> int:
+        return self._table.num_documents
+
+    def __getitem__(self, document: int) -> np.ndarray:
+        """A document's ids, as int32."""
+        return self._table.parts.read(*self._find(document)[1:]).astype(np.int32)
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        for _, documents in self._table.stream():
+            yield from (ids.astype(np.int32) for ids in documents.tokens.split())
+
+    def __repr__(self) -> str:
+        root = self._table.parts
+        kind = "preference" if root.traits.sides == 2 else root.traits.kind
+        return f"Corpus({len(self):,} {kind} documents, {self.num_tokens:,} tokens, from {root.name})"
+
+    def _find(self, document: int) -> tuple[int, int, int]:
+        """Its number in the parts, its address and its length."""
+        if not -len(self) <= operator.index(document) < len(self):
+            raise IndexError(f"There is no document {document}; this corpus has {len(self):,}.")
+        numbers = np.array([operator.index(document) % len(self)])
+        addresses, lengths = self._table.locate(numbers)
+        return int(self._table.roots(numbers)[0]), int(addresses[0]), int(lengths[0])
+
+    @property
+    def num_tokens(self) -> int:
+        """The tokens of all the documents, without the BOS and EOS that layouts add."""
+        return self._table.num_tokens
+
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        """Each document's number of tokens, as read-only int64."""
+        lengths = self._table.lengths(0, len(self))
+        lengths.flags.writeable = False
+        return lengths
+
+    @property
+    def special(self) -> Special:
+        """The ids `bos`, `eos`, `pad`, `unk` and `mask`; None for those that there are none of."""
+        return self._table.parts.vocabulary.special
+
+    @property
+    def vocab_size(self) -> int | None:
+        """One more than the largest id, added tokens included. None for ids from files, with no tokenizer."""
+        return self._table.parts.vocabulary.size
+
+    @property
+    def path(self) -> str | None:
+        """The store that `open_corpus` would open as this corpus. None for a view, or for ids held elsewhere."""
+        return self._table.name if isinstance(self._table, Store) else None
+
+    @property
+    def skipped(self) -> list[Skipped]:
+        """The `path`, `line` and `reason` of each record that ``on_error="skip"`` left out."""
+        root = self._table.parts
+        return root.origins.passed_over(records=True) if isinstance(root, Store) and root.origins else []
+
+    def decode(self, ids: Any) -> str:
+        """The text of some ids, special tokens included. They may be in a list or in any library's array."""
+        if (tokenizer := self._table.parts.tokenizer) is None:
+            raise DataError("This corpus was made from ids and has no tokenizer. Decode with your own.")
+        try:
+            checked = checked_ids(ids.tolist() if hasattr(ids, "tolist") else ids, "what is to be decoded")
+        except RecordError as error:
+            raise DataError(f"decode: {error}") from None
+        if self.vocab_size is not None and checked.max(initial=0) >= self.vocab_size:
+            raise DataError(f"decode: the tokenizer has {self.vocab_size:,} ids, so not {checked.max()}. Leave it out.")
+        return tokenizer.decode(checked.tolist())
+
+    def origin(self, document: int, token: int = 0) -> Origin:
+        """The `path` and `line` that a document came from. In plain text, the line of its token number `token`."""
+        root, address, length = self._find(document)
+        return self._table.parts.origin(root, address + check_int("token", token, 0, max(length - 1, 0)))
+
+    def record(self, document: int) -> Any:
+        """The record that a document came from, read again from its source, which must be unchanged."""
+        import copy
+
+        return copy.deepcopy(self._table.parts.record(self._find(document)[0]))
+
+    def chunk(self, size: int) -> "Corpus":
+        """A view in which each document is cut into runs of `size` tokens, the last of which may be shorter.
+
+        >>> [ids.tolist() for ids in Corpus.from_tokens([[1, 2, 3], [4]]).chunk(2)]
+        [[1, 2], [3], [4]]
+        """
+        if self._table.parts.traits.kind != "text":
+            raise DataError('Chunks would part responses from their prompts. Pass overflow="split" to the layout.')
+        return Corpus(Chunks(self._table, check_int("size", size)))
+
+    def split(self, shares: Mapping[str, float], *, seed: int = 0) -> dict[str, "Corpus"]:
+        """Views that share out the records by a hash of their number, so appending data moves none.
+
+        Shares are relative, and are met on average. The documents of one record stay together.
+
+        >>> parts = Corpus.from_tokens([[1]] * 1000).split({"train": 0.9, "validation": 0.1})
+        >>> len(parts["train"]) + len(parts["validation"])
+        1000
+        """
+        if not isinstance(shares, Mapping) or not shares:
+            raise DataError(f'shares is {shares!r}. Pass a dict such as {{"train": 0.99, "validation": 0.01}}.')
+        totals = list(itertools.accumulate(check_number(f"The share of {name!r}", shares[name]) for name in shares))
+        edges = [0.0, *(total / (totals[-1] or 1) for total in totals)]
+        views = {}
+        for name, (low, high) in zip(shares, itertools.pairwise(edges), strict=True):
+            views[name] = Corpus(Share(self._table, low, high, check_int("seed", seed, 0)))
+            if not views[name].num_tokens:
+                raise DataError(
+                    f"The split {name!r} gets no tokens from these {len(self):,} documents. "
+                    "Raise its share, or make more documents first with corpus.chunk(size)."
+                )
+        return views
+
+    def save(self, path: Location) -> None:
+        """Write a store that `open_corpus` opens, to an empty folder or URL."""
+        saving.save(self._table, Folder(absolute(path)))
+
+    def export(
+        self,
+        prefix: Location,
+        format: Literal["megatron", "llm.c"],
+        *,
+        eos: bool = True,
+        dtype: Literal["uint16", "uint32"] | None = None,
+    ) -> list[str]:
+        """Write another tool's token files, and return their paths.
+
+        With `eos`, the corpus's EOS, if it has one, follows each document for Megatron and precedes it for llm.c.
+        """
+        check_choice("format", format, ("megatron", "llm.c"))
+        check_choice("eos", eos, (True, False))
+        check_choice("dtype", dtype, (None, "uint16", "uint32"))
+        separator = self.special.eos if eos and not self._table.parts.traits.templated else None
+        return saving.export(self._table, absolute(prefix).removesuffix(".bin"), format, separator, dtype)

@@ -1,0 +1,126 @@
+"""The two ways to get a corpus from files: tokenize them, or open tokens that are already there."""
+
+import os
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import Executor
+from typing import Any, Literal
+
+from agnostic_data.corpus.build import Build
+from agnostic_data.corpus.corpus import Corpus
+from agnostic_data.corpus.foreign import Foreign, find_token_files
+from agnostic_data.corpus.manifest import read_manifest
+from agnostic_data.corpus.store import MAX_CACHE_BYTES, Store
+from agnostic_data.corpus.tasks import bad_record
+from agnostic_data.corpus.workers import Workers
+from agnostic_data.errors import DataError, check_choice, check_int, warn
+from agnostic_data.sources.finding import IN_MEMORY, find_files
+from agnostic_data.sources.scanning import Scanner
+from agnostic_data.sources.types import MAX_RECORD_BYTES, Reading
+from agnostic_data.storage.folder import Folder
+from agnostic_data.storage.locations import Location, absolute, cache_location, local_cache_location
+from agnostic_data.tokenization.intake import check_options, take_in
+from agnostic_data.tokenization.loading import load_tokenizer
+from agnostic_data.tokenization.schemas import Schema
+
+_WORTH_REMEMBERING = 256 << 20
+
+
+def tokenize(
+    source: Any,
+    tokenizer: Any,
+    *,
+    schema: Schema | None = None,
+    split: str | None = None,
+    subset: str | None = None,
+    limit: int | None = None,
+    cache_dir: Location | None = None,
+    on_error: Literal["raise", "skip"] = "raise",
+    executor: Executor | None = None,
+    threads: int | None = None,
+    format: str | None = None,
+    encoding: str | None = None,
+    delimiter: str | None = None,
+    header: bool | None = None,
+    quotes: bool | None = None,
+    max_record_bytes: int = MAX_RECORD_BYTES,
+    trust_remote_code: bool = False,
+) -> Corpus:
+    """Tokenize a source once. The result is cached by its content, the tokenizer's definition and the schema.
+
+    `source` is a path, glob, folder, URL, ``hf://owner/name``, `datasets.Dataset`, list of locations or iterable of
+    dicts. `tokenizer` is a hub name, folder, file, "bytes" or a tokenizer object; None suits `Tokens`. `limit` reads
+    only the first records. With ``on_error="skip"``, bad records are left out and listed in `Corpus.skipped`.
+    Work runs on `threads`, or on `executor`. `format`, `encoding`, `delimiter`, `header` and `quotes` settle what
+    can't be told from a file; an error names the one that is needed.
+
+    >>> corpus = tokenize([{"text": "hi"}, {"text": "there"}], "bytes")
+    >>> corpus.lengths.tolist(), corpus.decode(corpus[1])
+    ([2, 5], 'there')
+    """
+    check_choice("on_error", on_error, ("raise", "skip"))
+    options, skipping = Reading(format, encoding, delimiter, header, quotes, max_record_bytes), on_error == "skip"
+    check_options(schema, options, limit)
+    workers, cache = Workers(executor, threads), Folder(cache_location(cache_dir))
+    scanner = Scanner(cache)
+    with tempfile.TemporaryDirectory() as scratch:
+        files = find_files(source, split, subset, limit, Folder(scratch))
+        loaded = None if tokenizer is None else load_tokenizer(tokenizer, trust_remote_code)
+        map_groups = map if files[0].label == IN_MEMORY else workers.map
+        intake = take_in(files, schema, options, limit, skipping, scanner, map_groups)
+        build = Build(cache, intake, loaded)
+        manifest = build.cached()
+        if manifest is None or scanner.bytes_hashed > _WORTH_REMEMBERING:
+            scanner.remember()
+        manifest = manifest or build.run(workers, skipping)
+    moved = None if manifest.sources == build.sources else intake.files
+    store = Store(build.folder, manifest, Folder(local_cache_location(cache_dir)), moved_files=moved)
+    store.live_tokenizer = loaded
+    _report_remarks(store, skipping)
+    return Corpus(store)
+
+
+def _report_remarks(store: Store, skipping: bool) -> None:
+    if not store.manifest.num_remarks or store.origins is None:
+        return
+    if records := store.origins.passed_over(records=True):
+        if not skipping:  # The store was built with on_error="skip".
+            raise bad_record(*records[0])
+        path, line, reason = records[0]
+        warn(f"Skipped {len(records):,} bad records, which corpus.skipped lists. The first is {path}:{line}: {reason}")
+    if lines := store.origins.passed_over(records=False):
+        path, line, reason = lines[0]
+        warn(f"{path}:{line}: {reason}. In all, {len(lines):,} lines were not taken for records.")
+
+
+def open_corpus(
+    path: Location | Sequence[Location],
+    *,
+    dtype: str | None = None,
+    separator: int | None = None,
+    bos: int | None = None,
+    eos: int | None = None,
+    pad: int | None = None,
+    cache_dir: Location | None = None,
+    max_cache_bytes: int = MAX_CACHE_BYTES,
+) -> Corpus:
+    """Open a store, on disk or at a URL, or map Megatron, llm.c, `.npy` or raw token files in place.
+
+    A remote store's parts are fetched on demand into `cache_dir`, which holds up to `max_cache_bytes` of them.
+    The other arguments describe foreign files: a raw file needs its `dtype`; one with no index is a single document
+    unless it is cut at the id `separator`; layouts add `bos` and `eos` only if they are given here.
+
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     Corpus.from_tokens([[1, 2], [3]]).save(folder)
+    ...     open_corpus(folder).lengths.tolist()
+    [2, 1]
+    """
+    check_int("max_cache_bytes", max_cache_bytes)
+    cache = Folder(local_cache_location(cache_dir))
+    locations = [absolute(one) for one in ([path] if isinstance(path, str | os.PathLike) else path)]
+    if len(locations) == 1 and (manifest := read_manifest(Folder(locations[0]))):
+        if any(value is not None for value in (dtype, separator, bos, eos, pad)):
+            raise DataError(f"{locations[0]}: a store knows its own type and special ids. Leave those arguments out.")
+        return Corpus(Store(Folder(locations[0]), manifest, cache, max_cache_bytes))
+    return Corpus(Foreign(find_token_files(locations), dtype, separator, {"bos": bos, "eos": eos, "pad": pad}, cache))

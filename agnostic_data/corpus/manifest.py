@@ -1,0 +1,126 @@
+"""The store format, as docs/store-format.md describes it. Whatever changes here needs a new version."""
+
+from typing import Annotated, Literal, NamedTuple
+
+import msgspec
+import numpy as np
+
+from agnostic_data.errors import DataError
+from agnostic_data.storage.folder import Blob, Folder
+from agnostic_data.storage.maps import damaged
+from agnostic_data.tokenization.documents import Traits
+from agnostic_data.tokenization.loading import from_definition
+from agnostic_data.tokenization.tokenizer import Definition, Tokenizer, Vocabulary
+
+FORMAT, VERSION = "agnostic-data", 1
+MANIFEST = "manifest.json"
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
+TokenType = Literal["uint16", "uint32"]
+
+
+class Index(NamedTuple):
+    """A part's index file: these arrays of little-endian int64, one after another."""
+
+    offsets: np.ndarray  # [documents + 1]: where each document starts among the part's tokens.
+    records: np.ndarray  # [documents]: the number of its record, less the part's `first_record`.
+    lines: np.ndarray  # [documents]
+    marks: np.ndarray  # [marks, 2]: within long documents, a token's offset and how many newlines precede it.
+    conditions: np.ndarray  # [documents]. This and the next two are empty in a part with no masks.
+    span_offsets: np.ndarray  # [documents + 1]
+    spans: np.ndarray  # [spans, 2]
+
+
+class Part(msgspec.Struct, frozen=True, gc=False):
+    tokens: Blob
+    index: Blob
+    num_documents: Count
+    num_tokens: Count
+    num_marks: Count
+    num_spans: Count | None
+    fingerprint: str  # Of what batches are made from, which leaves out the origins.
+    first_record: Count = 0
+
+    def index_sizes(self) -> list[int]:
+        count = self.num_documents
+        masks = [0, 0, 0] if self.num_spans is None else [count, count + 1, 2 * self.num_spans]
+        return [count + 1, count, count, 2 * self.num_marks, *masks]
+
+    def parse_index(self, data: np.ndarray) -> Index:
+        arrays, at = [], 0
+        for size in self.index_sizes():
+            arrays.append(data[at : at + size])
+            at += size
+        offsets, records, lines, marks, conditions, span_offsets, spans = arrays
+        return Index(offsets, records, lines, marks.reshape(-1, 2), conditions, span_offsets, spans.reshape(-1, 2))
+
+
+class StoredTokenizer(msgspec.Struct, frozen=True):
+    kind: str
+    file: Blob
+    roles: dict[str, str | int]
+
+    @classmethod
+    def write(cls, folder: Folder, tokenizer: Tokenizer) -> "StoredTokenizer":
+        definition = tokenizer.definition
+        name = "tokenizer.json" if definition.kind == "tokenizers" else f"tokenizer.{definition.kind}"
+        return cls(definition.kind, folder.write(name, definition.data), definition.roles)
+
+    def load(self, folder: Folder) -> Tokenizer:
+        return from_definition(Definition(self.kind, folder.read_whole(self.file), self.roles))
+
+
+class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+    format: str = FORMAT
+    version: int = VERSION
+    fingerprint: str
+    dtype: TokenType
+    vocabulary: Vocabulary
+    traits: Traits
+    tokenizer: StoredTokenizer | None
+    origins: Blob | None = None
+    records: Blob | None = None  # The source itself, if it was in memory.
+    sources: str = ""  # A hash of the source files' paths.
+    num_remarks: Count = 0  # How many records and lines were passed over.
+    parts: list[Part]
+
+    def blobs(self) -> list[Blob]:
+        extras = [self.tokenizer.file if self.tokenizer else None, self.origins, self.records]
+        return [blob for part in self.parts for blob in (part.tokens, part.index)] + [blob for blob in extras if blob]
+
+    def write(self, folder: Folder) -> None:
+        folder.write(MANIFEST, msgspec.json.format(msgspec.json.encode(self), indent=1))
+
+
+class NewerStoreError(DataError):
+    """Unlike a damaged store, this one must not be built over."""
+
+
+class _Header(msgspec.Struct):
+    format: Literal["agnostic-data"]
+    version: int
+
+
+def read_manifest(folder: Folder) -> Manifest | None:
+    path = folder.path(MANIFEST)
+    try:
+        if (data := folder.read(MANIFEST)) is None:
+            return None
+        if (version := msgspec.json.decode(data, type=_Header).version) > VERSION:
+            raise NewerStoreError(
+                f"{path}: this store has format version {version}, and this release reads up to {VERSION}. "
+                "Upgrade agnostic-data."
+            )
+        manifest = msgspec.json.decode(data, type=Manifest)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise damaged(path, f"is not a valid manifest ({error})") from None
+    except OSError as error:
+        raise DataError(f"{path}: can't be read ({error.strerror}). Check its permissions.") from None
+    width = np.dtype(manifest.dtype).itemsize
+    for part in manifest.parts:
+        if (part.tokens.size, part.index.size) != (part.num_tokens * width, sum(part.index_sizes()) * 8):
+            raise damaged(path, f"gives counts for {part.tokens.name} that don't fit its size")
+    return manifest
+
+
+def token_type(vocab_size: int | None) -> TokenType:
+    return "uint16" if vocab_size is not None and vocab_size <= 2**16 else "uint32"

@@ -1,0 +1,148 @@
+"""What every layout gives the kernel, and the `Rows` that users hold."""
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from agnostic_data.corpus.corpus import Corpus
+from agnostic_data.corpus.table import Table
+from agnostic_data.errors import DataError, check_int, warn
+from agnostic_data.layouts.frame import Frame
+
+MAX_LENGTH = 2**24 - 1
+PARTS_TOGETHER = 4  # How many parts a local shuffle mixes.
+
+
+class Stats(msgspec.Struct, frozen=True):
+    """What a layout did with a corpus. Counts of tokens leave out BOS and EOS.
+
+    Tokens kept, cut and dropped add up to the corpus's. So do documents kept, dropped and empty; those that were cut
+    or split are among the kept.
+    """
+
+    fill: float = 0.0  # The share of slots that are not padding.
+    tokens_kept: int = 0
+    tokens_cut: int = 0
+    tokens_dropped: int = 0
+    documents_kept: int = 0
+    documents_cut: int = 0
+    documents_split: int = 0
+    documents_dropped: int = 0
+    documents_empty: int = 0
+    max_segments: int | None = None  # The most in one row. None for isolated blocks, which are not counted.
+
+
+class Pieces(NamedTuple):
+    """Stretches of framed documents, line by line and from left to right.
+
+    A line has one slot more than its width. A piece that reaches that slot supplies the line's last target.
+    """
+
+    lines: np.ndarray  # Among the lines that were asked for.
+    documents: np.ndarray
+    starts: np.ndarray
+    sizes: np.ndarray
+
+
+class Layout(ABC):
+    name: str
+    num_rows: int
+    stats: Stats
+    isolate = True  # Whether each piece is a segment, with no target beyond its own document.
+    packed = False  # Whether a line may have several segments.
+    continues = False  # Whether a line's last slot may have a target.
+    left = False
+    train_on_padding = False
+    lines_per_row = 1  # Two where a row is a preference, with each side on a line of its own.
+
+    def __init__(self, table: Table, length: int, frame: Frame, *options: Any) -> None:
+        self.table, self.length, self.frame, self._options = table, length, frame, options
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.table, self.length, self.frame, *self._options)
+
+    @property
+    def description(self) -> str:
+        """Saved state holds this, so its form is fixed."""
+        return f"{self.name} {self.length} {msgspec.json.encode([*self._options, self.frame._asdict()]).decode()}"
+
+    def lines_of(self, rows: np.ndarray) -> np.ndarray:
+        return rows if self.lines_per_row == 1 else (2 * rows[:, None] + np.arange(2)).reshape(-1)
+
+    @abstractmethod
+    def pieces(self, lines: np.ndarray) -> Pieces: ...
+
+    @abstractmethod
+    def neighbourhoods(self) -> tuple[np.ndarray, int]:
+        """The first row of each run of rows that needs few parts, and how many runs to shuffle together."""
+
+    @abstractmethod
+    def why_no_rows(self) -> str: ...
+
+    @abstractmethod
+    def remedy(self) -> str:
+        """How to lose less."""
+
+
+class Rows:
+    """A plan that says which tokens go in which row. `blocks`, `pack` and `pad` make one, and `Batches` reads it.
+
+    >>> import agnostic_data as ad
+    >>> rows = ad.pack(ad.Corpus.from_tokens([[1, 2, 3], [4], [5, 6]]), 4)
+    >>> len(rows), rows.length, rows.stats.fill
+    (2, 4, 0.75)
+    """
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+
+    def __len__(self) -> int:
+        return self._layout.num_rows
+
+    def __repr__(self) -> str:
+        stats = self.stats
+        return (
+            f"Rows({self._layout.name}: {len(self):,} rows of {self.length:,}, {stats.fill:.1%} full; tokens: "
+            f"{stats.tokens_kept:,} kept, {stats.tokens_cut:,} cut, {stats.tokens_dropped:,} dropped)"
+        )
+
+    @property
+    def corpus(self) -> Corpus:
+        """The documents that the rows are made of."""
+        return Corpus(self._layout.table)
+
+    @property
+    def length(self) -> int:
+        """A row's slots, BOS and EOS included."""
+        return self._layout.length
+
+    @property
+    def stats(self) -> Stats:
+        """The `fill`, and how many tokens and documents were kept, cut and dropped."""
+        return self._layout.stats
+
+
+def table_of(corpus: Corpus, length: int) -> tuple[Table, int]:
+    if not isinstance(corpus, Corpus):
+        raise DataError(f"corpus is a {type(corpus).__name__}. Pass what ad.tokenize or Corpus.from_tokens returns.")
+    return corpus._table, check_int("length", length, 1, MAX_LENGTH)
+
+
+def announced(layout: Layout) -> Rows:
+    """Refuse a plan with no rows, and say once what any other one loses."""
+    if not layout.num_rows:
+        raise DataError(f"{layout.table.parts.name}: {layout.name} gives no rows. {layout.why_no_rows()}")
+    stats, losses = layout.stats, []
+    if stats.documents_cut:
+        losses.append(f"cut {stats.tokens_cut:,} tokens from {stats.documents_cut:,} documents")
+    if stats.documents_dropped:
+        losses.append(f"dropped {stats.documents_dropped:,} documents with {stats.tokens_dropped:,} tokens")
+    remedy = f" {layout.remedy()}" if losses else ""
+    if stats.documents_empty:
+        losses.append(f"skipped {stats.documents_empty:,} empty documents")
+    if losses:
+        total = f"{layout.table.num_documents:,} documents and {layout.table.num_tokens:,} tokens"
+        warn(f"{layout.name} {' and '.join(losses)}, of {total} in all.{remedy}")
+    return Rows(layout)
