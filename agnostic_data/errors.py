@@ -83,3 +83,11 @@ def listing(items: Iterable[Any], most: int = 12) -> str:
 def excerpt(value: Any, most: int = 60) -> str:
     text = repr(value[: most + 1] if isinstance(value, str | list) else value)
     return text if len(text) <= most else f"{text[:most]}..."
+
+
+def counted(count: int, noun: str) -> str:
+    """
+    >>> counted(1, "row"), counted(1200, "batch")
+    ('1 row', '1,200 batches')
+    """
+    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('ch') else 's'}"

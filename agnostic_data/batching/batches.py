@@ -14,7 +14,7 @@ from agnostic_data.batching.mix import Mix
 from agnostic_data.batching.order import Order, Shuffle
 from agnostic_data.batching.schedule import Schedule
 from agnostic_data.batching.transforms import Transform
-from agnostic_data.errors import DataError, check_choice, check_int, warn
+from agnostic_data.errors import DataError, check_choice, check_int, counted, warn
 from agnostic_data.layouts.layout import Rows
 
 
@@ -88,7 +88,7 @@ class Batches:
 
     def __repr__(self) -> str:
         sizes, (indices, count) = self._schedule.sizes, self._builder.shards
-        steps = "endless" if self._length is None else f"{self._length:,} steps"
+        steps = "endless" if self._length is None else counted(self._length, "step")
         shard = f", shard {', '.join(map(str, indices))} of {count}" if count > 1 else ""
         size = sizes[0] if len(sizes) == 1 else sizes
         return f"Batches({steps}, batch_size={size}, seed={self._builder.order.seed}{shard}, of {self.rows!r})"

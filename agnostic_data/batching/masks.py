@@ -101,7 +101,7 @@ def _field(batch: Mapping[str, Any], *names: str) -> Any:
 
 
 def _is_torch(array: Any) -> bool:
-    return "torch" in sys.modules and isinstance(array, sys.modules["torch"].Tensor)
+    return isinstance(array, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def _library(array: Any) -> Any:

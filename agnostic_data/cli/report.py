@@ -107,15 +107,19 @@ def _row(number: int, side: str, own: dict[str, Any], traces: list[Trace], texts
 
 
 def _count(fields: Mapping[str, np.ndarray], special: dict[str, int | None]) -> dict[str, Any]:
-    """Padding is told by the segments, so an EOS that doubles as the pad id is counted once."""
+    """Padding is told by the segments, and an id that has several roles is counted under the first of them."""
     real = fields["input_ids"][fields["segment_ids"] > 0]
+    roles = {special[role]: role for role in ("mask", "unk", "bos", "eos")}
+    found = {
+        role: int(np.count_nonzero(real == token)) if roles.get(token) == role else 0
+        for role, token in special.items()
+        if token is not None
+    }
     return {
         "tokens": real.size,
         "padding_tokens": fields["input_ids"].size - real.size,
         "trained_tokens": int(np.count_nonzero(fields["loss_weights"])),
-        "special_tokens": {
-            role: int(np.count_nonzero(real == token)) for role, token in special.items() if token is not None
-        },
+        "special_tokens": {**found, "pad": fields["input_ids"].size - real.size},
     }
 
 

@@ -11,7 +11,7 @@ from typer import Argument, Exit, Option
 from agnostic_data.cli import options
 from agnostic_data.cli.text import in_units, print_json, print_table, visible
 from agnostic_data.corpus import cache as caches
-from agnostic_data.errors import DataError, require
+from agnostic_data.errors import DataError, counted, require
 from agnostic_data.storage.folder import Folder
 from agnostic_data.storage.locations import absolute, cache_location
 
@@ -50,8 +50,8 @@ def prepare(
     }
     if as_json:
         return print_json(facts)
-    skipped = f", {len(corpus.skipped):,} records skipped" if corpus.skipped else ""
-    print(f"{len(corpus):,} documents, {corpus.num_tokens:,} tokens{skipped}, in {facts['seconds']:.1f} s")
+    skipped = f", {counted(len(corpus.skipped), 'record')} skipped" if corpus.skipped else ""
+    print(f"{counted(len(corpus), 'document')}, {corpus.num_tokens:,} tokens{skipped}, in {facts['seconds']:.1f} s")
     return print(visible(str(facts["path"])))
 
 

@@ -9,6 +9,7 @@ from rich.text import Text
 
 from agnostic_data.cli.report import CONTEXT, LEARNED, PADDING, Row, Step, summary
 from agnostic_data.cli.text import print_table, visible
+from agnostic_data.errors import counted
 
 _STYLES = {LEARNED: "bold green", CONTEXT: "blue", PADDING: "dim"}
 _MARKS = {LEARNED: "«{}»", CONTEXT: "{}", PADDING: "‹{}›"}
@@ -40,20 +41,26 @@ def show(heading: dict[str, Any], steps: list[Step], max_display: int, sft: bool
             _show_row(console, row, max_display, sft)
     totals = summary(steps)
     console.print("\nTotals", style="bold")
-    print(f"  {totals['batches']:,} batches, {totals['rows']:,} rows ({totals['filler_rows']:,} of filler)")
+    print(
+        f"  {counted(totals['batches'], 'batch')}, {counted(totals['rows'], 'row')} ({totals['filler_rows']:,} of filler)"
+    )
     print(f"  {describe_counts(totals)}")
-    shares = (f"{role} {count / (totals['tokens'] or 1):.2%}" for role, count in totals["special_tokens"].items())
-    print(f"  {totals['mean_row_tokens']:,} tokens in a mean row; special shares: {', '.join(shares) or 'none'}")
+    slots = totals["tokens"] + totals["padding_tokens"]
+    shares = ", ".join(f"{role} {count / slots:.2%}" for role, count in totals["special_tokens"].items())
+    print(f"  {totals['mean_row_tokens']:,} tokens in a mean row; shares of all slots: {shares}")
 
 
 def describe_source(source: dict[str, Any]) -> str:
-    sizes = "{documents:,} documents, {tokens:,} tokens, in {rows:,} rows that are {fill:.1%} full".format(**source)
+    sizes = (
+        ", ".join(counted(source[f"{noun}s"], noun) for noun in ("document", "token", "row"))
+        + f" ({source['fill']:.1%} full)"
+    )
     drawn = "; {rows:,} rows ({epochs:.2f} epochs) drawn by the last step shown".format(**source["drawn"])
     return f"{source['name']}: {sizes}{drawn}" if source["name"] else sizes
 
 
 def describe_counts(counts: dict[str, Any]) -> str:
-    special = ", ".join(f"{role} {count:,}" for role, count in counts["special_tokens"].items())
+    special = ", ".join(f"{role} {count:,}" for role, count in counts["special_tokens"].items() if role != "pad")
     tokens = "{tokens:,} tokens, {trained_tokens:,} trained, {padding_tokens:,} padding".format(**counts)
     return f"{tokens}; {special}" if special else tokens
 

@@ -88,7 +88,10 @@ class Config:
                 raise DataError(
                     f"{self._path}: the config lacks a layout, such as {{kind: pack, length: 1024}}. Add it."
                 )
-            rows[name] = _made(LAYOUTS, stream["layout"], self._corpus(stream, split))
+            try:
+                rows[name] = _made(LAYOUTS, stream["layout"], self._corpus(stream, split))
+            except DataError as error:
+                raise DataError(f"In the source {name!r}: {error}") if name else error from None
         if "" in rows:
             return rows[""]
         if split != "train":  # Shares by size, over as many rows as there are, give each row once.

@@ -14,7 +14,7 @@ from agnostic_data.corpus.origins import Skipped
 from agnostic_data.corpus.store import Store
 from agnostic_data.corpus.table import Origin, Table
 from agnostic_data.corpus.views import Chunks, Share
-from agnostic_data.errors import DataError, RecordError, check_choice, check_int, check_number
+from agnostic_data.errors import DataError, RecordError, check_choice, check_int, check_number, counted
 from agnostic_data.storage.folder import Folder
 from agnostic_data.storage.locations import Location, absolute
 from agnostic_data.tokenization.documents import checked_ids
@@ -66,7 +66,7 @@ class Corpus:
     def __repr__(self) -> str:
         root = self._table.parts
         kind = "preference" if root.traits.sides == 2 else root.traits.kind
-        return f"Corpus({len(self):,} {kind} documents, {self.num_tokens:,} tokens, from {root.name})"
+        return f"Corpus({counted(len(self), f'{kind} document')}, {self.num_tokens:,} tokens, from {root.name})"
 
     def _find(self, document: int) -> tuple[int, int, int]:
         """Its number in the parts, its address and its length."""

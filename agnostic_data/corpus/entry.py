@@ -13,7 +13,7 @@ from agnostic_data.corpus.manifest import read_manifest
 from agnostic_data.corpus.store import MAX_CACHE_BYTES, Store
 from agnostic_data.corpus.tasks import bad_record
 from agnostic_data.corpus.workers import Workers
-from agnostic_data.errors import DataError, check_choice, check_int, warn
+from agnostic_data.errors import DataError, check_choice, check_int, counted, warn
 from agnostic_data.sources.finding import IN_MEMORY, find_files
 from agnostic_data.sources.scanning import Scanner
 from agnostic_data.sources.types import MAX_RECORD_BYTES, Reading
@@ -87,10 +87,12 @@ def _report_remarks(store: Store, skipping: bool) -> None:
         if not skipping:  # The store was built with on_error="skip".
             raise bad_record(*records[0])
         path, line, reason = records[0]
-        warn(f"Skipped {len(records):,} bad records, which corpus.skipped lists. The first is {path}:{line}: {reason}")
+        warn(
+            f"Skipped {counted(len(records), 'bad record')}, which corpus.skipped lists. The first is {path}:{line}: {reason}"
+        )
     if lines := store.origins.passed_over(records=False):
         path, line, reason = lines[0]
-        warn(f"{path}:{line}: {reason}. In all, {len(lines):,} lines were not taken for records.")
+        warn(f"{path}:{line}: {reason}. Such lines in all: {len(lines):,}.")
 
 
 def open_corpus(

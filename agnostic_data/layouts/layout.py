@@ -8,7 +8,7 @@ import numpy as np
 
 from agnostic_data.corpus.corpus import Corpus
 from agnostic_data.corpus.table import Table
-from agnostic_data.errors import DataError, check_int, warn
+from agnostic_data.errors import DataError, check_int, counted, warn
 from agnostic_data.layouts.frame import Frame
 
 MAX_LENGTH = 2**24 - 1
@@ -104,7 +104,7 @@ class Rows:
     def __repr__(self) -> str:
         stats = self.stats
         return (
-            f"Rows({self._layout.name}: {len(self):,} rows of {self.length:,}, {stats.fill:.1%} full; tokens: "
+            f"Rows({self._layout.name}: {counted(len(self), 'row')} of {self.length:,}, {stats.fill:.1%} full; tokens: "
             f"{stats.tokens_kept:,} kept, {stats.tokens_cut:,} cut, {stats.tokens_dropped:,} dropped)"
         )
 
@@ -136,13 +136,14 @@ def announced(layout: Layout) -> Rows:
         raise DataError(f"{layout.table.parts.name}: {layout.name} gives no rows. {layout.why_no_rows()}")
     stats, losses = layout.stats, []
     if stats.documents_cut:
-        losses.append(f"cut {stats.tokens_cut:,} tokens from {stats.documents_cut:,} documents")
+        losses.append(f"cut {counted(stats.tokens_cut, 'token')} from {counted(stats.documents_cut, 'document')}")
     if stats.documents_dropped:
-        losses.append(f"dropped {stats.documents_dropped:,} documents with {stats.tokens_dropped:,} tokens")
+        tokens = counted(stats.tokens_dropped, "token")
+        losses.append(f"dropped {counted(stats.documents_dropped, 'document')} with {tokens}")
     remedy = f" {layout.remedy()}" if losses else ""
     if stats.documents_empty:
-        losses.append(f"skipped {stats.documents_empty:,} empty documents")
+        losses.append(f"skipped {counted(stats.documents_empty, 'empty document')}")
     if losses:
-        total = f"{layout.table.num_documents:,} documents and {layout.table.num_tokens:,} tokens"
+        total = f"{counted(layout.table.num_documents, 'document')} and {counted(layout.table.num_tokens, 'token')}"
         warn(f"{layout.name} {' and '.join(losses)}, of {total} in all.{remedy}")
     return Rows(layout)

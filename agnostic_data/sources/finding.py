@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from agnostic_data.errors import DataError, listing, warn
+from agnostic_data.errors import DataError, counted, listing, warn
 from agnostic_data.sources import hub
 from agnostic_data.sources.decoding import COMPRESSED_SUFFIXES
 from agnostic_data.sources.types import SourceFile
@@ -74,7 +74,9 @@ def _files_at(location: Any, split: str | None, subset: str | None) -> list[Sour
 
 def report_passed_over(paths: list[str]) -> None:
     if paths:
-        warn(f"Skipped {len(paths):,} files that are not data: {listing(paths, 5)}. To read one, name it as a source.")
+        warn(
+            f"Skipped {counted(len(paths), 'file')} as not data: {listing(paths, 5)}. To read one, name it as a source."
+        )
 
 
 def source_file(location: str, optional: bool = False) -> SourceFile:

@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint benchmarks
+
+demo: .venv/demo.done
+	$(BIN)/python examples/demo.py $(if $(DATA),"$(DATA)")
+
+test: .venv/dev.done
+	$(BIN)/python -m pytest -n 2 --dist loadfile
+
+lint: .venv/dev.done
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+benchmarks: .venv/dev.done .venv/peers.done
+	$(BIN)/python -m benchmarks $(ONLY)
+
+# Dependency groups need pip 25.1.
+.venv/pip.done:
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet "pip>=25.1"
+	touch $@
+
+.venv/%.done: pyproject.toml .venv/pip.done
+	$(BIN)/python -m pip install --quiet --group $* --editable ".$(EXTRAS)"
+	touch $@
+
+.venv/dev.done: EXTRAS = [hf,sentencepiece,tiktoken,dask]
