@@ -36,7 +36,7 @@ def config_from_options(plain: dict[str, Any], schema: str | None, settings: lis
             raise DataError(f"--set {setting}: write a key and its value, as in --set encoding=cp1252.")
         lines.append(f"{key}: {json.dumps(value) if key == 'delimiter' else value}")
     name = "the options"
-    return Config(name, Checker(name, os.getcwd()).config(parse_text(name, "\n".join(lines))))
+    return Config(name, Checker("", os.getcwd()).config(parse_text(name, "\n".join(lines))))
 
 
 def tokenizer_setting(name: str | None) -> str | None:

@@ -36,7 +36,7 @@ def arguments_of(function: Callable[..., Any], *left_out: str) -> dict[str, Any]
 
 
 class Checker:
-    """Each method returns its section as plain values, with paths made absolute."""
+    """Each method returns its section as plain values, with paths made absolute. `path` is empty for options."""
 
     def __init__(self, path: str, folder: str) -> None:
         self._path, self._folder = path, folder
@@ -133,7 +133,7 @@ class Checker:
                 raise self._error(given, key, f"{name} has no key {key!r}.{hint}")
         for key in required:
             if key not in given:
-                raise DataError(f"{self._path}:{given.line}: {name} lacks the key {key!r}. Add it.")
+                raise self._error_at(given.line, f"{name} lacks the key {key!r}. Add it.")
         settings = {key: self._typed(given, key, types[key]) for key in given}
         for key, value in settings.items():
             is_file = key == "template" and isinstance(value, str) and not is_jinja(value)
@@ -166,4 +166,7 @@ class Checker:
         return os.path.normpath(os.path.join(glob.escape(self._folder), os.path.expanduser(location)))
 
     def _error(self, section: Section, key: Any, message: str) -> DataError:
-        return DataError(f"{self._path}:{section.lines[key]}: {message}")
+        return self._error_at(section.lines[key], message)
+
+    def _error_at(self, line: int, message: str) -> DataError:
+        return DataError(f"{self._path}:{line}: {message}" if self._path else message)

@@ -1,0 +1,99 @@
+import contextlib
+import re
+import runpy
+import shutil
+import sys
+
+import pytest
+
+from helpers import GPT2, ROBERTA, ROOT, SMOL, T5, hub, hub_file, shared, tiny_model
+
+EXAMPLES = ROOT / "examples"
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning", "ignore::FutureWarning")
+
+
+@pytest.fixture
+def example(monkeypatch, capsys, tmp_path):
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        with contextlib.chdir(tmp_path):
+            runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def chat_model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    tiny_model(vocab_size=49152).save_pretrained(folder)
+    for file in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(hub_file(SMOL, file), folder)
+    return folder
+
+
+def losses(output):
+    return [float(value) for value in re.findall(r"loss'?:? '?([\d.]+)", output)]
+
+
+def test_the_demos_two_losses_fall_together(example, capsys):
+    with pytest.raises(SystemExit) as ended:
+        example("demo", "--steps", 30)
+    curves = [
+        [float(value) for value in line] for line in re.findall(r"(\d\.\d{5}) +(\d\.\d{5})", capsys.readouterr().out)
+    ]
+    assert ended.value.code == 0 and curves[-1][0] < curves[0][0] - 0.5
+    assert all(abs(torch_loss - jax_loss) <= 1e-4 for torch_loss, jax_loss in curves)
+
+
+@pytest.mark.parametrize("backend", ["torch", "jax"])
+@pytest.mark.parametrize(
+    ("name", "data", "model", "shown"),
+    [
+        ("framed_chunks", "the_verdict.txt", ROBERTA, "target_mask: {}bool (16, 130)"),
+        ("sliding_windows", "mongod_log.txt", None, "(8, 64)"),
+        ("blocks", "wikitext2_valid.txt", GPT2, "validation: Batches("),
+        ("conditional_pairs", "gsm8k_test.jsonl", T5, "encoder_attention_mask: {}bool (8, 512, 512)"),
+    ],
+)
+def test_the_classic_loaders(example, backend, name, data, model, shown):
+    if model:
+        hub(model)
+    output = example(name, shared(f"data/{data}"), "--backend", backend)
+    assert shown.format("torch." * (backend == "torch")) in output
+
+
+def test_blocks_of_stories_with_a_validation_file(example):
+    stories = shared("data/tinystories_sample.txt")
+    output = example(
+        "blocks", stories, "--validation", stories, "--separator", "<|endoftext|>", "--tokenizer", hub(GPT2)
+    )
+    assert re.findall(r"blocks: (\d) rows", output) == ["3", "4"]
+
+
+def test_trainer_fine_tunes_on_chats(example, chat_model, tmp_path):
+    found = losses(
+        example("trainer_chat", EXAMPLES / "data/chats.jsonl", "--model", chat_model, "--length", 128, "--epochs", 2)
+    )
+    assert (
+        len(found) > 3
+        and all(10 < loss < 11.5 for loss in found)
+        and (tmp_path / "chat-model/model.safetensors").exists()
+    )
+
+
+def test_lightning_pretrains(example):
+    assert losses(example("lightning_pretraining", ROOT / "LICENSE", "--width", 32, "--steps", 20))[-1] < 6
+
+
+def test_dpo_learns_the_preferences(example, chat_model):
+    options = ["--model", chat_model, "--length", 128, "--epochs", 3, "--learning-rate", 0.003]
+    found = losses(example("dpo", EXAMPLES / "data/preferences.jsonl", *options))
+    assert found[0] == pytest.approx(0.6931) and found[-1] < 0.6
+
+
+def test_flax_resumes_from_its_orbax_checkpoint(example):
+    data = ROOT / "agnostic_data" / "layouts" / "*.py"
+    unbroken = losses(example("flax_mesh", data, "--steps", 6, "--out", "unbroken"))
+    assert losses(example("flax_mesh", data, "--steps", 4) + example("flax_mesh", data, "--steps", 6)) == unbroken
+    assert unbroken[-1] < unbroken[0]
