@@ -14,7 +14,9 @@ lint: .venv/dev.done
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# litData asks for torchvision, which it needs only for images, and which fails to load beside a CPU build of torch.
 benchmarks: .venv/dev.done .venv/peers.done
+	$(BIN)/python -m pip uninstall --quiet --yes torchvision
 	$(BIN)/python -m benchmarks $(ONLY)
 
 # Dependency groups need pip 25.1.

@@ -14,6 +14,7 @@ from agnostic_data.tokenization.chat.messages import Conversation, conversations
 from agnostic_data.tokenization.chat.spans import ReplyFinder
 from agnostic_data.tokenization.chat.template import CLOSE, OPEN, ChatTemplate
 from agnostic_data.tokenization.detection import meaning_of
+from benchmarks.measuring import print_table
 
 _TAG = re.compile(r"(\{%[-+]?)\s*(?:end)?generation\s*([-+]?%\})")
 _TOKEN = re.compile(r"<[|｜][^<>\s]+[|｜]>|<\|[\w/]+>|<[\w/]+\|>|</?[A-Za-z_:]+>|\[/?[A-Za-z_]+\]|\[e~\[|\]~!?b[\[\]]")
@@ -103,9 +104,19 @@ def _outcome(finder: ReplyFinder, conversation: Conversation, tagged: str) -> tu
     )
     if not extra and before_a_reply and not any(words in missing for words in said):
         return "leaves out text that inference supplies", detail
-    return "unexplained", detail
+    added = {
+        "adds a </think> that the cue does not supply": r"(</think>)+",
+        "adds reasoning that the tags leave out": r"((<think>)?Letmesee\.</think>)+",
+        "adds a role header after a tool's result": r"<\|turn>model",
+    }
+    kinds = [kind for kind, pattern in added.items() if re.fullmatch(pattern, extra) and not missing]
+    return kinds[0] if kinds else "unexplained", detail
 
 
-if __name__ == "__main__":
-    for outcome, cases in compare().items():
-        print(f"{len(cases):5} {outcome}")
+def run(folder: Path) -> None:
+    outcomes = sorted(((outcome, len(cases)) for outcome, cases in compare().items()), key=lambda pair: -pair[1])
+    total = sum(count for _, count in outcomes)
+    title = (
+        f"Masks without tags against TRL's {total // len(RECORDS)} tagged templates, on {len(RECORDS)} conversations"
+    )
+    print_table(title, ("outcome", "cases"), outcomes)

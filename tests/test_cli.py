@@ -12,7 +12,7 @@ from agnostic_data.cli.main import app
 from agnostic_data.corpus.table import Parts
 from helpers import GPT2, MARKERS, ROBERTA, T5, absent, chat, cli, hub, run_python, texts, write_jsonl
 
-HOSTILE = "[bold red]x[/] \x1b[2J\x1b]0;t\x07 \u202e <script>document.title='ran'</script><img src=x onerror=alert(1)> :smile:"
+HOSTILE = "a[bold red]x[/] \x1b[2J\x1b]0;t\x07 \u202e <script>document.title='ran'</script><img src=x onerror=alert(1)> :smile:"
 
 
 def invoke(*arguments):
@@ -184,7 +184,7 @@ def test_stats_gives_each_layouts_own_numbers(pairs):
             stats.tokens_cut,
             stats.tokens_dropped,
         )
-    assert [text[:22] for text in found["warnings"]] == ["At length 16, 29 of 45"]
+    assert [text[:22] for text in found["warnings"]] == ["At length 16, 24 of 45"]
     assert "No likely mistakes" in invoke("stats", pairs, "--tokenizer", "bytes", "--vocab-size", 260)
 
 

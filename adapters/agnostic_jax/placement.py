@@ -55,7 +55,7 @@ def _narrowed(name: str, array: np.ndarray) -> np.ndarray:
 class ForPmap(Placement):
     def __init__(self, batches: Batches) -> None:
         self._num_devices = jax.local_device_count()
-        first = sum(jax.local_device_count(process) for process in range(jax.process_index()))
+        first = sum(device.process_index < jax.process_index() for device in jax.devices())
         super().__init__(batches.shard(range(first, first + self._num_devices), jax.device_count()))
 
     def _place(self, name: str, array: np.ndarray) -> np.ndarray:

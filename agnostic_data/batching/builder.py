@@ -31,6 +31,9 @@ class Builder:
         self._layout = order.layouts[0]  # For what all the sources have in common.
         self._own_rows: dict[int, np.ndarray] = {}
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Builder, (self.order, self.finisher, self.widths, self.shards)
+
     def for_shards(self, shards: Shards) -> "Builder":
         return Builder(self.order, self.finisher, self.widths, shards)
 

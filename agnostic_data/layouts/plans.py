@@ -73,6 +73,7 @@ def _save(folder: Folder, key: str, plans: Iterator[Plan]) -> Plan | None:
                     writers[name].write(np.ascontiguousarray(array, "<i8"))
         blobs = {name: writer.blob for name, writer in writers.items()}
         folder.write(f"{key}.json", msgspec.json.encode(_Saved(blobs, counts)))
+        folder.remove_unfinished(key)
     except DataError as error:
         if not isinstance(error.__cause__, OSError):  # Where the cache can't be written, memory will do.
             raise

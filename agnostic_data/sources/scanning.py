@@ -152,6 +152,7 @@ class Scanner:
         for name in self._changed:
             with contextlib.suppress(DataError):  # The memo only saves time.
                 self._folder.write(name, msgspec.json.encode(self._known[name]))
+                self._folder.remove_unfinished(name)
         self._changed.clear()
 
     @staticmethod

@@ -125,9 +125,11 @@ class Folder(msgspec.Struct, frozen=True):
             else:
                 os.unlink(self.path(name))
 
-    def remove_unfinished(self) -> None:
-        for name in filter(UNFINISHED.fullmatch, self.names()):
-            self.remove(name)
+    def remove_unfinished(self, prefix: str = "") -> None:
+        """Sweep up after writers that were killed."""
+        for name in self.names():
+            if name.startswith(prefix) and UNFINISHED.fullmatch(name):
+                self.remove(name)
 
     @contextlib.contextmanager
     def create(self, name: str) -> Iterator[BlobWriter]:

@@ -60,8 +60,9 @@ def with_retries(url: str, action: Callable[[], T]) -> T:
             if isinstance(error, FileNotFoundError) and not _server_failed(error):
                 raise
             if not waits or isinstance(error, PermissionError):
+                cause = " ".join(str(error.__cause__ or error).split())
                 raise DataError(
-                    f"{url}: the request keeps failing ({type(error).__name__}: {error.__cause__ or error}). "
+                    f"{url}: the request keeps failing ({type(error).__name__}: {cause}). "
                     "Check the server, the connection and your credentials, then run again."
                 ) from error
             time.sleep(waits.pop(0))
@@ -131,7 +132,7 @@ class _RemoteFile(io.RawIOBase):
         return stop - start
 
     def _fetch(self, start: int, stop: int) -> bytes:
-        data = self._whole or self._system.cat_file(self._path, start, stop)
+        data = self._whole or self._system.cat_file(self._path, start=start, end=stop)
         if len(data) == self._size:  # Simple HTTP servers ignore the range.
             self._whole = data
             return data[start:stop]

@@ -64,6 +64,7 @@ class Mirror:
                     with_retries(url, lambda: self._download(url, blob))
                 except FileNotFoundError:
                     raise damaged(url, "is missing") from None
+                self._local.remove_unfinished(blob.hash)
         return path
 
     def _download(self, url: str, blob: Blob) -> None:

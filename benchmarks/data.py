@@ -1,0 +1,76 @@
+"""The data: Python sources as real text that does not repeat, and sparse stores for sizes that no disk here holds."""
+
+import functools
+import itertools
+import json
+import sysconfig
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+import agnostic_data as ad
+from agnostic_data.corpus.manifest import Manifest, Part
+from agnostic_data.hashing import digest
+from agnostic_data.ragged import offsets_of
+from agnostic_data.storage.folder import Blob, Folder
+from agnostic_data.tokenization.documents import Traits
+from agnostic_data.tokenization.tokenizer import Special, Vocabulary
+
+GPT2, T5, SMOL = "openai-community/gpt2", "google-t5/t5-small", "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEXT_BYTES = 128 * 10**6
+SHARED = Path(__file__).parents[2] / "shared" / "data"
+
+
+def documents() -> Iterator[str]:
+    """The installed packages' sources, cut at blank lines into documents of about 1 kB, each of which comes once."""
+    seen = set()
+    for path in sorted(Path(sysconfig.get_path("purelib")).rglob("*.py"), key=lambda path: digest(path.parts[-3:])):
+        held = ""
+        for paragraph in path.read_text("utf-8", errors="replace").split("\n\n"):
+            held += paragraph + "\n\n"
+            if len(held) > 600:
+                if hash(held) not in seen and len(held) < 50_000:
+                    seen.add(hash(held))
+                    yield held
+                held = ""
+
+
+@functools.cache
+def jsonl(folder: Path, size: int = TEXT_BYTES) -> Path:
+    with (path := folder / f"text-{size}.jsonl").open("w", encoding="utf-8") as file:
+        for text in documents():
+            size -= file.write(json.dumps({"text": text}) + "\n")
+            if size <= 0:
+                return path
+    raise SystemExit("The installed packages have too little source. Run: make benchmarks")
+
+
+def texts_in(path: Path) -> list[str]:
+    with path.open(encoding="utf-8") as file:
+        return [json.loads(line)["text"] for line in file]
+
+
+def corpus(folder: Path) -> ad.Corpus:
+    return ad.tokenize(jsonl(folder), GPT2)
+
+
+def sparse_store(path: Path, num_parts: int, lengths: np.ndarray) -> Path:
+    """A valid store whose parts each have documents of these lengths, in turn rotated. Every token is 0."""
+    folder, parts, count = Folder(str(path)), [], len(lengths)
+    path.mkdir()
+    for number, shift in zip(range(num_parts), itertools.count(0, 7919)):
+        offsets = offsets_of(np.roll(lengths, shift))
+        sizes = {f"{number}.index": 8 * (3 * count + 1), f"{number}.tokens": 2 * int(offsets[-1])}
+        for (name, size), data in zip(sizes.items(), (offsets.tobytes(), b""), strict=True):
+            with (path / name).open("wb") as file:
+                file.write(data)
+                file.truncate(size)
+        index, tokens = (Blob(name, size, digest(name)) for name, size in sizes.items())
+        parts.append(Part(tokens, index, count, int(offsets[-1]), 0, None, digest(number), number * count))
+    vocabulary = Vocabulary(50257, Special(eos=50256))
+    time.sleep(0.05)  # A part that is no older than the manifest would be hashed, and these hashes are made up.
+    described = {"dtype": "uint16", "vocabulary": vocabulary, "traits": Traits("text"), "tokenizer": None}
+    Manifest(fingerprint=digest(num_parts, lengths), parts=parts, **described).write(folder)
+    return path

@@ -1,0 +1,144 @@
+"""Padded pairs against a per-row numpy collate, and chats against TRL's preparation."""
+
+import itertools
+import json
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import agnostic_data as ad
+from benchmarks import data
+from benchmarks.measuring import OURS, Run, in_new_process, print_speeds, race, timed
+
+BATCH, LENGTH, NUM_CHATS = 64, 512, 20_000
+# ChatML, with the tags that TRL needs. Ours gets it without them, and finds the replies itself.
+_TEMPLATE = (
+    "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' }}{% if m.role == 'assistant' %}OPEN"
+    "{{ m.content + '<|im_end|>' }}CLOSE{% else %}{{ m.content + '<|im_end|>' }}{% endif %}{{ '\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+
+
+def collated(pairs: list[tuple[list[int], list[int]]], square: bool) -> Iterator[dict[str, np.ndarray]]:
+    """What people write by hand: join, cut and pad each row, then derive the masks from the lengths."""
+    order, columns = np.random.default_rng(0).permutation(len(pairs)), np.arange(LENGTH)
+    for start in range(0, len(order), BATCH):
+        rows, given, used = [], [], []
+        for condition, target in (pairs[at] for at in order[start : start + BATCH]):
+            ids = np.concatenate([condition, target])[:LENGTH]
+            rows.append(np.concatenate([ids, np.zeros(LENGTH - len(ids), ids.dtype)]))
+            given.append(len(condition))
+            used.append(len(ids))
+        valid, cond = columns < np.array(used)[:, None], columns < np.array(given)[:, None]
+        batch = {
+            "input_ids": np.stack(rows),
+            "attention_mask": valid.astype(np.float32),
+            "cond_seq_mask": cond.astype(np.float32),
+        }
+        if square:
+            allowed = (cond[:, :, None] & cond[:, None]) | (~cond[:, :, None] & valid[:, None])
+            batch["encoder_attention_mask"] = allowed.astype(np.float32)
+        yield batch
+
+
+def _pairs() -> None:
+    path, count = data.SHARED / "gsm8k_test.jsonl", 1319 // BATCH * BATCH
+    rows = ad.pad(ad.tokenize(path, data.GPT2, limit=count), LENGTH, eos=False, pad_id=0)
+    sides = (
+        [ids.tolist() for ids in ad.tokenize(path, data.GPT2, schema=ad.Text(side), limit=count)]
+        for side in ("question", "answer")
+    )
+    pairs, peer = list(zip(*sides, strict=True)), "a per-row numpy collate"
+    for format, title, rounds, target in (
+        ("conditional_flat", "flat masks", 51, 3),
+        ("conditional", "the square mask", 7, 1),
+    ):
+        epochs = {
+            OURS: partial(ad.Batches, rows, BATCH, format=format),
+            peer: partial(collated, pairs, format == "conditional"),
+        }
+        names = list(next(epochs[peer]()))
+        sums = [
+            [sum(batch[name].sum(dtype=np.int64) for batch in epoch()) for name in names] for epoch in epochs.values()
+        ]
+        assert sums[0] == sums[1], "The two give other arrays"
+        runs = race(
+            {name: partial(timed, lambda epoch: sum(1 for _ in epoch()), epoch) for name, epoch in epochs.items()},
+            rounds,
+        )
+        print_speeds(
+            f"An epoch of GSM8K pairs at 64 × 512, with {title}", "batches/s", count / BATCH, runs, {peer: target}
+        )
+
+
+def _write_chats(path: Path) -> Path:
+    """The real chats that have no tools, over and over, each with its number so that no two are equal."""
+    roles, records = (
+        {"human": "user", "gpt": "assistant"},
+        json.loads((data.SHARED / "sharegpt_tools_en.json").read_text("utf-8")),
+    )
+    chats = [record["conversations"] for record in records if record["tools"] == "[]"]
+    chats = [turns for turns in chats if sum(len(turn["value"]) for turn in turns) < 5000]  # So that none is truncated.
+    with path.open("w", encoding="utf-8") as file:
+        for number, turns in zip(range(NUM_CHATS), itertools.cycle(chats)):
+            messages = [{"role": roles[turn["from"]], "content": f"{number}. {turn['value']}"} for turn in turns]
+            file.write(json.dumps({"messages": messages}) + "\n")
+    return path
+
+
+def _learned(batches: Any) -> int:
+    return sum(int(batch["labels"].clamp(min=0).sum()) for batch in batches)
+
+
+def ours(path: Path) -> Run:
+    from transformers import AutoTokenizer
+
+    import agnostic_torch
+
+    tokenizer = AutoTokenizer.from_pretrained(data.SMOL)
+    tokenizer.chat_template = _TEMPLATE.replace("OPEN", "").replace("CLOSE", "")
+
+    def work() -> int:
+        rows = ad.pack(ad.tokenize(path, tokenizer, cache_dir=cache), 2048)
+        return _learned(agnostic_torch.dataloader(ad.Batches(rows, 8, format="transformers")))
+
+    with tempfile.TemporaryDirectory() as cache:
+        return timed(work)
+
+
+def with_trl(path: Path, processes: int | None) -> Run:
+    import datasets
+    import transformers
+    from trl import SFTConfig, SFTTrainer
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(data.SMOL)
+    tokenizer.chat_template = _TEMPLATE.replace("OPEN", "{% generation %}").replace("CLOSE", "{% endgeneration %}")
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=len(tokenizer), **sizes))
+
+    def work() -> int:
+        options = {"packing": True, "max_length": 2048, "assistant_only_loss": True, "dataset_num_proc": processes}
+        settings = SFTConfig(cache, use_cpu=True, bf16=False, report_to="none", **options)
+        dataset = datasets.Dataset.from_json(str(path), cache_dir=cache)
+        return _learned(
+            SFTTrainer(model, settings, train_dataset=dataset, processing_class=tokenizer).get_train_dataloader()
+        )
+
+    with tempfile.TemporaryDirectory() as cache:
+        return timed(work)
+
+
+def run(folder: Path) -> None:
+    if not data.SHARED.exists():
+        return print("\nThe fine-tuning benchmarks need ../shared/data, which is not here.")
+    _pairs()
+    path = _write_chats(folder / "chats.jsonl")
+    peers = {"TRL's SFTTrainer": None, "the same, dataset_num_proc=2": 2}
+    contenders = {name: partial(in_new_process, with_trl, path, processes) for name, processes in peers.items()}
+    runs = race({OURS: partial(in_new_process, ours, path), **contenders}, 3)
+    title = f"{NUM_CHATS:,} chats ({path.stat().st_size / 1e6:.0f} MB) from a file to an epoch of packed batches"
+    return print_speeds(title, "chats/s", NUM_CHATS, runs, dict.fromkeys(peers, 5))

@@ -1,0 +1,82 @@
+"""How long people and training loops wait."""
+
+import subprocess
+import sys
+import time
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import agnostic_data as ad
+from benchmarks import data
+from benchmarks.measuring import Run, figure, print_table, race, timed, verdict
+
+STEPS, STEP_SECONDS = 500, 0.01
+
+
+def waiting(loader: Iterable[Any]) -> Run:
+    """The share of the time spent in `next`, after the first batch. The step sleeps, as one on an accelerator does."""
+    iterator, waited = iter(loader), 0.0
+    batch, started = next(iterator), time.perf_counter()
+    for _ in range(STEPS):
+        time.sleep(STEP_SECONDS)
+        del batch
+        asked = time.perf_counter()
+        batch = next(iterator)
+        waited += time.perf_counter() - asked
+    return Run(waited / (time.perf_counter() - started), None)
+
+
+def _python(*arguments: Any) -> Run:
+    return timed(
+        lambda: subprocess.run([sys.executable, *map(str, arguments)], check=True, capture_output=True).returncode
+    )
+
+
+def _importing(module: str) -> Run:
+    code = f"import time; started = time.perf_counter(); import {module}; print(time.perf_counter() - started)"
+    return Run(float(subprocess.check_output([sys.executable, "-c", code])), 0)
+
+
+def run(folder: Path) -> None:
+    import jax
+
+    import agnostic_jax
+    import agnostic_torch
+
+    batches = ad.Batches(ad.pack(data.corpus(folder), 1024), 32, epochs=None)
+    sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices("cpu"), ("data",)), jax.P("data"))
+    loaders = {
+        "PyTorch": agnostic_torch.dataloader(batches),
+        "JAX, 8 simulated devices": agnostic_jax.dataset(batches, sharding),
+    }
+    runs = race({name: partial(waiting, loader) for name, loader in loaders.items()}, 3)
+    rows = [(name, f"{run.seconds:.2%}", verdict("under 1%", run.seconds < 0.01)) for name, run in runs.items()]
+    print_table(
+        "Waiting for packed 32 × 1,024 batches in a loop whose step takes 10 ms",
+        ("", "share of the time", "target"),
+        rows,
+    )
+
+    config = folder / "long-run.yaml"
+    config.write_text(
+        f"{{source: {data.jsonl(folder)}, tokenizer: {data.GPT2}, layout: {{kind: pack, length: 1024}}, "
+        "batches: {batch_size: 32, epochs: 1000}}"
+    )
+    inspect = partial(_python, "-m", "agnostic_data", "inspect", config, "--num-samples", 1, "--step")
+    last = f"inspect, step {len(ad.load_config(config).build()) - 1:,}"
+    contenders = {
+        "import numpy": partial(_importing, "numpy"),
+        "import agnostic_data": partial(_importing, "agnostic_data"),
+        "python -c 'import torch'": partial(_python, "-c", "import torch"),
+        "inspect, step 0": partial(inspect, 0),
+        last: partial(inspect, -1),
+    }
+    numpy, ours, torch, first, final = seconds = [run.seconds for run in race(contenders, 9).values()]
+    targets = {
+        "import agnostic_data": verdict(f"{ours / numpy:.2f} times numpy's; at most 2", ours <= 2 * numpy),
+        last: verdict(f"{final / first:.2f} times step 0's, and sooner than torch", final < min(1.2 * first, torch)),
+    }
+    rows = [(name, figure(value), targets.get(name, "")) for name, value in zip(contenders, seconds, strict=True)]
+    print_table("Starting up, with a warm cache", ("", "seconds", "target"), rows)

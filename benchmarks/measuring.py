@@ -1,0 +1,81 @@
+"""Interleaved timing, and the tables that come of it."""
+
+import gc
+import multiprocessing
+import statistics
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+OURS = "agnostic-data"
+
+
+class Run(NamedTuple):
+    seconds: float
+    result: Any
+    peak_bytes: int = 0
+
+
+def timed(work: Callable[..., Any], *arguments: Any) -> Run:
+    gc.collect()
+    started = time.perf_counter()
+    result = work(*arguments)
+    return Run(time.perf_counter() - started, result)
+
+
+def memory(field: str) -> int:
+    """A line of Linux's account of this process, in bytes."""
+    return int(Path("/proc/self/status").read_text().partition(f"{field}:")[2].split()[0]) * 1024
+
+
+def _with_peak(function: Callable[..., Run], *arguments: Any) -> Run:
+    run = function(*arguments)
+    return run._replace(peak_bytes=run.peak_bytes or memory("VmHWM"))
+
+
+def in_new_process(function: Callable[..., Run], *arguments: Any) -> Run:
+    """No cache of an engine carries over, and the peak memory is this run's alone."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_with_peak, function, *arguments).result()
+
+
+def race(contenders: Mapping[str, Callable[[], Run]], rounds: int, same_result: bool = True) -> dict[str, Run]:
+    """Each contender's median time, over rounds in which they take turns."""
+    runs: dict[str, list[Run]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, contender in contenders.items():
+            runs[name].append(contender())
+    results = {name: own[0].result for name, own in runs.items()}
+    if same_result and len(set(results.values())) > 1:
+        raise AssertionError(f"These did not do the same work: {results}")
+    return {
+        name: Run(statistics.median(run.seconds for run in own), results[name], max(run.peak_bytes for run in own))
+        for name, own in runs.items()
+    }
+
+
+def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    print(f"\n### {title}\n")
+    for row in (header, ["---"] * len(header), *rows):
+        print("|", " | ".join(map(str, row)), "|", flush=True)
+
+
+def figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}".rstrip(".")
+
+
+def verdict(target: str, met: bool) -> str:
+    return f"{target}: {'met' if met else '**missed**'}"
+
+
+def print_speeds(title: str, unit: str, amount: float, runs: Mapping[str, Run], targets: Mapping[str, float]) -> None:
+    """`targets` gives the least ratio wanted against some of the contenders."""
+    rows = []
+    for name, run in runs.items():
+        ratio = run.seconds / runs[OURS].seconds
+        target = verdict(f"{targets[name]:g}", ratio >= targets[name]) if name in targets else ""
+        peak = [f"{run.peak_bytes / 1e6:,.0f}"] if run.peak_bytes else []
+        rows.append([name, figure(amount / run.seconds), *peak, "" if name == OURS else figure(ratio), target])
+    print_table(title, ["", unit, *["peak MB"] * bool(runs[OURS].peak_bytes), "ours ÷ this", "target"], rows)

@@ -1,0 +1,89 @@
+"""JSONL to tokens on disk. Each run is a new process, and its time includes loading the tokenizer but not imports."""
+
+import os
+import tempfile
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import agnostic_data as ad
+from agnostic_data.hashing import Hasher
+from benchmarks import data
+from benchmarks.measuring import OURS, Run, in_new_process, memory, print_speeds, race, timed
+
+_BATCH = 512
+
+
+def _checked(run: Run, arrays: Iterable[Any]) -> Run:
+    """The result becomes a hash of all the ids, so every contender must give exactly the same ones."""
+    peak, hasher = memory("VmHWM"), Hasher()
+    for ids in arrays:
+        hasher.update(np.asarray(ids, np.uint32))
+    return Run(run.seconds, hasher.hexdigest(), peak)
+
+
+def ours(path: Path, definition: str) -> Run:
+    with tempfile.TemporaryDirectory() as cache:
+        run = timed(lambda: ad.tokenize(path, definition, cache_dir=cache))
+        return _checked(run, run.result)
+
+
+def datasets_map(path: Path, definition: str, processes: int | None) -> Run:
+    import datasets
+    from transformers import PreTrainedTokenizerFast
+
+    def work() -> datasets.Dataset:
+        tokenizer = PreTrainedTokenizerFast(tokenizer_file=definition)
+        encode = partial(tokenizer, add_special_tokens=False, return_attention_mask=False)
+        records = datasets.Dataset.from_json(str(path), cache_dir=cache)
+        return records.map(encode, input_columns="text", batched=True, remove_columns="text", num_proc=processes)
+
+    with tempfile.TemporaryDirectory() as cache:
+        run = timed(work)
+        return _checked(run, (chunk.flatten() for chunk in run.result.data["input_ids"].chunks))
+
+
+def bare_engine(path: Path, definition: str, fast: bool) -> Run:
+    """The text is already in memory, and nothing is written."""
+    import fastokens
+    import tokenizers
+
+    texts = data.texts_in(path)
+    batches = [texts[start : start + _BATCH] for start in range(0, len(texts), _BATCH)]
+
+    def by_fastokens() -> list[np.ndarray]:
+        engine = fastokens.Tokenizer.from_file(definition)
+        return [np.frombuffer(engine.encode_batch_flat(batch)[0], np.uint32) for batch in batches]
+
+    def by_tokenizers() -> list[list[int]]:
+        engine = tokenizers.Tokenizer.from_file(definition)
+        return [one.ids for batch in batches for one in engine.encode_batch_fast(batch, add_special_tokens=False)]
+
+    run = timed(by_fastokens if fast else by_tokenizers)
+    return _checked(run, run.result)
+
+
+def run(folder: Path) -> None:
+    from huggingface_hub import hf_hub_download
+
+    one, several = "datasets.map", f"datasets.map, num_proc={os.cpu_count()}"
+    mapping = {one: partial(datasets_map, processes=None), several: partial(datasets_map, processes=os.cpu_count())}
+    fast, reference = "bare fastokens (the limit)", "bare encode_batch_fast"
+    for name, model, size, peers, targets in (
+        (
+            "GPT-2",
+            data.GPT2,
+            data.TEXT_BYTES,
+            {**mapping, fast: partial(bare_engine, fast=True)},
+            {one: 40, several: 40, fast: 0.7},
+        ),
+        ("SmolLM2", data.SMOL, data.TEXT_BYTES // 2, mapping, {one: 10, several: 10}),
+        ("T5", data.T5, data.TEXT_BYTES // 2, {reference: partial(bare_engine, fast=False)}, {reference: 0.9}),
+    ):
+        path, definition = data.jsonl(folder, size), hf_hub_download(model, "tokenizer.json")
+        contenders = {who: partial(in_new_process, how, path, definition) for who, how in {OURS: ours, **peers}.items()}
+        title = f"{size // 10**6} MB of JSONL to a finished store, {name}"
+        print_speeds(title, "MB/s", path.stat().st_size / 1e6, race(contenders, rounds=3), targets)
