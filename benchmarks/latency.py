@@ -18,12 +18,12 @@ STEPS, STEP_SECONDS = 500, 0.01
 def waiting(loader: Iterable[Any]) -> Run:
     """The share of the time spent in `next`, after the first batch. The step sleeps, as one on an accelerator does."""
     iterator, waited = iter(loader), 0.0
-    batch, started = next(iterator), time.perf_counter()
+    held, started = [next(iterator)], time.perf_counter()
     for _ in range(STEPS):
         time.sleep(STEP_SECONDS)
-        del batch
+        held.clear()  # Freeing the last batch is the step's cost.
         asked = time.perf_counter()
-        batch = next(iterator)
+        held.append(next(iterator))
         waited += time.perf_counter() - asked
     return Run(waited / (time.perf_counter() - started), None)
 

@@ -9,7 +9,10 @@ import agnostic_data as ad
 from helpers import MARKERS, ROBERTA, SMOL, T5, chat, documents, hub, learned, shared, texts
 
 TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"
-PLAIN = "{% for m in messages %}{{ m.role }}: {{ m.content }}<eos>\n{% endfor %}{% if add_generation_prompt %}assistant: {% endif %}"
+PLAIN = (
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}<eos>\n{% endfor %}"
+    "{% if add_generation_prompt %}assistant: {% endif %}"
+)
 TWO_TURNS = chat("hi", "yo", "and?", "bye")
 
 

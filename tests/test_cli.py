@@ -12,7 +12,10 @@ from agnostic_data.cli.main import app
 from agnostic_data.corpus.table import Parts
 from helpers import GPT2, MARKERS, ROBERTA, T5, absent, chat, cli, hub, run_python, texts, write_jsonl
 
-HOSTILE = "a[bold red]x[/] \x1b[2J\x1b]0;t\x07 \u202e <script>document.title='ran'</script><img src=x onerror=alert(1)> :smile:"
+HOSTILE = (
+    "a[bold red]x[/] \x1b[2J\x1b]0;t\x07 \u202e "
+    "<script>document.title='ran'</script><img src=x onerror=alert(1)> :smile:"
+)
 
 
 def invoke(*arguments):

@@ -14,7 +14,7 @@ from agnostic_data.layouts.contents import Contents
 from agnostic_data.layouts.layout import PARTS_TOGETHER
 from agnostic_data.ragged import groups
 
-_BURST_TOKENS, _BURST_STEPS = 1 << 21, 256
+_BURST_TOKENS, _BURST_PIECES, _BURST_STEPS = 1 << 22, 1 << 15, 256
 _PLACES_TO_LOOK_AHEAD = 256
 
 
@@ -52,31 +52,29 @@ class Builder:
         for _, in_epoch in itertools.groupby(spans, lambda span: span.epoch):
             steps = 1
             while some := list(itertools.islice(in_epoch, steps)):
-                for span, (fields, places) in zip(some, self.fields(some, id_dtype), strict=True):
-                    yield self.finisher.finish(fields, span.epoch, places)
+                places, burst = self.burst(some)
+                for span, own, fields in zip(some, places, burst.steps(id_dtype), strict=True):
+                    yield self.finisher.finish(fields, span.epoch, own)
                 self._read_ahead(some[-1])
-                steps = max(min(4 * steps, _BURST_STEPS, _BURST_TOKENS // (len(places) * self._layout.length)), 1)
+                room = min(_BURST_TOKENS / burst.num_cells, _BURST_PIECES / (burst.num_pieces or 1), 4)
+                steps = min(max(int(room * len(some)), 1), _BURST_STEPS)
 
-    def fields(self, spans: list[Span], id_dtype: Any = np.int32) -> Generator[tuple[Fields, np.ndarray]]:
-        places, widths = [self.places(span) for span in spans], self._widths(spans)
-        burst, line, cell = self._burst(spans, places, widths), 0, 0
-        for own, width in zip(places, widths, strict=True):
-            num_lines = len(own) * self._layout.lines_per_row
-            yield Fields(burst, line, num_lines, width, cell, id_dtype), own
-            line, cell = line + num_lines, cell + num_lines * width
+    def fields(self, span: Span) -> tuple[Fields, np.ndarray]:
+        """One step's fields and places."""
+        (places,), burst = self.burst([span])
+        return next(burst.steps(np.int32)), places
 
     def count_targets(self, span: Span) -> int:
         whole = self.for_shards(Shards())
         if self.finisher.changes_targets:
-            ((fields, places),) = whole.fields([span])
+            fields, places = whole.fields(span)
             return self.finisher.count_targets(fields, span.epoch, places)
-        _, starts, stops = whole.burst(span).cells(Contents.learned)
+        _, starts, stops = whole.burst([span])[1].cells(Contents.learned)
         return int((stops - starts).sum())
 
-    def burst(self, span: Span) -> Burst:
-        return self._burst([span], [self.places(span)], self._widths([span]))
-
-    def _burst(self, spans: list[Span], places: list[np.ndarray], widths: list[int]) -> Burst:
+    def burst(self, spans: list[Span]) -> tuple[list[np.ndarray], Burst]:
+        """Some steps of one epoch, and the places of each."""
+        places = [self.places(span) for span in spans]
         joined = np.concatenate(places)
         real = np.flatnonzero(joined < spans[-1].stop)
         sources, rows = self.order.at(spans[0].epoch, joined[real])
@@ -84,8 +82,8 @@ class Builder:
         for source, own in groups(sources):
             layout = self.order.layouts[source]
             filled[source] = Contents(layout, layout.lines_of(rows[own])), layout.lines_of(real[own])
-        line_widths = np.repeat(widths, [len(own) * self._layout.lines_per_row for own in places])
-        return Burst(filled, line_widths, self._layout.frame.pad, self.order.scattered)
+        num_lines = [len(own) * self._layout.lines_per_row for own in places]
+        return places, Burst(filled, num_lines, self._widths(spans), self._layout.frame.pad, self.order.scattered)
 
     def _widths(self, spans: list[Span]) -> list[int]:
         """Chosen from the global batch, so that every shard has the same shape."""

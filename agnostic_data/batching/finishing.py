@@ -40,8 +40,11 @@ class Finisher:
         self.runs_user_code = bool(given) or callable(format)
         self.changes_targets = bool(given) or format == "encoder_decoder"
         self.has_packing_arguments = format == "transformers" and self.facts.packed
+        self._plain = not (self.runs_user_code or self._two_sides or self.has_packing_arguments or accumulate)
 
     def finish(self, fields: Fields, epoch: int, places: np.ndarray) -> Any:
+        if self._plain:
+            return FORMATS[self.format](fields, self.facts, fields.documents)
         if not self._two_sides:
             batch = self._formatted(self.transformed(fields, epoch, places)[0], fields.documents)
         else:

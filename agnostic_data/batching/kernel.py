@@ -37,16 +37,30 @@ class Burst:
     """Lines of any widths, laid end to end as *cells*. A line that no source fills is all padding."""
 
     def __init__(
-        self, sources: dict[int, tuple[Contents, np.ndarray]], widths: np.ndarray, pad: int, scattered: bool
+        self,
+        sources: dict[int, tuple[Contents, np.ndarray]],
+        num_lines: list[int],
+        widths: list[int],
+        pad: int,
+        scattered: bool,
     ) -> None:
-        """Each source comes with the lines that it fills, in rising order."""
+        """Each source comes with the lines that it fills, in rising order. Each step has `num_lines` of one width."""
         self.source_numbers, self.sources = list(sources), list(sources.values())
-        self.widths, self.pad, self._scattered = widths, pad, scattered
-        self.line_starts = offsets_of(widths)
-        self.margins = np.zeros_like(widths)  # The padding on a line's left.
+        self._shapes, self.pad, self._scattered = list(zip(num_lines, widths, strict=True)), pad, scattered
+        self.widths = np.repeat(widths, num_lines)
+        self.line_starts = offsets_of(self.widths)
+        self.num_cells = int(self.line_starts[-1])
+        self.num_pieces = sum(len(contents.pieces.sizes) for contents, _ in self.sources)
+        self.margins = np.zeros_like(self.widths)  # The padding on a line's left.
         for contents, lines in self.sources:
             if contents.layout.left:
-                self.margins[lines] = widths[lines] - contents.used
+                self.margins[lines] = self.widths[lines] - contents.used
+
+    def steps(self, id_dtype: Any) -> Iterator["Fields"]:
+        line = cell = 0
+        for num_lines, width in self._shapes:
+            yield Fields(self, line, num_lines, width, cell, id_dtype)
+            line, cell = line + num_lines, cell + num_lines * width
 
     @cached_property
     def slots(self) -> np.ndarray:
@@ -54,7 +68,7 @@ class Burst:
         if len(self.sources) == 1:
             contents, lines = self.sources[0]
             starts = self.line_starts[lines] + lines + self.margins[lines]
-            return contents.read(starts, self.line_starts[-1] + len(self.widths), self._scattered)
+            return contents.read(starts, self.num_cells + len(self.widths), self._scattered)
         padding = np.full(self.widths.max() + 1, self.pad, np.min_scalar_type(self.pad))
         found = [padding[: width + 1] for width in self.widths.tolist()]
         for contents, lines in self.sources:
@@ -77,7 +91,7 @@ class Burst:
         return Stretches(*joined)
 
     def _painting(self, stretches: Stretches, values: Any, background: np.generic) -> _Painting:
-        return _Painting(stretches.starts, stretches.stops, self.line_starts[-1], values, background)
+        return _Painting(stretches.starts, stretches.stops, self.num_cells, values, background)
 
     @cached_property
     def without_target(self) -> np.ndarray:

@@ -29,7 +29,7 @@ class Usage(NamedTuple):
 
 
 def traces_of(builder: Builder, span: Span, max_rows: int | None = None) -> list[Trace]:
-    burst, found = builder.burst(span), {}
+    burst, found = builder.burst([span])[1], {}
     for source, (contents, lines) in zip(burst.source_numbers, burst.sources, strict=True):
         layout, name = contents.layout, builder.order.names[source] or None
         own, starts, stops = contents.piece_cells()

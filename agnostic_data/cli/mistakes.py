@@ -32,9 +32,7 @@ def likely_mistakes(
             + ("Use a tokenizer that has one." if special.eos is None else "Set eos: true, or fix the chat template.")
         )
     if counts["unknown"] > _MANY_UNKNOWN * corpus.num_tokens:
-        found.append(
-            f"{counts['unknown'] / corpus.num_tokens:.1%} of the tokens are unknown. Use a tokenizer that suits this text."
-        )
+        found.append(f"{counts['unknown'] / corpus.num_tokens:.1%} of the tokens are unknown. Use another tokenizer.")
     for length in lengths:
         if counts[length] > _MANY_CUT * len(corpus):
             found.append(

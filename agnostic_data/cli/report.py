@@ -76,7 +76,7 @@ def describe_fields(batch: Any, name: str = "") -> list[Field]:
 def inspect_step(batches: Batches, step: int, drawn: Any, max_rows: int) -> Step:
     """`drawn` is the batch as the model gets it. The rest comes from the fields that its format was made of."""
     builder, span = batches._builder, batches._schedule.span(step)
-    ((fields, places),) = builder.fields([span])
+    fields, places = builder.fields(span)
     sides = [dict(side) for side in builder.finisher.transformed(fields, span.epoch, places)]
     special, traces = special_ids(batches), traces_of(builder, span, max_rows)
     tokenizer = next(filter(None, (layout.table.parts.tokenizer for layout in builder.order.layouts)), None)

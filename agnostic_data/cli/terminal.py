@@ -42,7 +42,7 @@ def show(heading: dict[str, Any], steps: list[Step], max_display: int, sft: bool
     totals = summary(steps)
     console.print("\nTotals", style="bold")
     print(
-        f"  {counted(totals['batches'], 'batch')}, {counted(totals['rows'], 'row')} ({totals['filler_rows']:,} of filler)"
+        f"  {counted(totals['batches'], 'batch')}, {counted(totals['rows'], 'row')}, {totals['filler_rows']:,} filler"
     )
     print(f"  {describe_counts(totals)}")
     slots = totals["tokens"] + totals["padding_tokens"]

@@ -87,9 +87,7 @@ def _report_remarks(store: Store, skipping: bool) -> None:
         if not skipping:  # The store was built with on_error="skip".
             raise bad_record(*records[0])
         path, line, reason = records[0]
-        warn(
-            f"Skipped {counted(len(records), 'bad record')}, which corpus.skipped lists. The first is {path}:{line}: {reason}"
-        )
+        warn(f"Skipped {counted(len(records), 'bad record')}, listed in corpus.skipped. First: {path}:{line}: {reason}")
     if lines := store.origins.passed_over(records=False):
         path, line, reason = lines[0]
         warn(f"{path}:{line}: {reason}. Such lines in all: {len(lines):,}.")

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from agnostic_data.corpus.copying import copy_runs
 from agnostic_data.corpus.manifest import Index
 from agnostic_data.errors import DataError
 from agnostic_data.ragged import groups, offsets_of, ranges
@@ -93,7 +94,7 @@ class Parts(Table):
 
     @abstractmethod
     def buffer(self, part: int, scattered: bool) -> tuple[Any, int]:
-        """An object whose slices are bytes, and the byte at which the part's tokens start in it."""
+        """A buffer of bytes, and the byte at which the part's tokens start in it."""
 
     @abstractmethod
     def index(self, part: int) -> Index: ...
@@ -173,32 +174,20 @@ class Parts(Table):
         fill: int = 0,
         scattered: bool = False,
     ) -> np.ndarray:
-        """`size` tokens in the parts' own type: a run from each address at its place, and `fill` between the runs.
-
-        Places must rise. Joining slices beats numpy's `take` unless runs are shorter than about 20 tokens.
-        """
+        """`size` tokens in the parts' type: a run from each address at its place, and `fill` between."""
         if not counts.all():
-            addresses, places, counts = addresses[counts > 0], places[counts > 0], counts[counts > 0]
-        gaps = (np.append(places, size) - np.append(0, places + counts)).tolist()
-        filler = np.array(fill, self.dtype).tobytes()
-        fillers = {gap: filler * gap for gap in set(gaps)}
-        chunks = [b""] * (2 * len(counts) + 1)
-        chunks[::2] = map(fillers.__getitem__, gaps)
-        parts, width = self._first_tokens.searchsorted(addresses, "right") - 1, self.dtype.itemsize
-        order = np.argsort(parts.astype(np.uint16) if len(self._first_tokens) < 2**16 else parts, kind="stable")
-        starts = (addresses - self._first_tokens[parts])[order] * width
-        stops = starts + counts[order] * width
-        current, buffer, first = -1, b"", 0
-        # Part by part, so that few need to be mapped at once.
-        runs = zip(parts[order].tolist(), (2 * order + 1).tolist(), starts.tolist(), stops.tolist(), strict=True)
-        for part, slot, start, stop in runs:
-            if part != current:
-                current, (buffer, first) = part, self.buffer(part, scattered)
-            chunks[slot] = buffer[first + start : first + stop]
-        data = bytearray().join(chunks)
-        if len(data) != size * width:
-            raise DataError(f"{self.name}: the index points outside the tokens. Run agnostic-data verify on it.")
-        return np.frombuffer(data, self.dtype)
+            addresses, places, counts = addresses[counts != 0], places[counts != 0], counts[counts != 0]
+        tokens = np.full(size, fill, self.dtype)
+        if len(counts):
+            parts = self._first_tokens.searchsorted(addresses, "right") - 1
+            try:
+                starts = addresses - self._first_tokens[parts]
+                copy_runs(lambda part: self.buffer(part, scattered), parts, starts, counts, tokens, places)
+            except IndexError:
+                raise DataError(
+                    f"{self.name}: the index points outside the tokens. Run agnostic-data verify."
+                ) from None
+        return tokens
 
     def read(self, address: int, count: int) -> np.ndarray:
         return self.gather(np.array([address]), np.array([count]), np.array([0]), count)

@@ -98,8 +98,11 @@ class Blocks(Layout):
     def pieces(self, lines: np.ndarray) -> Pieces:
         lows = lines * self._stride
         highs = np.minimum(lows + (self.length + 1), self._size)
-        firsts = self._starts.searchsorted(lows, "right") - 1
-        counts = self._starts.searchsorted(highs) - firsts
+        rising, (firsts, stops) = lines.argsort(), np.empty((2, len(lines)), np.int64)
+        # Searches in rising order stay in the CPU's cache.
+        firsts[rising] = self._starts.searchsorted(lows[rising], "right") - 1
+        stops[rising] = self._starts.searchsorted(highs[rising])
+        counts = stops - firsts
         own, documents = owners(counts), ranges(firsts, counts)
         starts = self._starts[documents]
         entered = np.maximum(starts, lows[own])

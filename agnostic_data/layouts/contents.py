@@ -15,8 +15,7 @@ class Contents:
     def __init__(self, layout: Layout, lines: np.ndarray) -> None:
         self.layout, self.pieces = layout, layout.pieces(lines)
         offsets = offsets_of(self.pieces.sizes)
-        self.first_pieces = self.pieces.lines.searchsorted(np.arange(len(lines) + 1))
-        line_offsets = offsets[self.first_pieces]
+        line_offsets = offsets[offsets_of(np.bincount(self.pieces.lines, minlength=len(lines)))]
         self.columns = offsets[:-1] - line_offsets[self.pieces.lines]
         self.used = np.minimum(line_offsets[1:] - line_offsets[:-1], layout.length)
 

@@ -90,8 +90,9 @@ class WholeDocuments(Layout):
     def remedy(self) -> str:
         traits = self.table.parts.traits
         cap = ", or cap prompts with pad's max_prompt" if traits.kind == "pair" and not traits.templated else ""
-        dropped = " A pair or chat that is left with nothing to learn is dropped."
-        return f"To keep more, raise length{cap}.{dropped if self.stats.documents_dropped and traits.kind in ('pair', 'chat') else ''}"
+        dropped = self.stats.documents_dropped and traits.kind in ("pair", "chat")
+        why = " A pair or chat that is left with nothing to learn is dropped." if dropped else ""
+        return f"To keep more, raise length{cap}.{why}"
 
 
 def _has_target(framed: Framed, sizes: np.ndarray) -> np.ndarray:
