@@ -1,5 +1,6 @@
 """How long people and training loops wait."""
 
+import itertools
 import subprocess
 import sys
 import time
@@ -12,20 +13,17 @@ import agnostic_data as ad
 from benchmarks import data
 from benchmarks.measuring import Run, figure, print_table, race, timed, verdict
 
-STEPS, STEP_SECONDS = 500, 0.01
+STEPS, STEP_SECONDS = 1000, 0.01
 
 
 def waiting(loader: Iterable[Any]) -> Run:
-    """The share of the time spent in `next`, after the first batch. The step sleeps, as one on an accelerator does."""
-    iterator, waited = iter(loader), 0.0
-    held, started = [next(iterator)], time.perf_counter()
-    for _ in range(STEPS):
+    """The share of a loop's time that lies between its steps. A step sleeps, as one on an accelerator does."""
+    edges = []
+    for _ in itertools.islice(loader, STEPS):
+        edges.append(time.perf_counter())
         time.sleep(STEP_SECONDS)
-        held.clear()  # Freeing the last batch is the step's cost.
-        asked = time.perf_counter()
-        held.append(next(iterator))
-        waited += time.perf_counter() - asked
-    return Run(waited / (time.perf_counter() - started), None)
+        edges.append(time.perf_counter())
+    return Run((sum(edges[2::2]) - sum(edges[1:-1:2])) / (edges[-1] - edges[0]), None)
 
 
 def _python(*arguments: Any) -> Run:

@@ -1,6 +1,7 @@
 """Packed rows of 2,048 with all their fields, planning included; and planning alone."""
 
 import shutil
+import sysconfig
 from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
@@ -75,8 +76,7 @@ def run(folder: Path) -> None:
             "Grain's first-fit": partial(with_grain, documents),
             "Zephon's first-fit": partial(with_zephon, zephon_pipeline(documents)),
         }
-        mean, fill = corpus.num_tokens / len(corpus), ad.pack(corpus, LENGTH).stats.fill
-        title = f"Packed rows from documents of {mean:.0f} tokens; ours are {fill:.3%} full"
+        title = f"Packed rows of 2,048 from documents of {corpus.num_tokens / len(corpus):.0f} tokens"
         _compare(title, corpus, {OURS: partial(ours, corpus), **peers}, dict.fromkeys(peers, target))
 
     sharding, documents = (
@@ -89,7 +89,23 @@ def run(folder: Path) -> None:
         peer: lambda: with_grain(documents).map(lambda batch: jax.device_put(batch, sharding)),
     }
     _compare("Packed rows to 8 simulated JAX devices", usual, epochs, {peer: 10})
+    _fill(folder)
     _plan(folder, np.minimum(data.corpus(folder).lengths[:100_000], LENGTH - 1))
+
+
+def _fill(folder: Path) -> None:
+    """Best-fit closes gaps with short documents, and the benchmark's text has none under 600 characters."""
+    sources = {
+        "the benchmark's text": (data.jsonl(folder), None),
+        "torch's source files, whole": (f"{sysconfig.get_path('purelib')}/torch/**/*.py", None),
+        "WikiText-2, by line": (data.SHARED / "wikitext2_*.txt", ad.Text(per="line")),
+    }
+    rows = []
+    for name, (source, schema) in list(sources.items())[: 2 + data.SHARED.exists()]:
+        corpus = ad.tokenize(source, data.GPT2, schema=schema)
+        fill = ad.pack(corpus, LENGTH).stats.fill
+        rows.append((name, f"{len(corpus):,}", f"{fill:.3%}", verdict("99.9%", fill >= 0.999)))
+    print_table("Fill of packed rows of 2,048", ("", "documents", "fill", "target"), rows)
 
 
 def _plan(folder: Path, lengths: np.ndarray) -> None:

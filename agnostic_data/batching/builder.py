@@ -1,6 +1,7 @@
 """Build one shard's batches for any steps, many steps at a time."""
 
 import itertools
+import time
 from collections.abc import Generator, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from agnostic_data.layouts.contents import Contents
 from agnostic_data.layouts.layout import PARTS_TOGETHER
 from agnostic_data.ragged import groups
 
-_BURST_TOKENS, _BURST_PIECES, _BURST_STEPS = 1 << 22, 1 << 15, 256
+_BURST_TOKENS, _BURST_STEPS, _BURST_SECONDS = 1 << 22, 256, 0.02
 _PLACES_TO_LOOK_AHEAD = 256
 
 
@@ -47,17 +48,24 @@ class Builder:
         return self._own_rows[span.size] + span.start
 
     def batches(self, spans: Iterable[Span], id_dtype: Any = np.int32) -> Generator[Any]:
-        """Bursts start at one step and grow, so the first batch comes at once."""
+        """Bursts start at one step and grow, for as long as each is quick enough for prefetching to hide it.
+
+        Their size never changes a batch.
+        """
         id_dtype = np.int32 if self.finisher.runs_user_code else id_dtype  # It sees the same under every adapter.
         for _, in_epoch in itertools.groupby(spans, lambda span: span.epoch):
             steps = 1
             while some := list(itertools.islice(in_epoch, steps)):
+                started = time.perf_counter()
                 places, burst = self.burst(some)
                 for span, own, fields in zip(some, places, burst.steps(id_dtype), strict=True):
-                    yield self.finisher.finish(fields, span.epoch, own)
+                    batch = self.finisher.finish(fields, span.epoch, own)
+                    if span is some[0]:  # The first batch pays for reading them all.
+                        seconds = time.perf_counter() - started + 1e-9
+                    yield batch
                 self._read_ahead(some[-1])
-                room = min(_BURST_TOKENS / burst.num_cells, _BURST_PIECES / (burst.num_pieces or 1), 4)
-                steps = min(max(int(room * len(some)), 1), _BURST_STEPS)
+                growth = min(_BURST_TOKENS / burst.num_cells, _BURST_SECONDS / seconds, 4)
+                steps = min(max(int(growth * len(some)), 1), _BURST_STEPS)
 
     def fields(self, span: Span) -> tuple[Fields, np.ndarray]:
         """One step's fields and places."""

@@ -50,7 +50,6 @@ class Burst:
         self.widths = np.repeat(widths, num_lines)
         self.line_starts = offsets_of(self.widths)
         self.num_cells = int(self.line_starts[-1])
-        self.num_pieces = sum(len(contents.pieces.sizes) for contents, _ in self.sources)
         self.margins = np.zeros_like(self.widths)  # The padding on a line's left.
         for contents, lines in self.sources:
             if contents.layout.left:
@@ -161,9 +160,8 @@ class Fields(Mapping[str, np.ndarray]):
                 targets.reshape(-1)[burst.without_target[first:last] - self._start] = burst.pad
             return targets
         if name == "positions":
-            positions = self._paint(burst.segment_columns)
-            np.subtract(_columns(self._shape[1]), positions, out=positions)
-            return np.maximum(positions, 0, out=positions)
+            starts, columns = self._paint(burst.segment_columns), _columns(self._shape[1])
+            return np.subtract(columns, np.minimum(starts, columns, out=starts), out=starts)
         if name in FIELDS:
             return self._paint(getattr(burst, name))
         raise KeyError(name)

@@ -8,7 +8,7 @@ from collections.abc import Generator, Iterator
 from typing import Any, TypeVar
 
 T = TypeVar("T")
-_DEPTH = 4
+_DEPTH, _AT_ONCE = 10, 4
 _SLOW_SECONDS, _SLOW_STEPS = 1e-3, 2
 
 
@@ -29,35 +29,40 @@ def prefetched(items: Generator[T]) -> Generator[T]:
 
 def _from_thread(items: Iterator[T]) -> Generator[T]:
     ready: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
-    permits: queue.SimpleQueue[int] = queue.SimpleQueue()  # How many more to build; 0 ends the thread.
+    # The consumer gives batches back and gets as many new ones, so that freeing them is off its thread too.
+    returned: queue.SimpleQueue[list[Any]] = queue.SimpleQueue()
 
     def produce() -> None:
         try:
-            while count := permits.get():
-                for _ in range(count):
+            while spent := returned.get():
+                while spent:
+                    spent.pop()
                     ready.put((next(items), None))
         except BaseException as error:
             ready.put((None, error))
 
     def stop() -> None:
-        permits.put(0)
+        returned.put([])
         if thread is not threading.current_thread():  # The garbage collector may run this anywhere.
             thread.join()
 
     thread = threading.Thread(target=produce, name="agnostic-data-prefetch", daemon=True)
-    permits.put(2 * _DEPTH)
+    returned.put([None] * _DEPTH)
     thread.start()
     atexit.register(stop)  # A daemon thread that is inside a framework when Python exits can crash it.
+    handed: list[Any] = []
     try:
         while True:
-            for _ in range(_DEPTH):
-                item, error = ready.get()
-                if isinstance(error, StopIteration):
-                    return
-                if error is not None:
-                    raise error
-                yield item
-            permits.put(_DEPTH)  # Waking a thread costs the consumer more than taking a batch does, so do it seldom.
+            item, error = ready.get()
+            if isinstance(error, StopIteration):
+                return
+            if error is not None:
+                raise error
+            if len(handed) == _AT_ONCE:  # Waking a thread costs more than taking a batch does, so do it seldom.
+                returned.put(handed)
+                handed = []
+            handed.append(item)
+            yield item
     finally:
         atexit.unregister(stop)
         stop()

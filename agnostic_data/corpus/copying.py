@@ -26,7 +26,8 @@ def copy_runs(
     """For each run, ``target[place : place + count] = part[start : start + count]``. No count may be 0.
 
     >>> tokens, target = np.arange(9, dtype=np.uint16), np.zeros(7, np.uint16)
-    >>> copy_runs(lambda part: (tokens.data.cast("B"), 0), *np.array([[0, 0], [3, 1], [5, 1]]), target, np.array([0, 6]))
+    >>> parts, starts, counts, places = np.array([[0, 0], [3, 1], [5, 1], [0, 6]])
+    >>> copy_runs(lambda part: (tokens.tobytes(), 0), parts, starts, counts, target, places)
     >>> target.tolist()
     [3, 4, 5, 6, 7, 0, 1]
     """

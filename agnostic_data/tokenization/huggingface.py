@@ -106,6 +106,8 @@ class HuggingFaceTokenizer(Tokenizer):
     def _encode_by_reference(self, texts: Sequence[str]) -> Encoded:
         reference = self._reference
         try:
+            if len(texts) == 1 and len(texts[0]) < 1000:  # Not worth a wait for the library's threads.
+                return Encoded.of([reference.encode(texts[0], add_special_tokens=False).ids])
             encodings = reference.encode_batch_fast(texts, add_special_tokens=False)
         except Exception as error:
             raise DataError(f"The tokenizer failed on this text ({error}). Give it an unknown token.") from None
