@@ -236,6 +236,13 @@ def test_packed_conditional_rows_keep_their_pairs_apart_and_no_query_lacks_a_key
     assert batch["encoder_attention_mask"].any(axis=-1).all()
 
 
+@given(scenarios())
+def test_the_hosts_square_mask_is_the_one_that_a_device_would_build(scenario):
+    for batch in scenario.batches(format="conditional"):
+        built = ad.attention_mask(batch, "condition", padding_sees_tokens=True)
+        np.testing.assert_array_equal(batch["encoder_attention_mask"], built)
+
+
 def test_without_the_square_mask_memory_is_linear_in_the_length():
     batches = ad.Batches(ad.pad(random_corpus(pairs=True), 4096), 32, format="conditional_flat")
     tracemalloc.start()

@@ -215,6 +215,17 @@ def test_the_argument_that_an_error_names_settles_it(tmp_path):
     assert [len(read(tmp_path, "a.csv", data, schema=by_number, header=one)) for one in (True, False)] == [2, 3]
 
 
+def test_a_space_after_every_delimiter_is_no_text(tmp_path):
+    assert texts(read(tmp_path, "a.csv", 'input, output\na, b\nc, "d, e"\n', schema=PAIR)) == ["a|b", "c|d, e"]
+    assert texts(read(tmp_path, "a.csv", "input,output\na, b\n", schema=PAIR)) == ["a| b"]
+    assert texts(read(tmp_path, "a.csv", "input, output\na, b\nc,d\n", schema=PAIR)) == ["a| b", "c|d"]
+
+
+def test_a_title_above_a_table_with_no_header_is_not_taken_for_a_record(tmp_path):
+    with pytest.raises(ad.DataError, match="a.tsv:1: .*may be a title"):
+        read(tmp_path, "a.tsv", "My report!\t\nYes!\tOui !\nNo!\tNon !\n", schema=ad.Pair(prompt=0, response=1))
+
+
 def test_a_title_above_the_header_is_passed_over_and_reported(tmp_path):
     with pytest.warns(ad.DataWarning, match="a.csv:1: a line above the header"):
         corpus = read(tmp_path, "a.csv", "Exported pairs\n\n" + table(ROWS), schema=PAIR)

@@ -28,6 +28,19 @@ def test_an_unclear_record_lists_its_keys_and_the_argument(record):
         ad.tokenize([record], "bytes")
 
 
+@pytest.mark.parametrize(
+    ("first", "name"),
+    [
+        ({"input": "p", "output": "r"}, "instruction"),
+        ({"instruction": "p", "output": "r"}, "history"),
+        ({"chosen": "a b", "rejected": "a c"}, "prompt"),
+    ],
+)
+def test_an_odd_first_record_does_not_make_the_others_lose_their_prompts(first, name):
+    with pytest.raises(ad.DataError, match=f"<records>:2: this record's '{name}' would be left out"):
+        ad.tokenize([first, {**first, name: "lost"}], "bytes")
+
+
 def test_a_side_is_a_path_a_column_or_a_format_string():
     record = {"turns": [{"text": "q"}, {"text": "a"}], "n": 3}
     schema = ad.Pair(prompt="{{{n}}} {turns.0.text}? ", response="turns.-1.text")

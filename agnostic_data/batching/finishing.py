@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from agnostic_data.batching.formats import FORMATS, IGNORED, Facts, check_suits, packing_arguments
+from agnostic_data.batching.formats import FORMATS, IGNORED, Documents, Facts, check_suits, packing_arguments
 from agnostic_data.batching.kernel import Fields
 from agnostic_data.batching.transforms import Random, Transform
 from agnostic_data.errors import DataError, check_choice
@@ -50,7 +50,7 @@ class Finisher:
         else:
             batch = {}
             for number, side in enumerate(self.transformed(fields, epoch, places)):
-                formatted = self._formatted(side, lambda: fields.documents()[number::2])  # noqa: B023 (called at once)
+                formatted = self._formatted(side, lambda packed: fields.documents(packed)[number::2])  # noqa: B023 (called at once)
                 if not isinstance(formatted, Mapping):
                     raise DataError(
                         "For padded preferences, format must return a dict, whose keys get each side's name."
@@ -86,7 +86,7 @@ class Finisher:
             return int(sum((self._formatted(side, fields.documents)["labels"] != IGNORED).sum() for side in sides))
         return int(sum((side["loss_weights"] != 0).sum() for side in sides))
 
-    def _formatted(self, batch: Mapping[str, np.ndarray], documents: Callable[[], np.ndarray]) -> Any:
+    def _formatted(self, batch: Mapping[str, np.ndarray], documents: Documents) -> Any:
         formatted = self.format(batch) if callable(self.format) else FORMATS[self.format](batch, self.facts, documents)
         if not self.runs_user_code:
             return formatted

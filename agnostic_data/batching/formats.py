@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from agnostic_data.batching.kernel import FIELDS
-from agnostic_data.batching.masks import attention_mask
+from agnostic_data.batching.masks import conditional_square
 from agnostic_data.errors import DataError
 from agnostic_data.layouts.frame import Frame
 from agnostic_data.layouts.layout import Layout
 
 IGNORED = -100  # The label that torch's cross-entropy passes over.
 Batch = Mapping[str, np.ndarray]
-Documents = Callable[[], np.ndarray]
+Documents = Callable[[bool], np.ndarray]
 
 
 class Facts(NamedTuple):
@@ -111,14 +111,13 @@ def _conditional_flat(batch: Batch, facts: Facts, documents: Documents) -> dict[
         "attention_mask": (batch["segment_ids"] > 0).astype(np.float32),
         "cond_seq_mask": batch["condition_mask"].astype(np.float32),
         **({"segment_ids": batch["segment_ids"]} if facts.packed else {}),
-        "document": documents() if facts.packed else documents().max(axis=1),
+        "document": documents(facts.packed),
         **_extras(batch),
     }
 
 
 def _conditional(batch: Batch, facts: Facts, documents: Documents) -> dict[str, np.ndarray]:
-    square = attention_mask(batch, "condition", padding_sees_tokens=True).astype(np.float32)
-    return {**_conditional_flat(batch, facts, documents), "encoder_attention_mask": square}
+    return {**_conditional_flat(batch, facts, documents), "encoder_attention_mask": conditional_square(batch)}
 
 
 def _encoder_decoder(batch: Batch, facts: Facts, documents: Documents) -> dict[str, np.ndarray]:
@@ -137,7 +136,7 @@ def _encoder_decoder(batch: Batch, facts: Facts, documents: Documents) -> dict[s
 
 def _generation(batch: Batch, facts: Facts, documents: Documents) -> dict[str, np.ndarray]:
     attended = _with_a_key(batch["segment_ids"] > 0)
-    return {"input_ids": batch["input_ids"], "attention_mask": attended, "document": documents().max(axis=1)}
+    return {"input_ids": batch["input_ids"], "attention_mask": attended, "document": documents(False)}
 
 
 FORMATS: dict[str | None, Callable[[Batch, Facts, Documents], Any]] = {

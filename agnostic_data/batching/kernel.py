@@ -26,6 +26,9 @@ class _Painting:
         self._values = np.full(2 * len(starts) + 1, background)
         self._values[1::2] = values
 
+    def at(self, cells: np.ndarray) -> np.ndarray:
+        return self._values[self._edges.searchsorted(cells, "right") - 1]
+
     def paint(self, start: int, stop: int) -> np.ndarray:
         first, last = self._edges.searchsorted((start + 1, stop)).tolist()
         edges = self._edges[first - 1 : last + 1].copy()
@@ -166,9 +169,12 @@ class Fields(Mapping[str, np.ndarray]):
             return self._paint(getattr(burst, name))
         raise KeyError(name)
 
-    def documents(self) -> np.ndarray:
-        """Each cell's document, and -1 in padding."""
-        return self._paint(self._burst.documents)
+    def documents(self, packed: bool) -> np.ndarray:
+        """Each cell's document, or unless `packed` each line's first. It is -1 where there is none."""
+        if packed:
+            return self._paint(self._burst.documents)
+        lines = slice(self._first_line, self._first_line + self._shape[0])
+        return self._burst.documents.at(self._burst.line_starts[lines] + self._burst.margins[lines])
 
     def _slots(self) -> np.ndarray:
         (lines, width), start = self._shape, self._start + self._first_line

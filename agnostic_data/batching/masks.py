@@ -4,6 +4,8 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
+import numpy as np
+
 from agnostic_data.errors import DataError, check_choice, check_int, listing
 
 Kind = Literal["causal", "prefix", "condition", "bidirectional"]
@@ -64,15 +66,30 @@ def attention_mask(
     condition_q, condition_k = conditions[..., :, None], _on_every_device(conditions)[..., None, :]
     mask = allowed(places[:, None], places[None, :], segment_q, segment_k, condition_q, condition_k)
     if padding_sees_tokens:
-        real = segment_k != 0
-        moved = (segment_q == 0) & real.any(-1)[..., None]  # In a row with no tokens, padding keeps its keys.
-        mask = (mask & ~moved) | (real & moved)
+        mask = _opened_to_padding(mask, segment_q, segment_k)
     if not additive:
         if dtype is not None:
             raise DataError("dtype applies only to the additive form. Pass additive=True, or leave dtype out.")
         return mask
     dtype = library.float32 if dtype is None else dtype
     return library.where(mask, library.asarray(0, dtype=dtype), library.asarray(library.finfo(dtype).min, dtype=dtype))
+
+
+def _opened_to_padding(mask: Any, segment_q: Any, segment_k: Any) -> Any:
+    real = segment_k != 0
+    moved = (segment_q == 0) & real.any(-1)[..., None]  # In a row with no tokens, padding keeps its keys.
+    return (mask & ~moved) | (real & moved)
+
+
+def conditional_square(batch: Mapping[str, np.ndarray]) -> np.ndarray:
+    """The "condition" mask with `padding_sees_tokens`, as float32. Like queries see alike, so one stands for a run."""
+    segments, conditions = segments_and_conditions(batch, "condition")
+    firsts = np.flatnonzero(np.diff(2 * segments + conditions, prepend=-1))
+    rows, columns = np.divmod(firsts, segments.shape[1])
+    segment_q, condition_q = segments[rows, columns, None], conditions[rows, columns, None]
+    seen = rule("condition", None)(0, 0, segment_q, segments[rows], condition_q, conditions[rows])
+    keys = _opened_to_padding(seen, segment_q, segments[rows]).astype(np.float32)
+    return keys.repeat(np.diff(firsts, append=segments.size), axis=0).reshape(*segments.shape, -1)
 
 
 def segment_sums(values: Any, batch: Mapping[str, Any], num_segments: int | None = None) -> Any:

@@ -155,6 +155,7 @@ class _Run:
         self.receipt.plain_text.append(format == "text")
 
     def _take(self, record: Any, line: int) -> None:
+        self._job.meaning.check_fits(record)
         for example in self._encoder.read(record):
             if isinstance(example, LongText):
                 self.flush()

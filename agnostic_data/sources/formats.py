@@ -41,7 +41,7 @@ def format_of(file: SourceFile, reading: Reading) -> str:
         raise DataError(
             f"{file.label}:1: this file holds zero bytes, so it is not UTF-8 text, Parquet or Arrow. If it is UTF-16, "
             'pass encoding="utf-16-le" or "utf-16-be". If it is a zip or tar archive, unpack it. '
-            'To read it as it is, pass format="text".'
+            'To read it as it is, name its format, as in format="text" or "csv".'
         )
     if file.suffix in (".parquet", ".arrow", ".feather") and len(raw) < 8:
         raise DataError(f"{file.label}: this file is cut short, at {len(raw)} bytes. Fetch it again.")

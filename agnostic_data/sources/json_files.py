@@ -44,8 +44,12 @@ def _decode_leniently(line: bytearray) -> Any:
 
 def _fault(error: ValueError) -> str:
     if isinstance(error, json.JSONDecodeError):
-        return f"{error.msg.removesuffix(' at')} at column {error.colno}"
+        return f"{error.msg.removesuffix(' at')} at column {error.colno}, near {_near(error)}"
     return str(error)
+
+
+def _near(error: json.JSONDecodeError) -> str:
+    return repr(error.doc[max(error.pos - 12, 0) : error.pos + 12])
 
 
 def read_json(file: SourceFile, chunks: Iterator[bytes], reading: Reading, first_line: int) -> Records:
@@ -131,7 +135,7 @@ class _JsonText:
                 if not (may_be_cut and self._read_more()):
                     self._move_to(error.pos)
                     fault = error.msg.removesuffix(" at").removesuffix(" starting")
-                    raise self._error(f"this is not valid JSON ({fault}). Fix the file.") from None
+                    raise self._error(f"this is not valid JSON ({fault} near {_near(error)}). Fix it.") from None
             except ValueError as error:
                 raise self._error(f"this is not valid JSON ({error}). Fix the file.") from None
 

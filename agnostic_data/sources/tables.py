@@ -5,6 +5,7 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from agnostic_data.errors import DataError, RecordError, listing
 from agnostic_data.sources.decoding import split_at
@@ -24,13 +25,16 @@ def read_table(file: SourceFile, chunks: Iterator[bytes], reading: Reading, usua
     quotes = _uses_quotes(lines.sample, delimiter) if reading.quotes is None else reading.quotes
     first_rows = _sample_rows(lines.sample, delimiter, quotes)
     header_at = _find_header(file, first_rows, reading)
-    rows = _rows(lines, delimiter, quotes)
+    # A space that follows every delimiter, the header's too, is part of the delimiter.
+    spaced = header_at is not None and all(cell[:1] in " " for row in first_rows[header_at:] for cell in row[1:2])
+    rows = _rows(lines, _reader(lines, delimiter, quotes, skipinitialspace=spaced))
     names: list[str] | None = None
     if header_at is not None:
         for line, title in itertools.islice(rows, header_at):
             yield line, Note("a line above the header was passed over") if isinstance(title, list) else title
-        line, _ = next(rows)
-        names = _header_names(file, line, first_rows[header_at], reading)
+        line, cells = next(rows)
+        header = cells if isinstance(cells, list) else first_rows[header_at]
+        names = _header_names(file, line, header, reading)
     width = len(names or (first_rows[0] if first_rows else ()))
     for line, cells in rows:
         if isinstance(cells, RecordError):
@@ -40,7 +44,7 @@ def read_table(file: SourceFile, chunks: Iterator[bytes], reading: Reading, usua
             yield line, RecordError(f"this row has {len(cells)} cells, but the first has {width}. {remedy}")
         elif not quotes and reading.quotes is None and any(map(_QUOTED_CELL.fullmatch, cells)):
             yield line, RecordError("a cell here looks quoted, unlike those above. Pass quotes=True or quotes=False.")
-        elif header_at is not None and cells == first_rows[header_at]:
+        elif header_at is not None and cells == header:
             yield line, Note("a repeat of the header was passed over")
         else:
             yield line, cells[:width] if names is None else dict(zip(names, cells, strict=False))
@@ -85,13 +89,12 @@ class _Lines:
         return RecordError(message)
 
 
-def _reader(lines: Iterable[str], delimiter: str, quotes: bool, strict: bool = True) -> Iterator[list[str]]:
+def _reader(lines: Iterable[str], delimiter: str, quotes: bool, **options: Any) -> Iterator[list[str]]:
     quoting = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
-    return csv.reader(lines, delimiter=delimiter, quoting=quoting, strict=strict)  # type: ignore[arg-type]
+    return csv.reader(lines, delimiter=delimiter, quoting=quoting, **{"strict": True, **options})  # type: ignore[arg-type]
 
 
-def _rows(lines: _Lines, delimiter: str, quotes: bool) -> Records:
-    reader = _reader(lines, delimiter, quotes)
+def _rows(lines: _Lines, reader: Iterator[list[str]]) -> Records:
     while True:
         lines.begin_row()
         try:
@@ -167,6 +170,11 @@ def _find_header(file: SourceFile, rows: list[list[str]], reading: Reading) -> i
     if reading.header or not reading.numbered:
         width = Counter(map(_filled, rows)).most_common(1)[0][0]
         return next((at for at, cells in enumerate(rows[:_TITLE_ROWS]) if _filled(cells) >= width), 0)
+    if _filled(rows[0]) < Counter(map(_filled, rows)).most_common(1)[0][0]:
+        raise DataError(
+            f"{file.label}:1: the first row, {listing(rows[0])}, has fewer cells than most, so it may be a title. "
+            "Remove it, or pass header=False if it is a record, or header=True if a header follows."
+        )
     like_names = [all(_NAME.fullmatch(cell.strip()) for cell in cells) for cells in rows]
     if like_names[0] and sum(like_names[1:]) * 2 < len(rows) - 1:
         raise DataError(

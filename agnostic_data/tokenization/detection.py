@@ -1,5 +1,6 @@
 """Work out, from a schema and a first record, exactly which fields hold what."""
 
+import itertools
 from typing import Any
 
 import msgspec
@@ -40,6 +41,16 @@ class Meaning(msgspec.Struct, frozen=True):
     alpaca: bool = False  # The prompt is an instruction, and the record's `input` follows it.
     messages: bool = False  # The record is rendered by a chat template.
     tools: bool = False
+    rivals: tuple[str, ...] = ()  # Fields that belong to a prompt, and that this meaning would leave out.
+
+    def check_fits(self, record: Any) -> None:
+        for name in self.rivals:
+            if optional(record, name):
+                kind = type(self.schema).__name__
+                raise RecordError(
+                    f"this record's {name!r} would be left out, since the first record's prompt is {self.prompt!r}. "
+                    f"Name the fields, as in schema=ad.{kind}(prompt=..., ...), or use ad.Chat() for a history."
+                )
 
     def prompt_text(self, record: Any, join: str | None = None) -> str:
         if self.prompt is None:
@@ -82,6 +93,7 @@ def meaning_of(schema: Schema | None, record: Any) -> Meaning:
         ids = _given(schema.ids, _first(record, _IDS))
         return Meaning(schema, schema.condition, (_sure(record, [ids], "ad.Tokens(ids=...)"),))
     prompt: Field | None
+    rivals: tuple[str, ...]
     if isinstance(schema, Pair):
         if schema.response is not None:
             return Meaning(schema, schema.prompt, (schema.response,))
@@ -89,7 +101,8 @@ def meaning_of(schema: Schema | None, record: Any) -> Meaning:
         if schema.prompt is not None:
             options = [("", name) for name in sorted({name for _, name in _PAIRS}) if _first(record, (name,))]
         prompt, response = _sure(record, options, "ad.Pair(prompt=..., response=...)")
-        return Meaning(schema, _given(schema.prompt, prompt), (response,), alpaca=prompt == _ALPACA)
+        rivals = () if schema.prompt is not None else ("history",) if prompt == _ALPACA else (_ALPACA,)
+        return Meaning(schema, _given(schema.prompt, prompt), (response,), alpaca=prompt == _ALPACA, rivals=rivals)
     responses: tuple[Any, ...] = ()
     if isinstance(schema, Preference):
         named, prompt, responses = schema.prompt, _first(record, _PROMPTS), (schema.chosen, schema.rejected)
@@ -108,7 +121,9 @@ def meaning_of(schema: Schema | None, record: Any) -> Meaning:
     sides = [find(record, field) for field in (prompt, *responses) if field is not None]
     messages = isinstance(schema, Chat) or schema.template is not None or any(map(holds_messages, sides))
     tools = messages and bool(optional(record, "tools", "input.tools"))
-    return Meaning(schema, prompt, responses, named is None and prompt == _ALPACA, messages, tools)
+    likelier = itertools.takewhile(lambda name: name != prompt, _PROMPTS) if named is None and responses else ()
+    rivals = tuple(name for name in likelier if find(record, name) is MISSING)
+    return Meaning(schema, prompt, responses, named is None and prompt == _ALPACA, messages, tools, rivals)
 
 
 def holds_messages(value: Any) -> bool:

@@ -1,0 +1,150 @@
+"""What later releases must keep: the names, the order of batches, and what users have stored.
+
+These values are not to be regenerated. A new argument or name is added to them; nothing is changed or removed.
+"""
+
+import ast
+import inspect
+import json
+import re
+
+import numpy as np
+import pytest
+import typer
+
+import agnostic_data as ad
+import agnostic_jax
+import agnostic_torch
+from agnostic_data import conformance
+from agnostic_data.batching.shuffle import permute
+from agnostic_data.cli.main import app
+from agnostic_data.hashing import digest
+from helpers import ROOT, learned, numbered_rows, numbers, run_python, texts
+
+FIXTURES = ROOT / "tests" / "fixtures"
+LAYERS = [
+    ("errors", "hashing", "ragged"),
+    ("storage",),
+    ("sources",),
+    ("tokenization",),
+    ("corpus",),
+    ("layouts",),
+    ("batching",),
+    ("config",),
+    ("conformance",),
+    ("cli",),
+]
+
+
+def public_objects():
+    for module in (ad, agnostic_torch, agnostic_jax, conformance):
+        for name in module.__all__:
+            value = getattr(module, name)
+            yield f"{module.__name__}.{name}", value
+            for member, inner in vars(value).items() if isinstance(value, type) else ():
+                if not member.startswith("_") and (hasattr(inner, "__get__") and not inspect.ismemberdescriptor(inner)):
+                    yield f"{module.__name__}.{name}.{member}", getattr(value, member)
+
+
+def surface():
+    """Classes that only the library constructs are listed without their arguments."""
+    for name, value in public_objects():
+        made_for_you = value in (
+            ad.Corpus,
+            ad.Rows,
+            ad.Mix,
+            ad.Config,
+            agnostic_torch.Loader,
+            ad.DataError,
+            ad.DataWarning,
+        )
+        if made_for_you or not callable(value):
+            yield name
+            continue
+        plain = [one.replace(annotation=one.empty) for one in inspect.signature(value).parameters.values()]
+        yield f"{name}{inspect.Signature(plain)}"
+    for name, command in typer.main.get_command(app).commands.items():
+        yield " ".join(["agnostic-data", name, *(option for one in command.params for option in one.opts)])
+
+
+def test_the_public_surface():
+    assert list(surface()) == (FIXTURES / "api.txt").read_text().splitlines()
+
+
+def test_every_public_name_has_a_docstring():
+    assert [name for name, value in public_objects() if not value.__doc__] == []
+
+
+def order_vectors():
+    corpus = ad.Corpus.from_tokens([[number + 3] * (number * 7 % 11 + 1) for number in range(24)], eos=2)
+    sources = {"a": numbered_rows(3), "b": ad.pad(ad.Corpus.from_tokens([[number + 50] for number in range(5)]), 2)}
+    mixture = ad.mix(sources, {0: {"a": 0.3, "b": 0.7}, 10: {"a": 2, "b": 1}})
+    packed = ad.Batches(ad.pack(corpus, 16), 16, shuffle=False).explain(0)
+    many = ad.Corpus.from_tokens([[1] * (number * 7919 % 97 + 1) for number in range(5000)])
+    drawn = ad.Batches(numbered_rows(8), 8, seed=1, transform=lambda batch, random: {"u": random.uniform("x", 8)})[0]
+    return {
+        "small shuffle": numbers(ad.Batches(numbered_rows(10), 10, seed=7, epochs=2)),
+        "large shuffle": numbers([ad.Batches(numbered_rows(5000), 8, seed=7)[3]]),
+        "huge shuffle": permute(np.arange(3), 10**12, 7).tolist(),
+        "local shuffle": numbers(ad.Batches(numbered_rows(10), 10, shuffle="local")),
+        "pack": [[trace.row, trace.document] for trace in packed],
+        "large pack": digest([trace[:5] for trace in ad.Batches(ad.pack(many, 64, window=2048), 5000).explain(0)]),
+        "split": [int(ids[0]) - 3 for ids in corpus.split({"train": 3, "validation": 1})["validation"]],
+        "mix": numbers([ad.Batches(mixture, 16, seed=7)[0]]),
+        "transform": (drawn["u"] * 2**20).astype(int).tolist(),
+    }
+
+
+def test_the_golden_vectors_of_order():
+    assert order_vectors() == json.loads((FIXTURES / "order.json").read_text())
+
+
+def fixture_corpus():
+    turns = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(["q", "a", "r", "b"])]
+    records = [{"messages": turns[:2], "id": 0}, {"messages": None}, {"messages": turns, "id": 2}] * 2
+    return ad.tokenize(records, "bytes", schema=ad.Chat(template={"user": "U:", "assistant": "A:"}), on_error="skip")
+
+
+def test_a_store_of_format_1_opens_whole():
+    corpus = ad.open_corpus(FIXTURES / "store-1")
+    assert texts(corpus) == ["U:qA:a<eos>", "U:qA:a<eos>U:rA:b<eos>"] * 2
+    assert learned(corpus) == [["a<eos>"], ["a<eos>", "b<eos>"]] * 2
+    assert (corpus.origin(1), corpus.record(1)["id"], corpus.special.eos) == (("<records>", 3), 2, 256)
+    assert [record.line for record in corpus.skipped] == [2, 5]
+
+
+@pytest.mark.parametrize(
+    "corpus", [lambda: ad.open_corpus(FIXTURES / "store-1"), fixture_corpus], ids=["stored", "rebuilt"]
+)
+def test_a_state_of_version_1_goes_on_where_it_was(corpus):
+    batches = ad.Batches(ad.pad(corpus(), 16), 1, seed=5, epochs=2)
+    iterator = iter(batches)
+    iterator.set_state(json.loads((FIXTURES / "state-1.json").read_text()))
+    assert [batch["input_ids"].tolist() for batch in iterator] == [
+        batches[step]["input_ids"].tolist() for step in (5, 6, 7)
+    ]
+
+
+def test_imports_go_one_way_and_only_the_top_names_a_framework():
+    rank = {name: at for at, names in enumerate(LAYERS) for name in names}
+    for path in (ROOT / "agnostic_data").rglob("*.py"):
+        own = path.relative_to(ROOT / "agnostic_data").parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))) if not own.startswith("__") else ():
+            names = (
+                [node.module]
+                if isinstance(node, ast.ImportFrom)
+                else [one.name for one in node.names]
+                if isinstance(node, ast.Import)
+                else []
+            )
+            for name in names:
+                if re.match(r"(agnostic_)?(torch|jax)|grain|agnostic_data$", name):
+                    assert own in ("conformance", "cli"), f"{path} imports {name}"
+                elif name.startswith("agnostic_data."):
+                    assert rank[name.split(".")[1]] <= rank[own], f"{path} imports {name}"
+
+
+def test_the_core_is_light():
+    code = "ad.Batches(ad.pack(ad.tokenize([{'text': 'a'}], 'bytes'), 4), 1)[0]; print(*sys.modules)"
+    heavy = {"torch", "jax", "grain", "transformers", "datasets", "pyarrow", "fsspec", "rich", "jinja2", "yaml"}
+    assert not heavy & set(run_python(code).stdout.split())
