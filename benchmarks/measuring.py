@@ -42,11 +42,12 @@ def in_new_process(function: Callable[..., Run], *arguments: Any) -> Run:
 
 
 def race(contenders: Mapping[str, Callable[[], Run]], rounds: int, same_result: bool = True) -> dict[str, Run]:
-    """Each contender's median time, over rounds in which they take turns."""
+    """Each contender's median time, over rounds in which they take turns. One that has had 30 s takes no more."""
     runs: dict[str, list[Run]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, contender in contenders.items():
-            runs[name].append(contender())
+            if sum(run.seconds for run in runs[name]) < 30:
+                runs[name].append(contender())
     results = {name: own[0].result for name, own in runs.items()}
     if same_result and len(set(results.values())) > 1:
         raise AssertionError(f"These did not do the same work: {results}")

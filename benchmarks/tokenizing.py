@@ -86,4 +86,4 @@ def run(folder: Path) -> None:
         path, definition = data.jsonl(folder, size), hf_hub_download(model, "tokenizer.json")
         contenders = {who: partial(in_new_process, how, path, definition) for who, how in {OURS: ours, **peers}.items()}
         title = f"{size // 10**6} MB of JSONL to a finished store, {name}"
-        print_speeds(title, "MB/s", path.stat().st_size / 1e6, race(contenders, rounds=3), targets)
+        print_speeds(title, "MB/s", path.stat().st_size / 1e6, race(contenders, rounds=5), targets)

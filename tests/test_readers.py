@@ -141,6 +141,17 @@ def test_plain_text_by_file_line_and_paragraph(text, chunk):
         assert texts(read(folder, "a.txt", text, schema=ad.Text(newlines="keep"), cache_dir=folder)) == [text]
 
 
+@given(
+    st.lists(st.text("ab", max_size=7).map(str.encode)),
+    st.sampled_from([b"a", b"ab", b"abb", b"aab"]),
+    st.integers(1, 9),
+)
+def test_splitting_chunks_is_splitting_the_whole(chunks, marker, limit):
+    *stretches, last = b"".join(chunks).split(marker)
+    expected = [None if len(one) > limit else one for one in [*stretches, *[last] * bool(last)]]
+    assert list(decoding.split_at(chunks, marker, limit)) == expected
+
+
 def test_a_separator_splits_text_and_lines_stay_right(tmp_path):
     corpus = read(tmp_path, "a.txt", "one\n<s>\ntwo\nmore\n<s>\n<s>\nthree", schema=ad.Text(separator="<s>"))
     assert texts(corpus) == ["one", "two\nmore", "three"]
@@ -183,6 +194,7 @@ def test_f19_types_may_vary_except_in_the_field_that_is_used(tmp_path, cache):
         ("a.jsonl", '{"text":"a"}\n{"text":"\\ud800"}', "a.jsonl:2: .*half of a surrogate pair"),
         ("a.jsonl", '{"text":"a"}\n' + "[" * 100_000, "a.jsonl:2: .*nested too deeply"),
         ("a.json", '[{"text":"a"},\n{"text":"b"}', "a.json:2: this is not valid JSON"),
+        ("a.jsonl", '{"text":"a"}\n{"text":"b"}{"text":"c"}\n{"text":"d"}\n', "a.jsonl:2: .*Extra data"),
         ("a.jsonl", "", "a.jsonl: the corpus is empty"),
         ("a.txt", "", "a.txt: the corpus is empty"),
         ("a.txt", "ok\ncafé".encode("cp1252"), "a.txt:2: byte 0xe9 .*encoding="),

@@ -1,7 +1,6 @@
 """The inspector's view as one HTML file, with no script and nothing to fetch."""
 
 import base64
-import json
 import os
 import struct
 import zlib
@@ -14,10 +13,10 @@ import numpy as np
 
 from agnostic_data.batching.batches import Batches
 from agnostic_data.batching.masks import Kind, rule
-from agnostic_data.cli.report import PADDING, Row, Step, corpora_of, histogram, summary
+from agnostic_data.cli.report import LEARNED, PADDING, Row, Step, corpora_of, histogram, summary
 from agnostic_data.cli.terminal import describe_counts, describe_source
-from agnostic_data.cli.text import visible
-from agnostic_data.errors import DataError
+from agnostic_data.cli.text import near, setting, visible
+from agnostic_data.errors import DataError, counted
 
 _PICTURE_SIDE = 256
 
@@ -26,6 +25,7 @@ def write_page(path: str, heading: dict[str, Any], steps: list[Step], batches: B
     conditional = batches._builder.finisher.format in ("conditional", "conditional_flat")
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters.update(visible=visible, counts=describe_counts, source=describe_source, tokens=_tokens)
+    environment.filters.update(near=near, counted=counted)
     template = environment.from_string(resources.files(__package__).joinpath("page.html").read_text("utf-8"))
 
     def kind_of(row: Row) -> Kind:
@@ -33,7 +33,7 @@ def write_page(path: str, heading: dict[str, Any], steps: list[Step], batches: B
 
     page = template.render(
         heading=heading,
-        config={key: json.dumps(value, ensure_ascii=False) for key, value in heading["config"].items()},
+        config={key: setting(value) for key, value in heading["config"].items()},
         steps=steps,
         totals=summary(steps),
         histogram=histogram(np.concatenate([corpus.lengths for corpus in corpora_of(batches).values()])),
@@ -54,7 +54,7 @@ def _tokens(row: Row) -> Iterator[dict[str, Any]]:
     for column, (role, text) in enumerate(zip(row.roles, row.texts, strict=True)):
         trace = origins.get(column)
         if role != PADDING:
-            origin = f"\n{trace.source + ': ' if trace.source else ''}{visible(str(trace.origin))}" if trace else ""
+            origin = f"\n{trace.source + ': ' if trace.source else ''}{visible(near(trace.origin))}" if trace else ""
             hover = f"id {ids[column]}, position {positions[column]}, column {column}, {role}{origin}"
             yield {"role": role, "text": text, "hover": hover, "first": trace and trace.start == column}
         elif not column or row.roles[column - 1] != PADDING:
@@ -66,7 +66,7 @@ def _mask_picture(row: Row, kind: Kind) -> str:
     segments, conditions = row.fields["segment_ids"], row.fields["condition_mask"]
     k = np.linspace(0, len(segments) - 1, min(len(segments), _PICTURE_SIDE)).round().astype(np.int64)[None, :]
     allowed = rule(kind, None)(k.T, k, segments[k.T], segments[k], conditions[k.T], conditions[k])
-    colours = allowed * np.where(segments[k] == 0, 1, np.where(conditions[k], 2, 3))
+    colours = allowed * np.where(segments[k] == 0, 1, np.where(np.array(row.roles)[k] == LEARNED, 3, 2))
     chunks = {
         b"IHDR": struct.pack(">IIBBBBB", k.size, k.size, 8, 3, 0, 0, 0),
         b"PLTE": bytes.fromhex("f6f8fa d0d7de 6ca4e8 2da44e"),

@@ -1,14 +1,13 @@
 """The inspector's view for a terminal. Data goes in as `Text`, which Rich never reads as markup."""
 
 import itertools
-import json
 from typing import Any
 
 from rich.console import Console
 from rich.text import Text
 
 from agnostic_data.cli.report import CONTEXT, LEARNED, PADDING, Row, Step, summary
-from agnostic_data.cli.text import print_table, visible
+from agnostic_data.cli.text import near, print_table, setting, visible
 from agnostic_data.errors import counted
 
 _STYLES = {LEARNED: "bold green", CONTEXT: "blue", PADDING: "dim"}
@@ -24,7 +23,7 @@ def show(heading: dict[str, Any], steps: list[Step], max_display: int, sft: bool
     console = _Console(soft_wrap=True, highlight=False, markup=False, emoji=False)
     console.print("Config", style="bold")
     for key, value in heading["config"].items():
-        print(visible(f"  {key}: {value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"))
+        print(visible(f"  {key}: {setting(value)}"))
     console.print("Data", style="bold")
     for source in heading["sources"]:
         print(f"  {visible(describe_source(source))}")
@@ -92,7 +91,9 @@ def _show_row(console: Console, row: Row, max_display: int, sft: bool) -> None:
     for trace in row.traces[:max_display]:
         source = f"{trace.source}: " if trace.source else ""
         print(
-            visible(f"    {f'{trace.start}-{trace.stop - 1}':<11} {source}{trace.origin} (document {trace.document})")
+            visible(
+                f"    {f'{trace.start}-{trace.stop - 1}':<11} {source}{near(trace.origin)} (document {trace.document})"
+            )
         )
     if (more := len(row.traces) - max_display) > 0:
         print(f"    and {more:,} more pieces; raise --max-display to see them")

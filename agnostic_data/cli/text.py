@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import os
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -19,6 +20,15 @@ def visible(text: str) -> str:
     a\n\x1b[31m
     """
     return _ACTIVE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def near(location: Any) -> str:
+    """A path or an origin, relative to the working folder if it is inside it."""
+    return str(location).removeprefix(os.path.join(os.getcwd(), ""))
+
+
+def setting(value: Any) -> str:
+    return near(value) if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def token_texts(ids: Iterable[int], tokenizer: Tokenizer | None) -> list[str]:

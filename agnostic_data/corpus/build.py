@@ -73,6 +73,8 @@ class Build:
 
     def _build(self, workers: Workers, skipping: bool) -> Manifest:
         intake, tokenizer, folder = self._intake, self._tokenizer, self.folder
+        if tokenizer is not None:
+            tokenizer.warm_up()
         traits = encoder_for(intake.meaning, tokenizer, self._template).traits
         vocabulary = tokenizer.vocabulary if tokenizer else Vocabulary()
         stored = StoredTokenizer.write(folder, tokenizer) if tokenizer else None

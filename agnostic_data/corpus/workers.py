@@ -15,6 +15,7 @@ from agnostic_data.tokenization.tokenizer import Tokenizer
 
 T = TypeVar("T")
 _MOST_THREADS = 8  # The engines use every core themselves. More threads would only wait for the GIL.
+# By default there is one more than there are cores, since one is often waiting for the disk.
 
 
 class Workers:
@@ -22,7 +23,7 @@ class Workers:
         if executor is not None and not hasattr(executor, "submit"):
             raise DataError(f"executor is a {type(executor).__name__}. Pass a concurrent.futures.Executor.")
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        self._threads = min(cores, _MOST_THREADS) if threads is None else check_int("threads", threads)
+        self._threads = min(cores + 1, _MOST_THREADS) if threads is None else check_int("threads", threads)
         self._executor = executor
 
     def map(self, function: Callable[..., T], items: Iterable[Any]) -> list[T]:
@@ -58,8 +59,6 @@ class Workers:
             advance(left)
             return receipt
 
-        if tokenizer is not None and tasks:
-            tokenizer.warm_up()
         with self._pool() as pool:
             try:
                 return list(_in_order([pool.submit(work, task) for task in tasks]))

@@ -140,21 +140,32 @@ def unix_newlines(chunks: Iterable[bytes]) -> Iterator[bytes]:
         yield rest.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in rest else rest
 
 
-def split_at(chunks: Iterable[bytes], marker: bytes, limit: int) -> Iterator[bytearray | None]:
+def split_at(chunks: Iterable[bytes], marker: bytes, limit: int) -> Iterator[bytes | None]:
     """The stretches between markers. None stands for one over `limit`, and comes as soon as that is known."""
-    held, passing_over = bytearray(), False
+    for run in runs_of_stretches(chunks, marker, limit):
+        yield from [None] if run is None else run.split(marker)
+
+
+def runs_of_stretches(chunks: Iterable[bytes], marker: bytes, limit: int) -> Iterator[bytes | None]:
+    """As `split_at`, but neighbours come joined, with their markers between them."""
+    held: list[bytes] = []
+    size, tail, passing_over = 0, b"", False
     for chunk in chunks:
-        unsearched = max(len(held) - len(marker) + 1, 0)
-        held += chunk
-        if held.find(marker, unsearched) >= 0:
-            may_be_over = len(held) > limit
-            *stretches, held = held.split(marker)
-            if passing_over:
-                stretches, passing_over = stretches[1:], False
-            yield from (None if len(one) > limit else one for one in stretches) if may_be_over else stretches
-        if len(held) >= limit + len(marker):
+        held.append(chunk)
+        size += len(chunk)
+        if marker in chunk or marker in tail + chunk[: len(marker)]:
+            joined = b"".join(held)
+            if len(marker) == 1 and size <= limit and not passing_over:
+                run, _, rest = joined.rpartition(marker)
+                yield run
+            else:
+                *stretches, rest = joined.split(marker)
+                yield from (None if len(one) > limit else one for one in stretches[passing_over:])
+            held, size, tail, passing_over = [rest], len(rest), b"", False
+        tail = (tail + held[-1][-len(marker) :])[-len(marker) :]  # A marker may lie across two chunks.
+        if size >= limit + len(marker):
             if not passing_over:
                 yield None
-            held, passing_over = held[len(held) - len(marker) + 1 :], True
-    if held and not passing_over:
-        yield None if len(held) > limit else held
+            held, size, passing_over = [tail], len(tail), True
+    if size and not passing_over:
+        yield None if size > limit else b"".join(held)

@@ -1,36 +1,52 @@
 """JSON as lines, as an array, or as an object keyed by id."""
 
+import contextlib
 import json
 import re
 from collections.abc import Iterator
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from agnostic_data.errors import DataError, RecordError
-from agnostic_data.sources.decoding import decode_chunks, split_at
+from agnostic_data.sources.decoding import decode_chunks, runs_of_stretches
 from agnostic_data.sources.types import Reading, Records, SourceFile, not_utf8, too_large
 
 _TOO_DEEP = "this record is nested too deeply to read. Flatten it."
+_BLANK = object()
 _SPACE = re.compile(r"[ \t\r\n\ufeff]*")
 
 
 def read_jsonl(file: SourceFile, chunks: Iterator[bytes], reading: Reading, first_line: int) -> Records:
-    decode = msgspec.json.Decoder().decode
-    for number, line in enumerate(split_at(chunks, b"\n", reading.max_record_bytes), first_line):
-        if line is None:
-            yield number, too_large(reading.max_record_bytes)
-            continue
-        try:
-            record = decode(line)
-        except (ValueError, RecursionError):
-            if not line.strip():
-                continue
-            record = _decode_leniently(line)
-        yield number, record
+    decoder, number = msgspec.json.Decoder(), first_line
+    for run in runs_of_stretches(chunks, b"\n", reading.max_record_bytes):
+        records = [too_large(reading.max_record_bytes)] if run is None else _decode_lines(decoder, run)
+        numbered = enumerate(records, number)
+        yield from (pair for pair in numbered if pair[1] is not _BLANK) if _BLANK in records else numbered
+        number += len(records)
 
 
-def _decode_leniently(line: bytearray) -> Any:
+def _decode_lines(decoder: msgspec.json.Decoder[Any], run: bytes) -> list[Any]:
+    """One item for each line. One call is twice as fast, and sound where every newline parts two objects."""
+    data = np.frombuffer(run, np.uint8)
+    newlines = np.flatnonzero(data == ord("\n"))
+    before, after = (data.take(newlines + step, mode="clip") for step in (-1, 1))
+    if (before == ord("}")).all() and (after == ord("{")).all():
+        with contextlib.suppress(ValueError, RecursionError):
+            if len(records := decoder.decode_lines(run)) == len(newlines) + 1:
+                return records
+    return [_decode_line(decoder, line) for line in run.split(b"\n")]
+
+
+def _decode_line(decoder: msgspec.json.Decoder[Any], line: bytes) -> Any:
+    try:
+        return decoder.decode(line)
+    except (ValueError, RecursionError):
+        return _decode_leniently(line) if line.strip() else _BLANK
+
+
+def _decode_leniently(line: bytes) -> Any:
     """Python's own parser is slower, but it takes the NaN that Python writes, and it says where a fault is."""
     try:
         return json.loads(line.decode("utf-8-sig"))

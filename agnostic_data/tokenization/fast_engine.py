@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import msgspec
@@ -58,10 +59,13 @@ class FastEngine:
         try:
             import fastokens
 
-            engine = cls(fastokens.Tokenizer.from_json_str(definition.decode()), reference, len(steps) > 1)
+            with ThreadPoolExecutor(1) as pool:  # fastokens loads without the GIL, so the reference can load meanwhile.
+                loading = pool.submit(fastokens.Tokenizer.from_json_str, definition.decode())
+                right = reference(probes)
+                engine = cls(loading.result(), reference, len(steps) > 1)
         except Exception:
             return None
-        found, right = engine._encode(probes), reference(probes)
+        found = engine._encode(probes)
         return engine if all(map(np.array_equal, found, right)) else None
 
     def encode(self, texts: Sequence[str]) -> Encoded:

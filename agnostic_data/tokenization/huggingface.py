@@ -42,7 +42,7 @@ class HuggingFaceTokenizer(Tokenizer):
     def __init__(self, definition: Definition, templates: Templates = dict) -> None:
         super().__init__(definition)
         self._templates = templates
-        self._loading = threading.RLock()
+        self._loading = threading.RLock()  # Loading the fast engine loads the reference too.
         self._loaded: dict[str, Any] = {}
 
     def _once(self, name: str, load: Callable[[], Any]) -> Any:
@@ -106,8 +106,6 @@ class HuggingFaceTokenizer(Tokenizer):
     def _encode_by_reference(self, texts: Sequence[str]) -> Encoded:
         reference = self._reference
         try:
-            if len(texts) == 1 and len(texts[0]) < 1000:  # Not worth a wait for the library's threads.
-                return Encoded.of([reference.encode(texts[0], add_special_tokens=False).ids])
             encodings = reference.encode_batch_fast(texts, add_special_tokens=False)
         except Exception as error:
             raise DataError(f"The tokenizer failed on this text ({error}). Give it an unknown token.") from None
