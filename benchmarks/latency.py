@@ -1,5 +1,6 @@
 """How long people and training loops wait."""
 
+import compileall
 import itertools
 import subprocess
 import sys
@@ -57,6 +58,7 @@ def run(folder: Path) -> None:
         rows,
     )
 
+    compileall.compile_dir(Path(ad.__file__).parent, quiet=1)  # As installing a wheel does, and as numpy has.
     config = folder / "long-run.yaml"
     config.write_text(
         f"{{source: {data.jsonl(folder)}, tokenizer: {data.GPT2}, layout: {{kind: pack, length: 1024}}, "

@@ -103,9 +103,10 @@ def _fill(folder: Path) -> None:
     rows = []
     for name, (source, schema) in list(sources.items())[: 2 + data.SHARED.exists()]:
         corpus = ad.tokenize(source, data.GPT2, schema=schema)
-        fill = ad.pack(corpus, LENGTH).stats.fill
-        rows.append((name, f"{len(corpus):,}", f"{fill:.3%}", verdict("99.9%", fill >= 0.999)))
-    print_table("Fill of packed rows of 2,048", ("", "documents", "fill", "target"), rows)
+        packed = ad.pack(corpus, LENGTH)
+        fill, fewest = packed.stats.fill, -(-(corpus.num_tokens + np.count_nonzero(corpus.lengths)) // LENGTH)
+        rows.append((name, f"{len(packed):,}", f"{fewest:,}", f"{fill:.3%}", verdict("99.9%", fill >= 0.999)))
+    print_table("Fill of packed rows of 2,048", ("", "rows", "rows with no gaps", "fill", "target"), rows)
 
 
 def _plan(folder: Path, lengths: np.ndarray) -> None:

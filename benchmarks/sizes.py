@@ -36,7 +36,16 @@ def run(folder: Path) -> None:
     texts, rows, cache = data.texts_in(data.jsonl(folder)), [], folder / "sizes-cache"
     for shape in ("JSONL", "one text file", "small files"):
         sources = {size: write_source(folder, shape, size, texts) for size in SIZES}
-        runs = race({size: partial(in_new_process, build, sources[size], cache, True) for size in SIZES}, 3, False)
+        runs = race(
+            {
+                size: partial(
+                    in_new_process, build, sources[size], cache if size == SIZES[1] else folder / "smaller", True
+                )
+                for size in SIZES
+            },
+            3,
+            False,
+        )
         small, large = (
             sum(file.stat().st_size for file in sources[size].iterdir()) / 1e6 / runs[size].seconds for size in SIZES
         )

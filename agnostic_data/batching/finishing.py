@@ -19,7 +19,7 @@ def map_arrays(change: Callable[[str, Any], Any], batch: Any, name: str = "", ki
     if isinstance(batch, kind):
         return change(name, batch)
     if isinstance(batch, (tuple, list)):
-        changed = [map_arrays(change, value, name, kind) for value in batch]
+        changed = [change(name, one) if type(one) is kind else map_arrays(change, one, name, kind) for one in batch]
         return batch._make(changed) if hasattr(batch, "_make") else type(batch)(changed)
     if isinstance(batch, Mapping):
         return {key: map_arrays(change, value, str(key), kind) for key, value in batch.items()}

@@ -37,11 +37,12 @@ def copy_runs(
     keys, counts, sizes = keys[order], counts[order], _SIZES[kinds[order]]
     num_records = (counts - 1) // sizes + 1
     firsts, own = offsets_of(num_records), owners(num_records)
-    steps = (np.arange(firsts[-1]) - firsts[own]) * sizes[own]
-    steps[firsts[1:] - 1] = counts - sizes
-    sources, destinations = starts[order][own] + steps, places[order][own] + steps
+    starts = starts[order]
+    sources = np.arange(firsts[-1]) * sizes[own] + (starts - firsts[:-1] * sizes)[own]
+    sources[firsts[1:] - 1] = starts + counts - sizes
+    destinations = sources + (places[order] - starts)[own]
     group_starts = np.flatnonzero(np.diff(keys, prepend=-1))
-    edges, width = [*firsts[group_starts].tolist(), len(steps)], target.itemsize
+    edges, width = [*firsts[group_starts].tolist(), len(sources)], target.itemsize
     types = [np.dtype((np.void, size * width)) for size in _SIZES.tolist()]
     targets = [_records(target.view(np.uint8), 0, kind, width) for kind in types]
     current = -1

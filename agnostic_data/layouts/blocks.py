@@ -2,12 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
 
 from agnostic_data.corpus.corpus import Corpus
-from agnostic_data.corpus.table import Table
+from agnostic_data.corpus.table import SMALL, Table
 from agnostic_data.errors import DataError, check_choice, check_int
 from agnostic_data.layouts.frame import Auto, Frame, frame_for
 from agnostic_data.layouts.layout import PARTS_TOGETHER, Layout, Pieces, Rows, Stats, announced, table_of
@@ -95,14 +96,23 @@ class Blocks(Layout):
             max_segments=None if self.isolate else 1,
         )
 
+    def _documents_in(self, lines: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The first document of each line, and how many it has."""
+        lows = lines * self._stride
+        firsts = self._starts.searchsorted(lows, "right") - 1
+        return firsts, self._starts.searchsorted(np.minimum(lows + (self.length + 1), self._size)) - firsts
+
+    @cached_property
+    def _documents_by_line(self) -> tuple[np.ndarray, np.ndarray]:
+        return self._documents_in(np.arange(self.num_rows))
+
     def pieces(self, lines: np.ndarray) -> Pieces:
         lows = lines * self._stride
-        highs = np.minimum(lows + (self.length + 1), self._size)
-        rising, (firsts, stops) = lines.argsort(), np.empty((2, len(lines)), np.int64)
-        # Searches in rising order stay in the CPU's cache.
-        firsts[rising] = self._starts.searchsorted(lows[rising], "right") - 1
-        stops[rising] = self._starts.searchsorted(highs[rising])
-        counts = stops - firsts
+        highs = lows + (self.length + 1)
+        if self.num_rows <= min(SMALL, 64 * len(lines)):  # Searches in rising order cost a fraction of scattered ones.
+            firsts, counts = (column[lines] for column in self._documents_by_line)
+        else:
+            firsts, counts = self._documents_in(lines)
         own, documents = owners(counts), ranges(firsts, counts)
         starts = self._starts[documents]
         entered = np.maximum(starts, lows[own])
