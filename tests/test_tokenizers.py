@@ -95,6 +95,14 @@ def test_everything_works_without_fastokens(cache):
     assert json.loads(run_python(code, hub(GPT2)).stdout) == right_ids(GPT2, ["Hello there"])[0]
 
 
+def test_an_unsupported_version_of_tokenizers_is_named(monkeypatch):
+    tokenizer = ad.train_tokenizer(SAMPLE, 260)
+    monkeypatch.setattr(tokenizers, "__version__", "1.0.0")
+    for call in (lambda: ad.tokenize(SAMPLE, tokenizer), lambda: ad.train_tokenizer(SAMPLE, 261)):
+        with pytest.raises(ImportError, match='tokenizers 1.0.0 .* pip install "tokenizers<1"'):
+            call()
+
+
 @pytest.mark.parametrize(
     ("model", "bos", "eos", "pad", "first", "last"),
     [

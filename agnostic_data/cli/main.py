@@ -42,5 +42,5 @@ def main() -> None:
             sys.stdout.flush()
     except BrokenPipeError:  # As in `| head`. Python flushes again at exit, so give that somewhere to go.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except (DataError, ModuleNotFoundError, OSError) as error:
+    except (DataError, ImportError, OSError) as error:
         sys.exit(f"error: {visible(str(error))}")

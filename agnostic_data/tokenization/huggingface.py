@@ -28,6 +28,15 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 Templates = Callable[[], dict[str, str]]
 
 
+def import_tokenizers() -> Any:
+    """A later install can replace the version that we ask for, and its errors would look like a bad definition."""
+    import tokenizers
+
+    if not tokenizers.__version__.startswith("0."):
+        raise ImportError(f'tokenizers {tokenizers.__version__} is not supported. Run: pip install "tokenizers<1"')
+    return tokenizers
+
+
 def without_batching(tokenizer_json: bytes | str) -> bytes:
     """Drop the truncation and padding settings, which would cut or pad documents without a word."""
     sections = msgspec.json.decode(tokenizer_json, type=dict[str, msgspec.Raw])
@@ -53,8 +62,7 @@ class HuggingFaceTokenizer(Tokenizer):
         return self._loaded[name]
 
     def _parse(self) -> Any:
-        import tokenizers
-
+        tokenizers = import_tokenizers()
         try:
             parsed = tokenizers.Tokenizer.from_buffer(self.definition.data)
         except Exception as error:  # The library raises bare Exception.
@@ -156,12 +164,10 @@ class HuggingFaceTokenizer(Tokenizer):
     def _parse_aliased(self) -> tuple[Any, dict[int, int]]:
         """A copy that treats special text as text, and knows each alias. Encoding the stretches between special
         tokens one by one would give other ids under `rstrip`, or Metaspace's `first`."""
-        import tokenizers
-
         copy, real_ids = self._parse(), {}
         copy.encode_special_tokens = True
         aliases = {
-            number: tokenizers.AddedToken(
+            number: import_tokenizers().AddedToken(
                 self.aliases[number], lstrip=token.lstrip, rstrip=token.rstrip, normalized=False
             )
             for number, token in self._added.items()

@@ -15,6 +15,7 @@ from agnostic_data.storage.locations import Location, cache_location
 from agnostic_data.tokenization.chat.messages import conversations_of, texts_of
 from agnostic_data.tokenization.detection import Meaning
 from agnostic_data.tokenization.fields import find, text_at
+from agnostic_data.tokenization.huggingface import import_tokenizers
 from agnostic_data.tokenization.intake import Intake, check_options, take_in
 from agnostic_data.tokenization.schemas import Schema
 
@@ -45,8 +46,7 @@ def train_tokenizer(
     >>> tokenizer.get_vocab_size(), tokenizer.decode(tokenizer.encode("be, é").ids)
     (261, 'be, é')
     """
-    import tokenizers
-
+    tokenizers = import_tokenizers()
     check_int("vocab_size", vocab_size)
     check_choice("pre_tokenizer", pre_tokenizer, _RESERVED)
     if isinstance(special_tokens, str) or not all(isinstance(token, str) and token for token in special_tokens or ()):
