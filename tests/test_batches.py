@@ -243,6 +243,29 @@ def test_the_hosts_square_mask_is_the_one_that_a_device_would_build(scenario):
         np.testing.assert_array_equal(batch["encoder_attention_mask"], built)
 
 
+@given(scenarios())
+def test_the_document_field_names_the_document_that_explain_does(scenario):
+    batches = scenario.batches(format="conditional_flat")
+    for step, batch in enumerate(batches):
+        expected = np.full(batch["input_ids"].shape, -1).reshape(-1, batch["input_ids"].shape[-1])
+        for trace in batches.explain(step):
+            expected[trace.row, trace.start : trace.stop] = trace.document
+        if "segment_ids" not in batch:
+            expected = expected[np.arange(len(expected)), (expected >= 0).argmax(axis=1)]
+        assert batch["document"].ravel().tolist() == expected.ravel().tolist()
+
+
+@pytest.mark.parametrize("isolate", [False, True])
+def test_a_block_whose_last_target_starts_a_document_leaves_the_next_sources_row_alone(isolate):
+    def rows(*documents):
+        return ad.blocks(ad.Corpus.from_tokens(documents), 2, isolate=isolate)
+
+    mixture = ad.mix({"a": rows([1, 2, 3]), "b": rows([4, 5], [6])}, {"a": 1, "b": 1})
+    batch = ad.Batches(mixture, 4, format="conditional_flat")[0]
+    assert batch["input_ids"].tolist() == [[1, 2], [4, 5]] * 2
+    assert batch["document"].tolist() == [[0, 0] if isolate else 0] * 4
+
+
 def test_without_the_square_mask_memory_is_linear_in_the_length():
     batches = ad.Batches(ad.pad(random_corpus(pairs=True), 4096), 32, format="conditional_flat")
     tracemalloc.start()

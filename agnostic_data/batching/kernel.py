@@ -88,8 +88,9 @@ class Burst:
             firsts = (self.line_starts[lines] + self.margins[lines])[own]
             found.append(np.stack([lines[own], starts + firsts, stops + firsts]))
         joined = np.concatenate(found, axis=1)
-        if (joined[1, 1:] < joined[1, :-1]).any():
-            joined = joined[:, joined[1].argsort(kind="stable")]
+        slots = joined[0] + joined[1]  # By cell, an empty stretch at a line's end would tie with the next line.
+        if (slots[1:] < slots[:-1]).any():
+            joined = joined[:, slots.argsort(kind="stable")]
         return Stretches(*joined)
 
     def _painting(self, stretches: Stretches, values: Any, background: np.generic) -> _Painting:
