@@ -125,6 +125,12 @@ def test_every_reader_gives_back_what_was_written(name, rows, chunk):
         assert texts(read(folder, name, content(name, rows), schema=PAIR, cache_dir=folder)) == joined(rows)
 
 
+@pytest.mark.parametrize("cell", ["\n\t", "a\nb\tc", 'a"\nb\tc'])
+def test_a_quoted_tsv_cell_may_look_like_the_end_of_one_row_and_the_start_of_another(tmp_path, cell):
+    rows = [("x", cell)]
+    assert texts(read(tmp_path, "a.tsv", content("quoted.tsv", rows), schema=PAIR)) == joined(rows)
+
+
 @given(st.text(st.sampled_from("ab \n\r\u2028\x85\x0c猫"), max_size=40).map("x{}".format), st.integers(4, 9))
 def test_plain_text_by_file_line_and_paragraph(text, chunk):
     clean = text.replace("\r\n", "\n").replace("\r", "\n")

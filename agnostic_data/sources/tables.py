@@ -15,6 +15,7 @@ _DELIMITERS = ",\t;|"
 _SAMPLE_LINES, _SAMPLE_CHARACTERS, _TITLE_ROWS = 2000, 1 << 20, 20
 _NAME = re.compile(r"[^\W\d][\w -]{0,30}", re.ASCII)
 _QUOTED_CELL = re.compile(r'"(?:[^"]|"")*""(?:[^"]|"")*"')
+_ALL_QUOTED = re.compile(r'\s*+(?:"(?:[^"]++|"")*+"[\t\n]\s*+)++')
 
 
 def read_table(file: SourceFile, chunks: Iterator[bytes], reading: Reading, usual_delimiter: str) -> Records:
@@ -155,7 +156,7 @@ def _uses_quotes(sample: list[str], delimiter: str) -> bool:
         if "end of data" not in str(error):  # That much may be the sample's own end.
             return False
     cells = [cell for line in sample for cell in line.rstrip("\n").split("\t") if cell]
-    all_quoted = bool(cells) and all(len(cell) > 1 and cell[0] == cell[-1] == '"' for cell in cells)
+    all_quoted = bool(_ALL_QUOTED.fullmatch("".join(sample)))
     holds_breaks = any("\n" in cell or "\t" in cell for row in rows for cell in row)
     ragged_as_text = len({line.count("\t") for line in sample if line.strip()}) > 1
     return all_quoted or any(map(_QUOTED_CELL.fullmatch, cells)) or (holds_breaks and ragged_as_text)
