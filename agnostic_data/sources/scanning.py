@@ -149,10 +149,14 @@ class Scanner:
         return [scans[file] for file in files]
 
     def remember(self) -> None:
+        written = []
         for name in self._changed:
             with contextlib.suppress(DataError):  # The memo only saves time.
                 self._folder.write(name, msgspec.json.encode(self._known[name]))
-                self._folder.remove_unfinished(name)
+                written.append(name)
+        if written:
+            with contextlib.suppress(DataError):
+                self._folder.remove_unfinished(tuple(written))
         self._changed.clear()
 
     @staticmethod

@@ -125,10 +125,10 @@ class Folder(msgspec.Struct, frozen=True):
             else:
                 os.unlink(self.path(name))
 
-    def remove_unfinished(self, prefix: str = "") -> None:
+    def remove_unfinished(self, prefix: str | tuple[str, ...] = "") -> None:
         """Sweep up after writers that were killed."""
         for name in self.names():
-            if name.startswith(prefix) and UNFINISHED.fullmatch(name):
+            if UNFINISHED.fullmatch(name) and name.startswith(prefix):
                 self.remove(name)
 
     @contextlib.contextmanager
@@ -184,7 +184,7 @@ def work_lock(location: str) -> Iterator[None]:
     path = f"{location}.lock"
     with contextlib.ExitStack() as stack:
         if not is_remote(location):
-            with contextlib.suppress(OSError, NotImplementedError):
+            with contextlib.suppress(OSError, NotImplementedError):  # The latter is filelock's word for "no flock".
                 os.makedirs(os.path.dirname(path), exist_ok=True)
                 stack.enter_context(filelock.FileLock(path))
                 stack.callback(_remove_quietly, path)
