@@ -36,6 +36,11 @@ def owners(counts: np.ndarray) -> np.ndarray:
     return np.repeat(np.arange(len(counts)), counts)
 
 
+def stable_order(keys: np.ndarray) -> np.ndarray:
+    """A stable argsort of one or more non-negative keys. numpy sorts 16-bit ones by radix, several times faster."""
+    return np.argsort(keys.astype(np.uint16) if keys.max() < 2**16 else keys, kind="stable")
+
+
 def groups(keys: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
     """Each distinct non-negative key, with the places that hold it.
 
@@ -44,8 +49,7 @@ def groups(keys: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
     """
     if not len(keys):
         return
-    # numpy sorts 16-bit keys by radix, several times faster.
-    order = np.argsort(keys.astype(np.uint16) if keys.max() < 2**16 else keys, kind="stable")
+    order = stable_order(keys)
     ordered = keys[order]
     edges = [0, *(np.flatnonzero(ordered[1:] != ordered[:-1]) + 1).tolist(), len(keys)]
     for key, (start, stop) in zip(ordered[edges[:-1]].tolist(), pairwise(edges), strict=True):

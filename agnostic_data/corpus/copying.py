@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from agnostic_data.ragged import offsets_of, owners
+from agnostic_data.ragged import offsets_of, owners, stable_order
 
 _SIZES = np.array([1, 16, 128])
 _KIND_FOR_COUNT = _SIZES.searchsorted(np.arange(_SIZES[-1] + 1), "right") - 1
@@ -33,7 +33,7 @@ def copy_runs(
     """
     kinds = _KIND_FOR_COUNT.take(counts, mode="clip")
     keys = parts * len(_SIZES) + kinds
-    order = np.argsort(keys.astype(np.uint16) if keys.max() < 2**16 else keys, kind="stable")
+    order = stable_order(keys)
     keys, counts, sizes = keys[order], counts[order], _SIZES[kinds[order]]
     num_records = (counts - 1) // sizes + 1
     firsts, own = offsets_of(num_records), owners(num_records)
