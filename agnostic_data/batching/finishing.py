@@ -19,7 +19,7 @@ def map_arrays(change: Callable[[str, Any], Any], batch: Any, name: str = "", ki
     if isinstance(batch, kind):
         return change(name, batch)
     if isinstance(batch, (tuple, list)):
-        changed = [change(name, one) if type(one) is kind else map_arrays(change, one, name, kind) for one in batch]
+        changed = [map_arrays(change, value, name, kind) for value in batch]
         return batch._make(changed) if hasattr(batch, "_make") else type(batch)(changed)
     if isinstance(batch, Mapping):
         return {key: map_arrays(change, value, str(key), kind) for key, value in batch.items()}
@@ -40,11 +40,8 @@ class Finisher:
         self.runs_user_code = bool(given) or callable(format)
         self.changes_targets = bool(given) or format == "encoder_decoder"
         self.has_packing_arguments = format == "transformers" and self.facts.packed
-        self._plain = not (self.runs_user_code or self._two_sides or self.has_packing_arguments or accumulate)
 
     def finish(self, fields: Fields, epoch: int, places: np.ndarray) -> Any:
-        if self._plain:
-            return FORMATS[self.format](fields, self.facts, fields.documents)
         if not self._two_sides:
             batch = self._formatted(self.transformed(fields, epoch, places)[0], fields.documents)
         else:
