@@ -15,7 +15,6 @@ from agnostic_data.tokenization.tokenizer import Tokenizer
 
 T = TypeVar("T")
 _MOST_THREADS = 8  # The engines use every core themselves. More threads would only wait for the GIL.
-# By default there is one more than there are cores, since one is often waiting for the disk.
 
 
 class Workers:
@@ -23,6 +22,7 @@ class Workers:
         if executor is not None and not hasattr(executor, "submit"):
             raise DataError(f"executor is a {type(executor).__name__}. Pass a concurrent.futures.Executor.")
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        # One more thread than there are cores, since one is often waiting for the disk.
         self._threads = min(cores + 1, _MOST_THREADS) if threads is None else check_int("threads", threads)
         self._executor = executor
 

@@ -5,7 +5,6 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from agnostic_data.errors import DataError, RecordError, listing
 from agnostic_data.sources.decoding import split_at
@@ -28,7 +27,7 @@ def read_table(file: SourceFile, chunks: Iterator[bytes], reading: Reading, usua
     header_at = _find_header(file, first_rows, reading)
     # A space that follows every delimiter, the header's too, is part of the delimiter.
     spaced = header_at is not None and all(cell[:1] in " " for row in first_rows[header_at:] for cell in row[1:2])
-    rows = _rows(lines, _reader(lines, delimiter, quotes, skipinitialspace=spaced))
+    rows = _rows(lines, _reader(lines, delimiter, quotes, spaced=spaced))
     names: list[str] | None = None
     if header_at is not None:
         for line, title in itertools.islice(rows, header_at):
@@ -90,9 +89,11 @@ class _Lines:
         return RecordError(message)
 
 
-def _reader(lines: Iterable[str], delimiter: str, quotes: bool, **options: Any) -> Iterator[list[str]]:
+def _reader(
+    lines: Iterable[str], delimiter: str, quotes: bool, strict: bool = True, spaced: bool = False
+) -> Iterator[list[str]]:
     quoting = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
-    return csv.reader(lines, delimiter=delimiter, quoting=quoting, **{"strict": True, **options})  # type: ignore[arg-type]
+    return csv.reader(lines, delimiter=delimiter, quoting=quoting, strict=strict, skipinitialspace=spaced)  # type: ignore[arg-type]
 
 
 def _rows(lines: _Lines, reader: Iterator[list[str]]) -> Records:
@@ -168,10 +169,10 @@ def _find_header(file: SourceFile, rows: list[list[str]], reading: Reading) -> i
         return None
     if (at := _named_row(rows, reading)) is not None:
         return at
+    width = Counter(map(_filled, rows)).most_common(1)[0][0]
     if reading.header or not reading.numbered:
-        width = Counter(map(_filled, rows)).most_common(1)[0][0]
         return next((at for at, cells in enumerate(rows[:_TITLE_ROWS]) if _filled(cells) >= width), 0)
-    if _filled(rows[0]) < Counter(map(_filled, rows)).most_common(1)[0][0]:
+    if _filled(rows[0]) < width:
         raise DataError(
             f"{file.label}:1: the first row, {listing(rows[0])}, has fewer cells than most, so it may be a title. "
             "Remove it, or pass header=False if it is a record, or header=True if a header follows."
