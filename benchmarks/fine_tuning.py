@@ -12,7 +12,7 @@ import numpy as np
 
 import agnostic_data as ad
 from benchmarks import data
-from benchmarks.measuring import OURS, Run, in_new_process, print_speeds, race, timed
+from benchmarks.measuring import OURS, Run, in_new_process, print_speeds, race, race_epochs, timed
 
 BATCH, LENGTH, NUM_CHATS = 64, 512, 20_000
 # ChatML, with the tags that TRL needs. Ours gets it without them, and finds the replies itself.
@@ -66,10 +66,7 @@ def _pairs() -> None:
             [sum(batch[name].sum(dtype=np.int64) for batch in epoch()) for name in names] for epoch in epochs.values()
         ]
         assert sums[0] == sums[1], "The two give other arrays"
-        runs = race(
-            {name: partial(timed, lambda epoch: sum(1 for _ in epoch()), epoch) for name, epoch in epochs.items()},
-            rounds,
-        )
+        runs = race_epochs(epochs, rounds)
         print_speeds(
             f"An epoch of GSM8K pairs at 64 × 512, with {title}", "batches/s", count / BATCH, runs, {peer: target}
         )

@@ -6,6 +6,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -55,6 +56,15 @@ def race(contenders: Mapping[str, Callable[[], Run]], rounds: int, same_result: 
         name: Run(statistics.median(run.seconds for run in own), results[name], max(run.peak_bytes for run in own))
         for name, own in runs.items()
     }
+
+
+def race_epochs(epochs: Mapping[str, Callable[[], Iterable[Any]]], rounds: int) -> dict[str, Run]:
+    """Each contender makes an epoch and goes through it. All must give as many batches."""
+
+    def count(epoch: Callable[[], Iterable[Any]]) -> int:
+        return sum(1 for _ in epoch())
+
+    return race({name: partial(timed, count, epoch) for name, epoch in epochs.items()}, rounds)
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:

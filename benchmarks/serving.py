@@ -12,7 +12,7 @@ from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorData
 import agnostic_data as ad
 import agnostic_torch
 from benchmarks import data
-from benchmarks.measuring import OURS, print_speeds, race, timed
+from benchmarks.measuring import OURS, print_speeds, race_epochs
 
 BATCH, LENGTH = 32, 1024
 Epoch = Callable[[], Iterable[Any]]
@@ -147,8 +147,6 @@ def run(folder: Path) -> None:
     expected = _contents(epochs[OURS])
     for name, epoch in epochs.items():
         assert _contents(epoch) == expected, f"{name} serves other rows"
-    runs = race(
-        {name: partial(timed, lambda epoch: sum(1 for _ in epoch()), epoch) for name, epoch in epochs.items()}, 7
-    )
+    runs = race_epochs(epochs, 7)
     targets = dict.fromkeys(list(PEERS)[:-1], 1) | dict.fromkeys(list(PEERS)[:2], 8)
     print_speeds("Shuffled 32 × 1,024 blocks, as xy", "million tokens/s", len(rows) * LENGTH / 1e6, runs, targets)

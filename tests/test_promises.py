@@ -19,7 +19,7 @@ from agnostic_data import conformance
 from agnostic_data.batching.shuffle import permute
 from agnostic_data.cli.main import app
 from agnostic_data.hashing import digest
-from helpers import ROOT, learned, numbered_rows, numbers, run_python, texts
+from helpers import ROOT, chat, learned, numbered_rows, numbers, run_python, texts
 
 FIXTURES = ROOT / "tests" / "fixtures"
 LAYERS = [
@@ -100,7 +100,7 @@ def test_the_golden_vectors_of_order():
 
 
 def fixture_corpus():
-    turns = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(["q", "a", "r", "b"])]
+    turns = chat("q", "a", "r", "b")["messages"]
     records = [{"messages": turns[:2], "id": 0}, {"messages": None}, {"messages": turns, "id": 2}] * 2
     return ad.tokenize(records, "bytes", schema=ad.Chat(template={"user": "U:", "assistant": "A:"}), on_error="skip")
 

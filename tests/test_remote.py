@@ -56,6 +56,12 @@ def store(bucket, monkeypatch):
     return f"{bucket}/store"
 
 
+def wait_for_fetches():
+    for thread in threading.enumerate():
+        if thread.name == "agnostic-data-fetch":
+            thread.join()
+
+
 def test_sources_and_the_cache_may_both_be_on_s3(bucket, encoded):
     files = {"a.jsonl": b'{"text": "one"}\n', "b/c.jsonl.gz": gzip.compress(b'{"text": "two"}'), ".hidden": b"x"}
     fsspec.filesystem("s3").pipe({f"{bucket}/data/{name}": data for name, data in files.items()})
@@ -85,9 +91,7 @@ def test_a_local_shuffle_fetches_each_part_about_once_through_a_small_cache(stor
         batches = ad.Batches(rows, 8, shuffle=shuffle)
         seen = [row[row != 2].tolist() for batch in batches for row in batch["input_ids"]]
         assert sorted(seen) == sorted(documents(CORPUS)) != seen
-        for thread in threading.enumerate():
-            if thread.name == "agnostic-data-fetch":
-                thread.join()
+        wait_for_fetches()
         assert sum(map(len, files_in(cache / str(shuffle)).values())) <= 18_000
         fetches[shuffle] = len(relay.fetched) / len(set(relay.fetched))
     assert fetches["local"] < 1.5 and fetches[True] > 5
@@ -96,9 +100,7 @@ def test_a_local_shuffle_fetches_each_part_about_once_through_a_small_cache(stor
 def test_parts_are_read_ahead(store, relay):
     iterator = iter(ad.Batches(ad.pad(ad.open_corpus(store), 64), 1, shuffle=False))
     next(iterator), next(iterator)
-    for thread in threading.enumerate():
-        if thread.name == "agnostic-data-fetch":
-            thread.join()
+    wait_for_fetches()
     assert 3 < len(relay.fetched) < 8
 
 
