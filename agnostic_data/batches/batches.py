@@ -10,7 +10,7 @@ from agnostic_data.batches.builder import Builder
 from agnostic_data.batches.lengths import checked_lengths, report_cut_prompts
 from agnostic_data.batches.run import Run
 from agnostic_data.batches.shards import Shards
-from agnostic_data.errors import DataError, check_choice, check_index, check_int, counted, warn
+from agnostic_data.errors import DataError, check_choice, check_index, check_int, counted
 from agnostic_data.layouts.layout import Rows
 from agnostic_data.layouts.streamed import UnknownLengthError
 from agnostic_data.order.mix import Mix
@@ -18,7 +18,7 @@ from agnostic_data.order.open_schedule import OpenSchedule
 from agnostic_data.order.order import Order, Shuffle
 from agnostic_data.order.ramp import Cursor, Ramp, check_fills_a_batch
 from agnostic_data.order.schedule import Schedule
-from agnostic_data.order.skips import Skips, checked_skip, report_skipped, rows_of
+from agnostic_data.order.skips import Skips, checked_skip, rows_of
 from agnostic_data.output.finishing import Finisher
 from agnostic_data.output.transforms import Transform
 from agnostic_data.preparing.streaming.stream import needs_whole_corpus
@@ -94,13 +94,12 @@ class Batches:
         report_cut_prompts(lengths, order.layouts)
         if order.num_rows is None and not order.lone_stream:
             self._epochs = None
-        elif last == "drop":
-            _report_dropped_rows(order.num_rows, sizes)
+        elif last == "drop" and order.num_rows is not None:
+            check_fills_a_batch(order.num_rows, sizes)
         self._builder = Builder(order, finisher, widths, lengths, Shards())
         ramp = Ramp(order.num_rows, sizes, last == "drop")
         skipped = checked_skip(skip)
         known_epochs = None if order.lone_stream else self._epochs
-        report_skipped(skipped, ramp, known_epochs)
         self._schedule = schedule_for(order, ramp, {steps: rows_of(steps, ramp, Cursor()) for steps in skipped})
         self._length = self._schedule.length(known_epochs, 0)
         if self._length == 0:
@@ -302,15 +301,3 @@ def _checked_widths(width: Any, length: int) -> str | list[int]:
         check_choice("width", width, ("fixed", "longest"))
         return width
     return sorted({length, *(check_int("A width", one, 1, length) for one in width)})
-
-
-def _report_dropped_rows(num_rows: int | None, sizes: dict[int, int]) -> None:
-    if num_rows is None:
-        if most := max(sizes.values()) - 1:
-            warn(f'last="drop" leaves out up to {counted(most, "row")} in each epoch of the stream.')
-        return
-    check_fills_a_batch(num_rows, sizes)
-    if len(sizes) > 1:
-        warn(f'last="drop" leaves out up to {max(sizes.values()) - 1:,} of the {num_rows:,} rows in each epoch.')
-    elif num_rows % sizes[0]:
-        warn(f'last="drop" leaves out {num_rows % sizes[0]:,} of the {num_rows:,} rows in each epoch.')

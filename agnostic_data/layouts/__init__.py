@@ -15,6 +15,6 @@ applies a layout to each era of a stream.
 A *sequence* is one line of a batch's arrays. It is the same as a row, except that a padded preference is one row of two
 sequences. A *slot* is the room for one token, which may be a BOS or an EOS that the layout adds.
 
-Plans are made without reading tokens, except for one that tells trimming.py whether a template writes BOS. doubles.py
-and survey.py read tokens only to warn of mistakes.
+Plans are made without reading tokens, except for one that tells trimming.py whether a template writes BOS. survey.py
+reads tokens only to report mistakes.
 """

@@ -19,6 +19,8 @@ from agnostic_data.preparing.streaming.stream import Stream
 from agnostic_data.ragged import offsets_of, owners, ranges
 from agnostic_data.store.table import SMALL, Table
 
+_SMALL_TAIL = 0.01  # A tail below this share of the tokens is dropped without a warning.
+
 
 def blocks(
     corpus: Corpus | Stream,
@@ -28,7 +30,7 @@ def blocks(
     overlap: Literal["learn", "context"] = "learn",
     reshuffle: bool = False,
     isolate: bool = False,
-    tail: Literal["drop", "pad"] = "drop",
+    tail: Literal["drop", "pad"] | None = None,
     bos: Auto = "auto",
     eos: Auto = "auto",
     pad_id: int | None = None,
@@ -47,7 +49,7 @@ def blocks(
             In a stream, documents move only within their era. With ``shuffle="local"``, only within their part.
         isolate: Whether each document in a row is a segment of its own, which doesn't attend to the others.
         tail: What happens to the tokens after the last full row. "drop" drops and counts them, and "pad" gives them a
-            row with padding.
+            row with padding. By default they are dropped, with a warning if they are 1% of the tokens or more.
         bos: Whether each document starts with BOS. "auto" adds it if the tokenizer itself would, but not to chats.
         eos: Whether each document ends with EOS. "auto" adds it if there is one, but not to chats or prompts.
         pad_id: The id that fills unused slots. It defaults to the tokenizer's, else to EOS, else to 0.
@@ -61,12 +63,13 @@ def blocks(
     check_choice("overlap", overlap, ("learn", "context"))
     check_choice("reshuffle", reshuffle, (False, True))
     check_choice("isolate", isolate, (False, True))
-    check_choice("tail", tail, ("drop", "pad"))
+    check_choice("tail", tail, (None, "drop", "pad"))
     if table.parts.corpus_type.sides == 2 or table.parts.corpus_type.kind == "prompt":
         raise DataError("blocks cuts documents anywhere, and preferences and prompts must stay whole. Use ad.pad.")
     stride = length if stride is None else check_int("stride", stride, 1, sys.maxsize)
     frame = frame_for(table, bos, eos, pad_id)
-    return checked_rows(corpus, Blocks(table, length, frame, stride, isolate, tail, overlap, bool(reshuffle)))
+    layout = Blocks(table, length, frame, stride, isolate, tail or "drop", overlap, bool(reshuffle))
+    return checked_rows(corpus, layout, warns=tail is None)
 
 
 class Blocks(Layout):
@@ -248,5 +251,15 @@ class Blocks(Layout):
         )
 
     def remedy(self) -> str:
-        gaps = self._stride > self.length + 1
-        return "The stride leaves gaps between rows." if gaps else 'To keep the last tokens, pass tail="pad".'
+        return 'To keep the last tokens, pass tail="pad".'
+
+    def describe_loss(self) -> str:
+        stats = self.stats
+        lost = stats.tokens_cut + stats.tokens_dropped
+        # A stride that leaves gaps asks for only some of the tokens.
+        if self._stride > self.length + 1 or not lost or lost < _SMALL_TAIL * self.table.num_tokens:
+            return ""
+        return (
+            f"blocks dropped the last {lost:,} of {counted(self.table.num_tokens, 'token')}, which don't fill a row. "
+            f'{self.remedy()} To drop them without a warning, pass tail="drop".'
+        )

@@ -58,11 +58,13 @@ class WholeDocuments(Layout):
         """Split, truncate or drop these documents so that every piece fits in a row."""
         framed = self.framed(documents, lengths)
         sizes = self._sizes_that_fit(framed, documents)
+        num_too_long = int(np.count_nonzero(sizes < self.trim.sizes(self.table, framed)))
         if self.table.parts.corpus_type.kind in ("pair", "chat"):
             sizes = sizes * _keeps_a_target(framed, sizes)
         if self.table.parts.corpus_type.sides == 2:  # A preference that has lost one side is dropped whole.
             sizes = sizes * np.repeat(sizes.reshape(-1, 2).all(axis=1), 2)
         counts = _count(framed, sizes, self.length)
+        counts["too_long"] = num_too_long
         if self.trim.max_response is not None:
             with_own_bos = sizes - framed.condition_stops() + framed.num_bos
             counts["wide_responses"] = int(np.count_nonzero(with_own_bos > self.trim.max_response))
@@ -198,6 +200,7 @@ class WholeDocuments(Layout):
         self.num_rows = num_sequences // self.sequences_per_row
         self.continues = self.stats.documents_split > 0
         self.num_wide_responses = counts["wide_responses"]
+        self._num_too_long = counts["too_long"]
 
     def stand_for_any_table(self) -> None:
         self.stats = Stats()
@@ -210,6 +213,22 @@ class WholeDocuments(Layout):
         return (
             f"With length={self.length:,}, every document ({self.stats.documents_dropped:,}) was dropped as too long "
             f"or as having nothing to learn; the shortest has {shortest}. {self.remedy()}"
+        )
+
+    def describe_loss(self) -> str:
+        if not self._num_too_long:
+            return ""
+        stats = self.stats
+        losses = []
+        if stats.documents_cut:
+            losses.append(f"cut {counted(stats.tokens_cut, 'token')} from {counted(stats.documents_cut, 'document')}")
+        if stats.documents_dropped:
+            tokens = counted(stats.tokens_dropped, "token")
+            losses.append(f"dropped {counted(stats.documents_dropped, 'document')} with {tokens}")
+        total = f"{counted(self.table.num_documents, 'document')} and {counted(self.table.num_tokens, 'token')}"
+        return (
+            f"{self.name} {' and '.join(losses)}, of {total} in all. {self.remedy()} "
+            f'To accept the loss without a warning, pass overflow="{self._overflow}".'
         )
 
     def remedy(self) -> str:

@@ -105,21 +105,6 @@ class Layout(ABC):
         records, side = np.divmod(documents, sides)
         return (records * self.num_eras + self.era) * sides + side
 
-    def describe_losses(self, where: str) -> str:
-        """For a warning: what the plan leaves out, or "" if it keeps everything. `where` says what the totals cover."""
-        stats = self.stats
-        losses = []
-        if stats.documents_cut:
-            losses.append(f"cut {counted(stats.tokens_cut, 'token')} from {counted(stats.documents_cut, 'document')}")
-        if stats.documents_dropped:
-            tokens = counted(stats.tokens_dropped, "token")
-            losses.append(f"dropped {counted(stats.documents_dropped, 'document')} with {tokens}")
-        remedy = f" {self.remedy()}" if losses else ""
-        if stats.documents_empty:
-            losses.append(f"skipped {counted(stats.documents_empty, 'empty document')}")
-        total = f"{counted(self.table.num_documents, 'document')} and {counted(self.table.num_tokens, 'token')}"
-        return f"{self.name} {' and '.join(losses)}, of {total} {where}.{remedy}" if losses else ""
-
     def framed(self, documents: np.ndarray, lengths: np.ndarray) -> Framed:
         """These documents as the rows hold them. `lengths` are those that are stored."""
         return self.trim.framed(self.table, self.frame, documents, lengths, self.length, self.packed)
@@ -169,7 +154,11 @@ class Layout(ABC):
 
     @abstractmethod
     def remedy(self) -> str:
-        """For a warning: what the user can do to lose fewer tokens."""
+        """For a message: what the user can do to lose fewer tokens."""
+
+    @abstractmethod
+    def describe_loss(self) -> str:
+        """For a warning: what the default for `overflow` or `tail` leaves out, and the remedy. "" if it needs none."""
 
 
 class Rows(Exportable):

@@ -2,7 +2,6 @@
 
 from agnostic_data.corpus.corpus import Corpus
 from agnostic_data.errors import DataError, a_type, check_int, warn
-from agnostic_data.layouts.doubles import warn_of_doubles
 from agnostic_data.layouts.layout import MAX_LENGTH, Layout, Rows
 from agnostic_data.layouts.streamed import StreamRows
 from agnostic_data.preparing.streaming.stream import Stream
@@ -17,13 +16,12 @@ def checked_table_and_length(corpus: Corpus | Stream, length: int) -> tuple[Tabl
     return table, check_int("length", length, 1, MAX_LENGTH)
 
 
-def checked_rows(corpus: Corpus | Stream, layout: Layout) -> Rows:
-    """The layout as `Rows`. An empty plan is an error, and one warning counts whatever a plan leaves out."""
+def checked_rows(corpus: Corpus | Stream, layout: Layout, *, warns: bool) -> Rows:
+    """The layout as `Rows`. An empty plan is an error. `warns` is whether `overflow` or `tail` was left out."""
     if isinstance(corpus, Stream):
-        return StreamRows(corpus, layout)
+        return StreamRows(corpus, layout, warns)
     if not layout.num_rows:
         raise DataError(f"{layout.table.parts.name}: {layout.name} gives no rows. {layout.why_no_rows()}")
-    if losses := layout.describe_losses("in all"):
-        warn(losses)
-    warn_of_doubles(layout)
+    if warns and (loss := layout.describe_loss()):
+        warn(loss)
     return Rows(layout)

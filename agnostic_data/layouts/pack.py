@@ -60,7 +60,8 @@ def pack(
     window = check_int("window", window, 2, WINDOW) // 2 * 2  # Even, so that a preference's sides share a window.
     frame = frame_for(table, bos, eos, pad_id)
     trim = trim_for(table, cut, max_response)
-    return checked_rows(corpus, Pack(table, length, frame, overflow_for(table, overflow), window, trim))
+    layout = Pack(table, length, frame, overflow_for(table, overflow), window, trim)
+    return checked_rows(corpus, layout, warns=overflow is None)
 
 
 class Pack(WholeDocuments):

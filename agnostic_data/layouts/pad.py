@@ -64,7 +64,8 @@ def pad(
         raise DataError('train_on_padding needs padding that follows a response. Use side="right", and pairs or text.')
     trim = trim_for(table, cut, max_response)
     frame = frame_for(table, bos, eos, pad_id, max_prompt, cut)
-    return checked_rows(corpus, Pad(table, length, frame, overflow_for(table, overflow), side, train_on_padding, trim))
+    layout = Pad(table, length, frame, overflow_for(table, overflow), side, train_on_padding, trim)
+    return checked_rows(corpus, layout, warns=overflow is None)
 
 
 class Pad(WholeDocuments):

@@ -17,7 +17,7 @@ from agnostic_data.store.cache import SavedPlan
 from agnostic_data.store.table import SMALL, Table
 
 WINDOW = 1 << 20
-_PLAN_VERSION = 2  # Raise it if any layout comes to make another plan, so that cached ones are not used.
+_PLAN_VERSION = 3  # Raise it if any layout comes to make another plan, so that cached ones are not used.
 
 
 class Plan(NamedTuple):

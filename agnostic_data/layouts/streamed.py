@@ -4,7 +4,6 @@ import weakref
 from typing import Any, NamedTuple, NoReturn
 
 from agnostic_data.errors import DataError, counted, warn
-from agnostic_data.layouts.doubles import warn_of_doubles
 from agnostic_data.layouts.layout import Layout, Rows
 from agnostic_data.preparing.streaming.stream import Stream, needs_whole_corpus
 
@@ -25,17 +24,17 @@ class EraFacts(NamedTuple):
 class StreamRows(Rows):
     """The `Rows` of a stream. `_layout` has the options that all eras share, but not their documents or counts."""
 
-    def __init__(self, stream: Stream, prototype: Layout) -> None:
+    def __init__(self, stream: Stream, prototype: Layout, warns: bool) -> None:
         super().__init__(prototype)
         prototype.stand_for_any_table()
         self._stream = stream
         self._key = f"rows {_FACTS_VERSION} {prototype.description}"
         self._facts: dict[int, EraFacts] = {}
-        self._told: set[str] = set()
+        self._warns = warns  # Only the first era with a loss warns.
         self._in_use: weakref.WeakValueDictionary[int, Layout] = weakref.WeakValueDictionary()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._stream, self._layout), {"_facts": self._facts.copy(), "_told": self._told.copy()}
+        return type(self), (self._stream, self._layout, self._warns), {"_facts": self._facts.copy()}
 
     def __len__(self) -> NoReturn:
         raise UnknownLengthError(needs_whole_corpus("len(rows)"))
@@ -70,7 +69,9 @@ class StreamRows(Rows):
         layout = self._layout.over(self._stream._keeper.get(era))
         layout.era, layout.num_eras = era, len(self._stream._eras)
         self._learn(era, EraFacts(layout.num_rows, layout.table.fingerprint))
-        self._tell_once(layout)
+        if self._warns and (loss := layout.describe_loss()):
+            self._warns = False
+            warn(f"In era {era} of the stream, {loss}")
         self._in_use[era] = layout
         return layout
 
@@ -87,15 +88,3 @@ class StreamRows(Rows):
 
     def _files_of(self, era: int) -> str:
         return ", ".join(self._stream._eras.files(era))
-
-    def _tell_once(self, layout: Layout) -> None:
-        """Warn at the first era that loses tokens or has empty documents, and look at the first for doubled ids."""
-        stats = layout.stats
-        counts = {"losses": stats.documents_cut + stats.documents_dropped, "empty": stats.documents_empty}
-        if untold := {kind for kind, count in counts.items() if count} - self._told:
-            self._told |= untold
-            losses = layout.describe_losses(f"in era {layout.era} of the stream")
-            warn(f"{losses} Other eras are treated in the same way, without a warning for each.")
-        if layout.num_rows and "doubles" not in self._told:
-            self._told.add("doubles")
-            warn_of_doubles(layout)

@@ -223,19 +223,11 @@ def _weights(given: Mapping[str, float], names: list[str], temperature: float) -
 
 
 def _until_exhausted(sources: dict[str, Rows], interleaving: Interleaving, limit: int | None) -> int:
-    """How many rows the mixture gives before a source runs out, but at most `limit`. It warns of any unused rows."""
+    """How many rows the mixture gives before a source runs out, but at most `limit`."""
     sizes = [len(rows) for rows in sources.values()]
 
-    def overdrawn(num_rows: int) -> list[str]:
-        """The sources that would have to give more rows than they have."""
-        counts = zip(sources, interleaving.counts(num_rows), sizes, strict=True)
-        return [name for name, count, size in counts if count > size]
+    def is_overdrawn(num_rows: int) -> bool:
+        return any(count > size for count, size in zip(interleaving.counts(num_rows), sizes, strict=True))
 
-    end = bisect.bisect_left(range(_MOST_ROWS), True, key=lambda num_rows: bool(overdrawn(num_rows))) - 1
-    if limit is not None and limit <= end:
-        return limit
-    if unused := sum(sizes) - end:
-        warn(
-            f"The mixture ends after {end:,} rows, when {overdrawn(end + 1)[0]!r} runs out. {unused:,} rows are unused."
-        )
-    return end
+    end = bisect.bisect_left(range(_MOST_ROWS), True, key=is_overdrawn) - 1
+    return end if limit is None else min(limit, end)

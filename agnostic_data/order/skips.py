@@ -7,7 +7,7 @@ another batch size still leaves out the same rows.
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from agnostic_data.errors import DataError, check_int, counted, excerpt, warn
+from agnostic_data.errors import DataError, check_int, excerpt
 from agnostic_data.order.ramp import Cursor, Ramp
 
 
@@ -30,21 +30,6 @@ def checked_skip(skip: Any) -> list[Steps]:
         raise DataError(f"skip is {excerpt(skip)}. Pass a list of ranges of steps, as in [(1200, 1400)].")
     starts = [(check_int("A skip's start", start, 0), stop) for start, stop in pairs]
     return sorted({(start, check_int("A skip's stop", stop, start + 1)) for start, stop in starts})
-
-
-def report_skipped(ranges: list[Steps], ramp: Ramp, epochs: int | None) -> None:
-    """Warn of how many steps the ranges leave out of so many epochs."""
-    if not ranges:
-        return
-    end = ranges_end = max(stop for _, stop in ranges)
-    if epochs is not None:
-        end = ramp.step_at(Cursor(epochs))
-    num_steps = sum(min(stop, end) - min(start, end) for start, stop in _joined(ranges))
-    beyond = f" It reaches past the last step, {end - 1:,}, which matters only to further epochs."
-    warn(
-        f"skip leaves out {counted(num_steps, 'step')}, and their rows are not made up for."
-        + (beyond if ranges_end > end else "")
-    )
 
 
 def rows_of(steps: Steps, ramp: Ramp, cursor: Cursor) -> Gap:
