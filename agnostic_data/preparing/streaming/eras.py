@@ -8,19 +8,17 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from msgspec.structs import replace
 
 from agnostic_data.errors import DataError, warn
 from agnostic_data.files.folder import Folder
 from agnostic_data.hashing import digest
 from agnostic_data.preparing.build import RULES_VERSION
-from agnostic_data.preparing.filters import filters_key
 from agnostic_data.preparing.mapping import Mapper
 from agnostic_data.preparing.source import ScannedSource
 from agnostic_data.preparing.streaming.era_build import EraBuild
+from agnostic_data.preparing.streaming.identity import identity
 from agnostic_data.preparing.streaming.listing import ListedFile, changes, summary
 from agnostic_data.preparing.streaming.prototype import Prototype
-from agnostic_data.preparing.streaming.remarks import tell_remarks
 from agnostic_data.preparing.streaming.slices import Slicing
 from agnostic_data.preparing.workers import Workers
 from agnostic_data.store.manifest import MANIFEST, VERSION, Manifest
@@ -53,17 +51,11 @@ class Eras:
         self._files, self._workers, self._skipping = files, workers, skipping
         self._source = source._replace(files=[], scans=[])
         self._slicing = Slicing(files, source.options, seed, era_bytes)
-        # These two list every name that we detect or warn of. A saved state must still load when those lists grow.
-        options = replace(source.options, columns=(), extra_columns=())
-        self.fingerprint = digest(
-            [(file.name, file.mark) for file in files],
-            [str(seed), era_bytes, options, source.encoder, source.columns, source.mapper is not None],
-            (tokenizer.fingerprint, tokenizer.definition.names) if tokenizer else None,
-            *filters_key(source.filters),
-        )
+        self.fingerprint = identity(files, source, tokenizer, seed, era_bytes)
         versions = [(file.file.label, file.version) for file in files]
         map_key = _map_key(source.mapper) if source.mapper else None
-        self.key = digest(VERSION, RULES_VERSION, self.fingerprint, source.options, versions, map_key, skipping)
+        reading = [source.options, source.encoder, source.columns, map_key, skipping]
+        self.key = digest(VERSION, RULES_VERSION, self.fingerprint, versions, reading)
         self._map_is_unknown = source.mapper is not None and source.mapper.version is None
         self.facts_key = os.urandom(16).hex() if self._map_is_unknown else self.key
         self.prototype = Prototype(source, tokenizer, skipping, self.fingerprint)
@@ -117,8 +109,6 @@ class Eras:
         store = Store(folder, manifest, folder)
         store.live_tokenizer = self.prototype.tokenizer
         self._settle_columns(store, era)
-        if manifest.num_remarks and store.origins:
-            tell_remarks(store.origins, era, self._told)
         return store
 
     def _marker_name(self, manifest: Manifest) -> str:
