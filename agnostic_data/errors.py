@@ -20,15 +20,19 @@ class RecordError(DataError):
     """A fault in one record. The code that reads the record catches this, and adds the file and line or skips it."""
 
 
+class Doubt(RecordError):
+    """A sound record whose meaning only the user can settle. ``on_error="skip"`` does not leave it out."""
+
+
 class DataWarning(UserWarning):
-    """Something was cut, dropped or skipped. The message gives the counts."""
+    """A loss that no argument asked for, or a slowdown. The message gives the counts."""
 
 
 def warn(message: str) -> None:
     """Issue a `DataWarning` that points at the user's own line.
 
     Args:
-        message: What was cut, dropped or is likely wrong.
+        message: What is lost or slow, and why.
     """
     line, level = _find_users_line()
     if level is None:

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from agnostic_data.errors import DataError, RecordError
+from agnostic_data.errors import DataError, Doubt, RecordError
 from agnostic_data.files.folder import Folder
 from agnostic_data.files.sealed import seal
 from agnostic_data.preparing.columns import Column, as_arrays, values_of
@@ -55,7 +55,8 @@ class Job(msgspec.Struct, frozen=True):
 
 
 def bad_record(path: str, line: int, reason: Any) -> DataError:
-    return DataError(f'{path}:{line}: {reason} To leave out and list such records, pass on_error="skip".')
+    advice = "" if isinstance(reason, Doubt) else ' To leave out and list such records, pass on_error="skip".'
+    return DataError(f"{path}:{line}: {reason}{advice}")
 
 
 def run_task(
@@ -161,10 +162,9 @@ class _TaskWorker:
         leftovers.set_unread([])
 
         def on_bad(line: int, error: RecordError) -> Sequence[Any]:
-            if not job.skipping:
-                raise bad_record(
-                    input.file.label, line + lines_before(input.file, input.slice), error
-                ) from error.__cause__
+            if isinstance(error, Doubt) or not job.skipping:
+                line += lines_before(input.file, input.slice)
+                raise bad_record(input.file.label, line, error) from error.__cause__
             remarks.append(Remark(place, line, str(error), is_record=True))
             notices.pending.clear()
             self._waiting_values.clear()

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from agnostic_data.errors import DataError, RecordError
+from agnostic_data.errors import DataError, Doubt, RecordError
 from agnostic_data.files.folder import Folder
 from agnostic_data.hashing import digest
 from agnostic_data.preparing.columns import Column, settle_columns
@@ -177,6 +177,8 @@ def first_result(
                     return result
                 faults.append(DataError(f"{file.label}:{line}: {result}"))
                 faults[-1].__cause__ = result.__cause__
+                if isinstance(result, Doubt):
+                    raise faults[-1]
                 if not skipping or len(faults) == _RECORDS_TO_TRY:
                     raise faults[0]
     if faults:

@@ -7,7 +7,6 @@ from concurrent.futures import Executor
 from typing import Any, Literal
 
 from agnostic_data.corpus.corpus import Corpus
-from agnostic_data.errors import counted, warn
 from agnostic_data.files.folder import Folder
 from agnostic_data.files.locations import Location, cache_location, cache_locations, local_cache_location
 from agnostic_data.preparing.first_release import first_release_builder
@@ -87,7 +86,7 @@ def tokenize(
         cache_dir: The folder or URL of the cache. By default it is ``$AGNOSTIC_DATA_CACHE``, or else ``agnostic-data``
             in ``$XDG_CACHE_HOME`` or ``~/.cache``.
         on_error: What to do with a record that can't be used. "raise", the default, stops and names its file and line.
-            "skip" leaves it out, warns, and lists it in `Corpus.skipped`.
+            "skip" leaves it out, and lists it in `Corpus.skipped`.
         executor: A `concurrent.futures.Executor` to do the work on, such as Dask's. Its workers must be able to reach
             the source and the cache. By default the work is done on this machine.
         threads: How many threads to use when there is no executor. The default is the number of cores plus one, up to
@@ -136,21 +135,7 @@ def tokenize(
     recut = None if request.mapper else first_release_builder(cache, scanned, encoding, request.skipping)
     store = Store(build.folder, manifest, Folder(local_cache_location(cache_dir)), moved_files=moved, recut=recut)
     store.live_tokenizer = loaded
-    _report_remarks(store, request.skipping)
+    if manifest.num_remarks and store.origins and not request.skipping:
+        for skipped in store.origins.passed_over(records=True):  # The store was built with on_error="skip".
+            raise bad_record(*skipped)
     return Corpus(store)
-
-
-def _report_remarks(store: Store, skipping: bool) -> None:
-    """Say what the build passed over or noticed. A store remembers that, so a cache hit says it too."""
-    if not store.manifest.num_remarks or store.origins is None:
-        return
-    if records := store.origins.passed_over(records=True):
-        if not skipping:  # The store was built with on_error="skip".
-            raise bad_record(*records[0])
-        path, line, reason = records[0]
-        warn(f"Skipped {counted(len(records), 'bad record')}, listed in corpus.skipped. First: {path}:{line}: {reason}")
-    if lines := store.origins.passed_over(records=False):
-        path, line, reason = lines[0]
-        warn(f"{path}:{line}: {reason}. Such lines in all: {len(lines):,}.")
-    for notice in store.origins.notices:
-        warn(notice.message(store.origins.files[notice.file].label))
