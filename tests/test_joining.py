@@ -40,8 +40,7 @@ def test_ids_of_any_width_are_served_as_one_corpus_would_be(tmp_path, monkeypatc
 def test_documents_lead_back_to_their_own_sources(tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", [{"text": "one"}, {"text": 5}, {"text": "three"}])
     (tmp_path / "b.txt").write_text("ab\ncd\nef\n")
-    with pytest.warns(ad.DataWarning):
-        first = ad.tokenize(path, "bytes", on_error="skip")
+    first = ad.tokenize(path, "bytes", on_error="skip")
     live = ad.concat(
         [words("x", 1), first[1:], ad.tokenize(tmp_path / "b.txt", "bytes").chunk(6), first, words("y", 1)]
     )
@@ -87,9 +86,10 @@ def test_records_of_different_stores_are_split_apart():
 
 def test_columns_that_all_members_have_are_kept():
     floats = ad.tokenize([{"text": "a", "n": 0.5, "m": 1}], "bytes", columns=["n", "m"])
-    with pytest.warns(ad.DataWarning, match="only some of its members have: .?m"):
-        joined = ad.concat([words("x", 3, columns=["n"])[::-1], floats])
+    joined = ad.concat([words("x", 3, columns=["n"])[::-1], floats])
     assert joined.column("n").tolist() == [2, 1, 0, 0.5]
+    with pytest.raises(ad.DataError, match="tokenize each of the joined corpora with columns"):
+        joined.column("m")
     with pytest.raises(ad.DataError, match="the column 'n': numbers and strings"):
         ad.concat([floats, ad.tokenize([{"text": "a", "n": "b"}], "bytes", columns=["n"])])
 

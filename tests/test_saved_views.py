@@ -13,7 +13,7 @@ import agnostic_data as ad
 from helpers import MARKERS, ROOT, assert_same, chat, documents, random_corpus, write_jsonl
 
 HALVES = {"a": 1, "b": 1}
-WAYS = [(0, None), (1, None), (0, "record"), (0, "content")]  # The seed of a split, and what it goes by.
+WAYS = [(0, None), (1, None), (0, "record"), (0, "content"), (0, "chunk")]  # The seed of a split, and what it goes by.
 VIEWS = {
     "shuffle": lambda corpus: corpus.shuffle(1),
     "unique": lambda corpus: corpus.unique(),
@@ -73,7 +73,7 @@ def halves(corpus, seed, by=None):
     try:
         return corpus.split(HALVES, seed=seed, by=by)
     except ad.DataError as error:
-        assert "gets no tokens" in str(error)
+        assert "gets no tokens" in str(error) or (by is None and 'by="chunk"' in str(error))
         return {}
 
 
@@ -82,7 +82,7 @@ def facts(corpus):
     return {
         "documents": documents(corpus),
         "origins": [corpus.origin(*token) for token in tokens[:: len(tokens) // 40 * 2 + 1]],
-        "records": [record_of(corpus, at) for at in (0, len(corpus) // 2, -1)],
+        "records": [record_of(corpus, at) for at in (0, len(corpus) // 2, len(corpus) - 1)],
         "splits": [documents(side) for way in WAYS for side in halves(corpus, *way).values()],
         "skipped": corpus.skipped,
         "vocabulary": (corpus.special, corpus.vocab_size),
@@ -136,7 +136,7 @@ def test_any_chain_of_views_is_the_same_when_saved(corpora, tmp_path_factory, ki
 
 
 def test_the_chunks_of_one_record_fall_on_both_sides_unless_it_is_split_first():
-    sides = ad.Corpus.from_tokens([range(1000)]).chunk(10).split(HALVES)
+    sides = ad.Corpus.from_tokens([range(1000)]).chunk(10).split(HALVES, by="chunk")
     assert all(30 < len(side) < 70 for side in sides.values())
     whole = ad.Corpus.from_tokens([[number] * 30 for number in range(40)])
     a, b = ({ids[0] for ids in documents(side.chunk(10))} for side in whole.split(HALVES).values())

@@ -117,7 +117,7 @@ def test_save_never_writes_over_other_data(tmp_path):
 
 def test_a_saved_view_keeps_its_documents_origins_and_state(tmp_path):
     (tmp_path / "a.txt").write_text("".join(f"line {number:03}\n" for number in range(200)))
-    view = ad.tokenize(tmp_path / "a.txt", "bytes").chunk(27).split({"a": 1, "b": 1})["b"]
+    view = ad.tokenize(tmp_path / "a.txt", "bytes").chunk(27).split({"a": 1, "b": 1}, by="chunk")["b"]
     view.save(tmp_path / "store")
     opened = ad.open_corpus(tmp_path / "store")
     assert documents(opened) == documents(view)
@@ -147,7 +147,7 @@ def test_a_split_keeps_a_records_documents_together():
 def test_a_stored_corpus_pickles_as_its_path(tmp_path):
     random_corpus(5000).save(tmp_path / "store")
     corpus = ad.open_corpus(tmp_path / "store")
-    batches = ad.Batches(ad.pack(corpus.chunk(9).split({"a": 1, "b": 1})["a"], 16), 512)
+    batches = ad.Batches(ad.pack(corpus.chunk(9).split({"a": 1, "b": 1}, by="chunk")["a"], 16), 512)
     assert len(corpus.lengths) == 5000 and len(batches[0]) and len(pickle.dumps(batches)) < 2500
     assert_same(pickle.loads(pickle.dumps(batches)), batches)
 

@@ -12,7 +12,6 @@ import agnostic_data as ad
 from helpers import assert_same, documents, write_jsonl
 
 HALVES = {"a": 1, "b": 1}
-pytestmark = pytest.mark.filterwarnings("ignore::agnostic_data.DataWarning")
 
 
 def numbered(count):
@@ -83,7 +82,7 @@ def test_a_chain_of_views_is_what_lists_give(stored, data, layout, steps):
     corpus = pickle.loads(pickle.dumps(corpus)) if steps % 2 else corpus
     assert list(zip(documents(corpus), lines(corpus), strict=True)) == model
     assert corpus.num_tokens == sum(len(ids) for ids, _ in model)
-    assert corpus.record(-1) == stored.record(model[-1][1] - 1)
+    assert corpus.record(len(corpus) - 1) == stored.record(model[-1][1] - 1)
     assert corpus.column("line").tolist() == [line for _, line in model]
 
     copy = ad.Corpus.from_tokens([ids for ids, _ in model], eos=stored.special.eos)
@@ -110,8 +109,7 @@ def test_unique_compares_ids_and_conditions_whatever_the_hashes(monkeypatch, col
         monkeypatch.setattr("agnostic_data.corpus.equality.hash_each", lambda buffers: 0)
     pairs = [([1], [2, 3]), ([1, 2], [3]), ([1], [2, 4]), ([1, 2], [3]), (None, []), ([1], [2, 3]), (None, [])]
     corpus = ad.Corpus.from_tokens([ids for _, ids in pairs], conditions=[ids for ids, _ in pairs])
-    with pytest.warns(ad.DataWarning, match="3 repeated documents with 6 tokens, of 7 documents.* <tokens>:4"):
-        assert lines(corpus.unique()) == [1, 2, 3, 5]
+    assert lines(corpus.unique()) == [1, 2, 3, 5]
 
 
 def test_unique_tells_loss_masks_apart(tmp_path):
@@ -133,10 +131,8 @@ def test_the_sides_of_a_preference_stay_together(preferences):
     for by in ("record", "content"):
         a, b = preferences.split(HALVES, by=by, seed=1).values()
         assert sorted(records(a) + records(b)) == [1, 2, 3, 4, 5]
-    with pytest.warns(ad.DataWarning, match="one side of 2 preferences"):
-        assert records(preferences.select([7, 0])) == [4, 1]
-    with pytest.warns(ad.DataWarning, match="dropped 1 preference "):
-        assert records(preferences.select(preferences.lengths < 4)) == [1, 2, 3, 4]
+    assert records(preferences.select([7, 0])) == [4, 1]
+    assert records(preferences.select(preferences.lengths < 4)) == [1, 2, 3, 4]
 
 
 def test_by_content_no_document_moves_when_others_are_added():

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from agnostic_data.errors import DataError, listing, warn
+from agnostic_data.errors import DataError
 from agnostic_data.schemas.documents import CorpusType
 from agnostic_data.store.table import Parts
 from agnostic_data.tokenizers.tokenizer import ROLES, Special, Vocabulary
@@ -84,18 +84,12 @@ def _vocabulary(members: dict[str, Parts]) -> Vocabulary:
 def _column_types(members: dict[str, Parts]) -> dict[str, np.dtype]:
     """The columns that every member has. Whole numbers become floats if another member has floats."""
     kinds = {"b": "booleans", "i": "numbers", "f": "numbers", "O": "strings"}
-    kept, dropped = {}, []
+    kept = {}
     for name in dict.fromkeys(name for member in members.values() for name in member.column_types):
         types = {label: member.column_types[name] for label, member in members.items() if name in member.column_types}
         if len(types) < len(members):
-            dropped.append(name)
             continue
         held = [(label, kinds[dtype.kind]) for label, dtype in types.items()]
         _shared(f"the column {name!r}", held, "Give it one type in every source, or don't keep it.")
         kept[name] = np.result_type(*set(types.values()))
-    if dropped:
-        warn(
-            f"The joined corpus lacks the columns that only some of its members have: {listing(dropped)}. "
-            "To keep them, tokenize every member with the same columns."
-        )
     return kept

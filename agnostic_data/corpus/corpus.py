@@ -20,7 +20,6 @@ from agnostic_data.errors import (
     counted,
     listing,
     suggest,
-    warn,
 )
 from agnostic_data.files.folder import Folder
 from agnostic_data.files.locations import Location, absolute
@@ -88,7 +87,8 @@ class Corpus:
         """A document's ids, as int32. A slice gives a view, as `select` does."""
         if isinstance(document, slice):
             return self.select(document)
-        _, address, length = self._find(document)
+        # In brackets, Python's own -1 means the last, as for any sequence. An array's -1 comes from a batch.
+        _, address, length = self._find(len(self) - 1 if type(document) is int and document == -1 else document)
         return self._table.parts.read(address, length).astype(np.int32)
 
     def __iter__(self) -> Iterator[np.ndarray]:
@@ -102,10 +102,10 @@ class Corpus:
         return f"Corpus({documents}, {counted(self.num_tokens, 'token')}, from {parts.name})"
 
     def _find(self, document: int) -> tuple[int, int, int]:
-        """A document's number in the underlying parts, its address and its length. `document` may be negative."""
+        """A document's number in the underlying parts, its address and its length."""
         index = check_index("document", document)
-        if index == -1 and not isinstance(document, int):  # An array's value, so it most likely came from a batch.
-            warn("document is -1, which marks filler in a batch, but means the last document here. Leave filler out.")
+        if index == selecting.FILLER:
+            raise selecting.filler_refusal()
         if not -len(self) <= index < len(self):
             raise IndexError(f"There is no document {document}; this corpus has {len(self):,}.")
         numbers = np.array([index % len(self)])
@@ -230,7 +230,7 @@ class Corpus:
         """The record that a document came from. It is read again from its source, which must be unchanged.
 
         Args:
-            document: The document's index in this corpus.
+            document: The document's index in this corpus. -1 is refused, since it marks filler in a batch.
 
         >>> import agnostic_data as ad
         >>> ad.tokenize([{"text": "hi", "url": "a.org"}], "bytes").record(0)
@@ -252,7 +252,8 @@ class Corpus:
         known = self._table.parts.column_types
         if not isinstance(name, str) or name not in known:
             others = f"It has {listing(known)}.{suggest(name, known)} " if known else ""
-            raise DataError(f"This corpus has no column {name!r}. {others}To keep it, tokenize with columns={[name]}.")
+            what = "tokenize each of the joined corpora" if len(self._table.parts.lineages) > 1 else "tokenize"
+            raise DataError(f"This corpus has no column {name!r}. {others}To keep it, {what} with columns={[name]}.")
         return self._table.column(name, np.arange(len(self)))
 
     def chunk(self, size: int) -> "Corpus":
@@ -284,7 +285,7 @@ class Corpus:
         >>> [ids.tolist() for ids in corpus.select([2, 0, 2])], len(corpus.select(corpus.lengths > 1))
         ([[4], [1], [4]], 1)
         """
-        view = Selection(self._table, selecting.selected(self._table, documents))
+        view = Selection(self._table, selecting.selected(self._table, documents), "select")
         if not view.has_tokens():
             raise DataError(
                 f"This selection has no tokens: it takes {view.num_documents:,} of {counted(len(self), 'document')}. "
@@ -293,14 +294,12 @@ class Corpus:
         return Corpus(view)
 
     def unique(self) -> "Corpus":
-        """A view that keeps the first of each set of equal documents. A warning counts the others.
+        """A view that keeps the first of each set of equal documents. `stats` counts the others.
 
         Documents are equal if their ids, conditions and learned spans are. Preferences are equal if both sides are.
         Every token is read, and none is copied.
 
-        >>> import warnings
-        >>> with warnings.catch_warnings(action="ignore"):
-        ...     [ids.tolist() for ids in Corpus.from_tokens([[1, 2], [3], [1, 2]]).unique()]
+        >>> [ids.tolist() for ids in Corpus.from_tokens([[1, 2], [3], [1, 2]]).unique()]
         [[1, 2], [3]]
         """
         return Corpus(equality.without_repeats(self._table))
@@ -316,20 +315,20 @@ class Corpus:
         """
         return Corpus(Shuffled(self._table, check_int("seed", seed, 0)))
 
-    def split(
-        self, shares: Mapping[str, float], *, seed: int = 0, by: Literal["record", "content"] | None = None
-    ) -> dict[str, "Corpus"]:
+    def split(self, shares: Mapping[str, float], *, seed: int = 0, by: str | None = None) -> dict[str, "Corpus"]:
         """Divide the corpus into named views, such as for training and validation. No token is copied.
 
         A hash of each record's number decides which view gets it, so appending data moves no earlier record. The
-        documents of one record, such as the two sides of a preference, stay together. The exception is a corpus made
-        by `chunk`: unless you pass `by`, each chunk goes its own way, so that you can split a single long file.
+        documents of one record, such as the two sides of a preference, stay together. If a record has several chunks,
+        or several members of a `concat` hold it, you must pass `by`.
 
         Args:
             shares: Each view's name and share. Shares need not add up to 1, and they are met on average, not exactly.
             seed: Another seed gives another division.
-            by: With "record", all the chunks of a record go to one view. With "content", a hash of a document's ids
-                decides, so equal documents go to one view, and no document moves when you add or reorder files.
+            by: What stays in one view. With "record", all the chunks and copies of a record do. With "chunk", each is
+                placed by itself, so that you can split one long file. With "content", a hash of the ids decides, so
+                equal documents stay together, as do those of a record. "chunk_content" keeps only equal documents
+                together. With a column's name, documents that have the same value stay together.
 
         >>> views = Corpus.from_tokens([[1]] * 1000).split({"train": 0.9, "validation": 0.1})
         >>> len(views["train"]), len(views["validation"])
@@ -388,6 +387,16 @@ class Corpus:
 def fingerprint_of(corpus: Corpus) -> str:
     """A hash of everything in the corpus that its batches depend on."""
     return corpus._table.fingerprint
+
+
+def left_out_of(corpus: Corpus) -> dict[str, dict[str, int]]:
+    """How many documents and tokens `select` (or a slice) and `unique` left out on the way to this view, if any.
+
+    >>> left_out_of(Corpus.from_tokens([[1, 2], [3], [1, 2]]).unique())
+    {'unique': {'documents': 1, 'tokens': 2}}
+    """
+    counts = corpus._table.left_out()
+    return {method: {unit: counts[method, unit] for unit in ("documents", "tokens")} for method, _ in counts}
 
 
 def unused_keys_of(corpus: Corpus) -> list[str]:

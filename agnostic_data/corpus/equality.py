@@ -6,7 +6,6 @@ import numpy as np
 
 from agnostic_data.corpus.selecting import documents_of
 from agnostic_data.corpus.views import Selection
-from agnostic_data.errors import counted, warn
 from agnostic_data.hashing import hash_each, random_bits
 from agnostic_data.ragged import offsets_of, ranges
 from agnostic_data.schemas.documents import LossMasks
@@ -23,20 +22,9 @@ def content_keys(table: Table) -> np.ndarray:
 
 
 def without_repeats(table: Table) -> Table:
-    """A view with the first of each set of equal documents, or of equal preferences. A warning counts the others."""
-    sides = table.parts.corpus_type.sides
-    is_repeat = _find_repeats(table)
-    view = Selection(table, documents_of(np.flatnonzero(~is_repeat), sides))
-    if count := int(is_repeat.sum()):
-        noun = "document" if sides == 1 else "preference"
-        first = np.array([is_repeat.argmax() * sides])
-        origin = table.parts.origin(int(table.roots(first)[0]), int(table.locate(first)[0][0]))
-        warn(
-            f"unique dropped {counted(count, f'repeated {noun}')} with "
-            f"{counted(table.num_tokens - view.num_tokens, 'token')}, of {counted(len(is_repeat), noun)} in all. "
-            f"The first is at {origin}."
-        )
-    return view
+    """A view with the first of each set of equal documents, or of equal preferences."""
+    kept = np.flatnonzero(~_find_repeats(table))
+    return Selection(table, documents_of(kept, table.parts.corpus_type.sides), "unique")
 
 
 def _find_repeats(table: Table) -> np.ndarray:

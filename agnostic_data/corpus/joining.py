@@ -1,5 +1,6 @@
 """Join corpora end to end, without copying any token."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 from agnostic_data.corpus.agreement import Traits, agree
 from agnostic_data.corpus.corpus import Corpus
 from agnostic_data.corpus.joined_parts import JoinedParts, by_member, joined_keys, joined_part_starts
+from agnostic_data.corpus.views import View
 from agnostic_data.errors import DataError, a_type
 from agnostic_data.hashing import digest
 from agnostic_data.ragged import offsets_of
@@ -97,6 +99,9 @@ class Joined(Table):
             roots[places] = self.members[member].roots(numbers) + self._first_roots[member]
         return roots
 
+    def left_out(self) -> Counter[tuple[str, str]]:
+        return sum((member.left_out() for member in self.members), Counter())
+
     def record_keys(self) -> np.ndarray:
         return joined_keys(self.members)
 
@@ -104,7 +109,7 @@ class Joined(Table):
         return joined_part_starts(self.members)
 
 
-class Bare(Table):
+class Bare(View):
     """The documents of `whole`, without the BOS and EOS at their ends.
 
     Token files may hold special tokens, and stores don't. To join the two kinds, we hide those tokens, so that a layout
@@ -112,9 +117,7 @@ class Bare(Table):
     """
 
     def __init__(self, whole: Table, vocabulary: Vocabulary) -> None:
-        self._whole = whole
-        self.parts = whole.parts
-        self.num_splits = whole.num_splits
+        super().__init__(whole)
         bos = vocabulary.special.bos if vocabulary.adds_bos else None
         eos = vocabulary.special.eos
         self._leading, self._trailing = np.zeros((2, whole.num_documents), bool)

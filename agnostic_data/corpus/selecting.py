@@ -4,9 +4,18 @@ from typing import Any
 
 import numpy as np
 
-from agnostic_data.errors import DataError, check_index, counted, excerpt, warn
+from agnostic_data.errors import DataError, check_index, counted, excerpt
 from agnostic_data.ragged import ranges
 from agnostic_data.store.table import Table
+
+FILLER = -1  # What a batch gives as the document of padding and filler.
+
+
+def filler_refusal() -> DataError:
+    return DataError(
+        'Document -1 is no document: in a batch it marks padding and filler. Keep only batch["document"] >= 0. '
+        "For the last document, pass len(corpus) - 1."
+    )
 
 
 def documents_of(records: np.ndarray, sides: int) -> np.ndarray:
@@ -47,6 +56,8 @@ def selected(table: Table, which: Any) -> np.ndarray:
         raise DataError(f"select: there is no document {wrong}; this corpus has {count:,}. Leave it out.")
     documents = values.astype(np.int64)
     if lowest < 0:
+        if hasattr(which, "shape") and (documents == FILLER).any():
+            raise filler_refusal()
         documents %= count
     return _with_both_sides(table, documents)
 
@@ -75,17 +86,11 @@ def _masked(table: Table, mask: np.ndarray) -> np.ndarray:
         )
     if table.parts.corpus_type.sides == 1:
         return np.flatnonzero(mask)
-    chosen, rejected = mask[::2], mask[1::2]
-    if halves := int(np.count_nonzero(chosen != rejected)):
-        warn(
-            f"select dropped {counted(halves, 'preference')} of which the mask keeps only one side. "
-            "Give both sides of a preference the same value."
-        )
-    return documents_of(np.flatnonzero(chosen & rejected), 2)
+    return documents_of(np.flatnonzero(mask[::2] & mask[1::2]), 2)
 
 
 def _with_both_sides(table: Table, documents: np.ndarray) -> np.ndarray:
-    """Add the missing side of each preference, with a warning.
+    """Add the missing side of each preference.
 
     A preference goes where either side is first named, and it comes again each time that a side is repeated. So the
     documents [3, 0, 2, 3] become [2, 3, 0, 1, 2, 3].
@@ -96,11 +101,6 @@ def _with_both_sides(table: Table, documents: np.ndarray) -> np.ndarray:
     repeats = np.empty_like(documents)  # How many times each document has been named before.
     repeats[order] = ranges(0, np.unique(documents, return_counts=True)[1])
     _, firsts = np.unique(repeats * table.num_documents + documents // 2, return_index=True)
-    if added := 2 * len(firsts) - len(documents):
-        warn(
-            f"This selection names only one side of {counted(added, 'preference')}, so the other side was added. "
-            "Name both: preference i is documents 2 * i and 2 * i + 1."
-        )
     return documents_of(documents[np.sort(firsts)] // 2, 2)
 
 

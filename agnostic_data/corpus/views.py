@@ -1,8 +1,9 @@
 """Tables that show another table's tokens as other documents, without copying any."""
 
+from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -12,14 +13,24 @@ from agnostic_data.ragged import offsets_of
 from agnostic_data.store.table import SMALL, Table
 
 
-class Chunks(Table):
+class View(Table):
+    """A table that shows the tokens of one other, `whole`."""
+
+    def __init__(self, whole: Table) -> None:
+        self._whole = whole
+        self.parts = whole.parts
+        self.num_splits = whole.num_splits
+
+    def left_out(self) -> Counter[tuple[str, str]]:
+        return self._whole.left_out()
+
+
+class Chunks(View):
     """The documents of `whole`, each cut into chunks of `size` tokens. An empty document gives no chunk."""
 
     def __init__(self, whole: Table, size: int) -> None:
-        self._whole = whole
+        super().__init__(whole)
         self._size = size
-        self.parts = whole.parts
-        self.num_splits = whole.num_splits
         lengths = whole.lengths(0, whole.num_documents)
         chunks_per_document = -(-lengths // size)  # Rounded up.
         self._first_chunks = offsets_of(chunks_per_document)
@@ -54,7 +65,7 @@ class Chunks(Table):
         return self._first_chunks[self._whole.part_starts()]
 
 
-class Share(Table):
+class Share(View):
     """One side of a split.
 
     Each record's key is hashed to a number from 0 to 1. This view has the documents whose number is at least `low` and
@@ -62,10 +73,8 @@ class Share(Table):
     """
 
     def __init__(self, whole: Table, low: float, high: float, seed: int) -> None:
-        self._whole = whole
+        super().__init__(whole)
         self._arguments = (whole, low, high, seed)
-        self.parts = whole.parts
-        self.num_splits = whole.num_splits
         self._key = random_key(seed, "split")
         draws = random_uniform(self._key, whole.record_keys())
         self._documents = np.flatnonzero((low <= draws) & (draws < high))
@@ -95,26 +104,36 @@ class Share(Table):
         return self._documents.searchsorted(self._whole.part_starts())
 
 
-class Selection(Table):
+class Selection(View):
     """Some documents of `whole`, in any order, and each any number of times.
 
     Args:
         whole: The table to take from.
         documents: Their numbers there, as int64. The array is kept, and must not change.
-        is_split: Whether they are one side of a split by record or by content.
+        method: The method of `Corpus` that chose them, if it may have passed over others.
     """
 
-    def __init__(self, whole: Table, documents: np.ndarray, is_split: bool = False) -> None:
-        self._whole = whole
+    def __init__(
+        self, whole: Table, documents: np.ndarray, method: Literal["select", "unique", "split"] | None = None
+    ) -> None:
+        super().__init__(whole)
         self._documents = documents
-        self._is_split = is_split
-        self.parts = whole.parts
-        self.num_splits = whole.num_splits + is_split
+        self._method = method
+        self.num_splits += method == "split"
         self.num_documents = len(documents)
         self.fingerprint = digest(whole.fingerprint, "select", documents.astype("<i8", copy=False))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Selection, (self._whole, self._documents, self._is_split)
+        return Selection, (self._whole, self._documents, self._method)
+
+    def left_out(self) -> Counter[tuple[str, str]]:
+        counts = super().left_out()
+        if self._method is None or self._method == "split":  # What one side of a split lacks is on another.
+            return counts
+        lengths = np.delete(self._whole.lengths(0, self._whole.num_documents), self._documents)
+        return counts + Counter(
+            {(self._method, "documents"): len(lengths), (self._method, "tokens"): int(lengths.sum())}
+        )
 
     def _blocks(self) -> Iterator[np.ndarray]:
         """The documents' numbers in the whole table, few enough at a time that work on them takes little memory."""

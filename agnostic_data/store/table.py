@@ -5,6 +5,7 @@ A token's *address* is its index among all the tokens, as if the parts lay end t
 """
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -46,7 +47,7 @@ class Table(ABC):
     fingerprint: str  # A hash that identifies these documents, for plans and saved states.
     num_documents: int
     num_tokens: int
-    num_splits = 0  # How many splits by record or content led here. It makes each further split use other hashes.
+    num_splits = 0  # How many splits by record, content or a column led here. Each further one uses other hashes.
 
     @abstractmethod
     def locate(self, documents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -71,6 +72,10 @@ class Table(ABC):
     def as_first_cut(self) -> "Table":
         """This table as the first release made it. For a few calls that release cut the source in other places."""
         return self
+
+    def left_out(self) -> Counter[tuple[str, str]]:
+        """What the views that led here left out, by their method ("select" or "unique") and "documents" or "tokens"."""
+        return Counter()
 
     def lengths(self, start: int, stop: int) -> np.ndarray:
         """The number of tokens in each document of ``range(start, stop)``."""
