@@ -17,7 +17,7 @@ def words(prefix, count=20, **options):
 
 
 def batches(corpus, layout=ad.pack, **options):
-    return ad.Batches(layout(corpus, 512), 2, **options)
+    return ad.Batches(layout(corpus, 512, **({"tail": "drop"} if layout is ad.blocks else {})), 2, **options)
 
 
 @pytest.mark.parametrize("layout", [ad.pad, ad.pack, ad.blocks])
@@ -44,8 +44,8 @@ def test_documents_lead_back_to_their_own_sources(tmp_path):
     live = ad.concat(
         [words("x", 1), first[1:], ad.tokenize(tmp_path / "b.txt", "bytes").chunk(6), first, words("y", 1)]
     )
-    live.save(tmp_path / "saved")
-    ad.open_corpus(tmp_path / "saved").save(tmp_path / "copy")
+    live.save(tmp_path / "saved", records=True)
+    ad.open_corpus(tmp_path / "saved").save(tmp_path / "copy", records=True)
     for corpus in (live, ad.open_corpus(tmp_path / "copy")):
         assert texts(corpus) == ["x0", "three", "ab\ncd\n", "ef\n", "one", "three", "y0"]
         places = [str(corpus.origin(at, 1 + 2 * (at == 2))).rpartition("/")[2] for at in range(1, 6)]

@@ -57,7 +57,7 @@ def corpora(tmp_path_factory):
 
 
 def reopened(corpus, parent):
-    corpus.save(folder := tempfile.mkdtemp(dir=parent))
+    corpus.save(folder := tempfile.mkdtemp(dir=parent), records=True)
     return ad.open_corpus(folder)
 
 

@@ -99,7 +99,7 @@ def test_a_saved_store_stands_alone(tmp_path, cache):
     records = [{"input": "a", "output": "b", "id": 7}, {"input": "cc", "output": "dd", "id": 8}]
     corpus = ad.tokenize(records, "bytes")
     corpus.save(tmp_path / "store")
-    corpus.save(tmp_path / "store")
+    corpus.save(tmp_path / "store", records=True)
     shutil.rmtree(cache)
     opened = ad.open_corpus((tmp_path / "store").rename(tmp_path / "moved"))
     assert (texts(opened), learned(opened), opened.record(1)) == (["ab", "ccdd"], [["b<eos>"], ["dd<eos>"]], records[1])

@@ -11,7 +11,7 @@ from agnostic_data.store.verifying import verify_cache, verify_stores
 from helpers import MARKERS, ROOT, tiny_model
 
 DATA = ROOT / "examples" / "data"
-pytestmark = [pytest.mark.usefixtures("cache"), pytest.mark.filterwarnings("ignore::UserWarning")]
+pytestmark = pytest.mark.usefixtures("cache")
 
 
 def chats():
@@ -19,9 +19,8 @@ def chats():
 
 
 def texts():
-    return ad.tokenize(
-        [{"text": "the quick brown fox"[number % 5 :] * (1 + number % 3)} for number in range(9)], "bytes"
-    )
+    records = [{"text": "the quick brown fox"[n % 5 :] * (1 + n % 3), "label": n, "kind": "a"} for n in range(9)]
+    return ad.tokenize(records, "bytes", columns=["label", "kind"])
 
 
 def stock_trainer(name, model, dataset, folder, **options):
@@ -115,9 +114,10 @@ def test_a_change_of_tokens_layout_or_weights_is_never_served_from_the_cache():
     ]
     for rows, expected in cases:
         assert rows.to_dataset()[:]["input_ids"] == expected
-    with pytest.warns(ad.DataWarning, match="has phases"):
-        phased = mix({0: {"a": 0, "b": 1}, 1: {"a": 1, "b": 0}}).to_dataset()
-    assert phased[:]["input_ids"] == [[3, 4], [1, 2]]
+    phased = mix({0: {"a": 0, "b": 1}, 1: {"a": 1, "b": 0}})
+    with pytest.raises(ad.DataError, match="has phases.*ordered=True"):
+        phased.to_dataset()
+    assert phased.to_dataset(ordered=True)[:]["input_ids"] == [[3, 4], [1, 2]]
 
 
 @pytest.mark.parametrize("pattern", ["*.arrow", "*.json"])

@@ -1,5 +1,6 @@
 """Rows as a `datasets.Dataset`, which maps an Arrow file in the cache."""
 
+import functools
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -7,38 +8,46 @@ from typing import Any
 import numpy as np
 
 from agnostic_data.batches.batches import Batches
-from agnostic_data.errors import DataError, require, warn
+from agnostic_data.errors import DataError, check_choice, require, warn
 from agnostic_data.files.folder import Folder, work_lock
 from agnostic_data.files.locations import local_cache_location
 from agnostic_data.files.sealed import recall, seal, warn_of_remaking
-from agnostic_data.hashing import digest
+from agnostic_data.hashing import Hasher
+from agnostic_data.layouts.contents import Contents
 from agnostic_data.layouts.layout import Layout
 from agnostic_data.order.mix import Mix
 from agnostic_data.order.order import Order
 from agnostic_data.preparing.streaming.stream import needs_whole_corpus
+from agnostic_data.ragged import offsets_of
 from agnostic_data.schemas.documents import SIDES
 from agnostic_data.schemas.token_masks import IGNORED
 from agnostic_data.store.cache import SavedPlan
 
-_VERSION = 1
 _TOKENS_AT_A_TIME = 1 << 18
 _TRL_MAX_LENGTH = 1024  # The default in SFTConfig and RewardConfig.
+_READ_BY_TRL = ("seq_lengths", "completion_mask", "assistant_masks", "image", "images")
 
 # Each column's lists, as all their values end to end and the size of each list.
 Columns = dict[str, tuple[np.ndarray, np.ndarray]]
 
 
-def to_dataset(rows: Any) -> Any:
+def to_dataset(rows: Any, ordered: bool) -> Any:
     """What `to_dataset` returns for `Rows` or a `Mix`."""
     # A mixture may use only some of a source's rows, so it draws them at random, as `Batches` does.
     order = Order(rows, seed=0, shuffle=isinstance(rows, Mix), pool=None)
-    _check(order)
+    check_choice("ordered", ordered, (True, False))
+    _check(order, ordered)
     datasets = require("datasets", "hf")
     folder = _folder_for(order.layouts)
-    key = digest(_VERSION, len(rows), order.fingerprint(0, len(rows)))
+    # The file is named by its content. A fingerprint leaves out columns, and has only samples of other tools' files.
+    hasher, longest = Hasher(), 0
+    for message, num_tokens in _messages(order):
+        hasher.update(message)
+        longest = max(longest, num_tokens)
+    key = hasher.hexdigest()
     with work_lock(folder.path(key)):
         saved = _load(folder, key) or _save(folder, key, order)
-    if (longest := saved.counts["longest"]) > _TRL_MAX_LENGTH:
+    if longest > _TRL_MAX_LENGTH:
         warn(
             f"The longest row has {longest:,} tokens, and by default TRL cuts or drops those over {_TRL_MAX_LENGTH:,}. "
             f"Set max_length=None in the trainer's config, and use a model that has {longest:,} positions."
@@ -46,8 +55,8 @@ def to_dataset(rows: Any) -> Any:
     return datasets.Dataset.from_file(folder.path(saved.arrays["rows"].name))
 
 
-def _check(order: Order) -> None:
-    """Refuse rows that TRL has no columns for, and tell of an order that it won't keep."""
+def _check(order: Order, ordered: bool) -> None:
+    """Refuse rows that TRL has no columns for, and an order that it won't keep."""
     if order.streams:
         raise DataError(needs_whole_corpus("to_dataset"))
     if order.num_rows is None:
@@ -58,15 +67,10 @@ def _check(order: Order) -> None:
             raise DataError("TRL has no columns for packed preferences. Use ad.pad.")
         if corpus_type.kind == "prompt":
             raise DataError("Prompts have no targets, and TRL takes them only as text. Give it corpus.record(i).")
-    if any(layout.reshuffle for layout in order.layouts):
-        warn(
-            "A dataset has the same rows in every epoch, so its documents are reshuffled only once. "
-            "For a new order in each epoch, give the trainer Batches through TrainerMixin."
-        )
-    if isinstance(order.rows, Mix) and len(order.rows._interleaving.phases) > 1:
-        warn(
-            "This mixture has phases, which are lost when a trainer shuffles the dataset. "
-            "Turn the trainer's shuffling off, or give it Batches through TrainerMixin."
+    if isinstance(order.rows, Mix) and len(order.rows._interleaving.phases) > 1 and not ordered:
+        raise DataError(
+            "This mixture has phases, which are lost when a trainer shuffles the dataset. Give the trainer Batches "
+            "through TrainerMixin, or turn its shuffling off and pass ordered=True."
         )
 
 
@@ -87,34 +91,72 @@ def _load(folder: Folder, key: str) -> SavedPlan | None:
 
 
 def _save(folder: Folder, key: str, order: Order) -> SavedPlan:
-    """Write an Arrow stream, which is a schema and then batches of rows."""
-    arrow = require("pyarrow", "hf")
-    longest = 0
     with folder.create(f"{key}.arrow") as writer:
-        for step, columns in enumerate(_columns_of(order)):
-            lists = {}
-            for name, (values, sizes) in columns.items():
-                lists[name] = arrow.ListArray.from_arrays(np.append(0, sizes.cumsum()).astype(np.int32), values)
-                longest = max(longest, int(sizes.max()))
-            batch = arrow.RecordBatch.from_pydict(lists)
-            if step == 0:
-                writer.write(batch.schema.serialize())
-            writer.write(batch.serialize())
-    saved = SavedPlan({"rows": writer.blob}, {"longest": longest}, order.layouts[0].table.parts.fingerprint)
+        for message, _ in _messages(order):
+            writer.write(message)
+    saved = SavedPlan({"rows": writer.blob}, {}, order.layouts[0].table.parts.fingerprint)
     folder.write(f"{key}.json", seal(saved))
     folder.remove_unfinished(key)
     return saved
 
 
-def _columns_of(order: Order) -> Iterator[Columns]:
-    """The columns of all the rows, a few rows at a time."""
+def _messages(order: Order) -> Iterator[tuple[Any, int]]:
+    """An Arrow stream, which is a schema and then batches of a few rows. Each comes with its longest row's length."""
+    arrow = require("pyarrow", "hf")
     rows, first = order.rows, order.layouts[0]
     size = min(len(rows), max(1, _TOKENS_AT_A_TIME // first.length))
     packed = any(layout.packed for layout in order.layouts)
     batches = Batches(rows, size, seed=order.seed, shuffle=isinstance(rows, Mix))
+    types = _column_types(order.layouts)
     for step in range(len(batches)):
-        real = {name: field[: len(rows) - step * size] for name, field in batches[step].items()}  # Without filler.
-        yield _reward_columns(real) if first.sequences_per_row == 2 else _sft_columns(real, packed)
+        places = np.arange(step * size, min((step + 1) * size, len(rows)))
+        real = {name: field[: len(places)] for name, field in batches[step].items()}  # Without filler.
+        columns = _reward_columns(real) if first.sequences_per_row == 2 else _sft_columns(real, packed)
+        if clashes := types.keys() & {*columns, *_READ_BY_TRL}:
+            raise DataError(
+                f"The corpus has a column {min(clashes)!r}, a name that has its own meaning for TRL. "
+                "Give it another name with map= in ad.tokenize, or leave it out of columns=."
+            )
+        arrays = {name: _list_array(arrow, *column) for name, column in columns.items()}
+        batch = arrow.RecordBatch.from_pydict(arrays | _corpus_columns(arrow, order, places, types))
+        if step == 0:
+            yield batch.schema.serialize(), 0
+        yield batch.serialize(), max(int(sizes.max()) for _, sizes in columns.values())
+
+
+def _list_array(arrow: Any, values: Any, sizes: np.ndarray) -> Any:
+    return arrow.ListArray.from_arrays(offsets_of(sizes).astype(np.int32), values)
+
+
+def _column_types(layouts: list[Layout]) -> dict[str, np.dtype]:
+    """Every column of any source. One that is text in some source is text in all."""
+    tables = [layout.table.parts.column_types for layout in layouts]
+    names = dict.fromkeys(name for types in tables for name in types)
+    return {name: functools.reduce(np.promote_types, (one[name] for one in tables if name in one)) for name in names}
+
+
+def _corpus_columns(arrow: Any, order: Order, places: np.ndarray, types: dict[str, np.dtype]) -> dict[str, Any]:
+    """The columns' values for the documents of the rows at these places. They are null where a source has none."""
+    if not types:
+        return {}
+    kinds = {name: arrow.string() if kind.hasobject else arrow.from_numpy_dtype(kind) for name, kind in types.items()}
+    rows, chunks = [], {name: list[Any]() for name in types}
+    for _, layout, indices, own in order.by_layout(*order.at(0, places)):
+        contents = Contents(layout, own * layout.sequences_per_row)  # The sides of a preference share their values.
+        sequences, starts, stops = contents.piece_columns()
+        documents = contents.pieces.documents[starts < stops]
+        rows.append(indices[sequences[starts < stops]])
+        for name, kind in kinds.items():
+            has_it = name in layout.table.parts.column_types
+            values = arrow.array(layout.table.column(name, documents)) if has_it else arrow.nulls(len(documents))
+            chunks[name].append(values.cast(kind, safe=False))
+    row_of_value = np.concatenate(rows)
+    in_order = np.argsort(row_of_value, kind="stable")
+    columns = {name: arrow.concat_arrays(chunks[name]).take(in_order) for name in types}
+    if all(layout.name == "pad" for layout in order.layouts):
+        return columns
+    sizes = np.bincount(row_of_value, minlength=len(places))
+    return {name: _list_array(arrow, values, sizes) for name, values in columns.items()}
 
 
 def _reward_columns(batch: Mapping[str, np.ndarray]) -> Columns:

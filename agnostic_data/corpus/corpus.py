@@ -336,13 +336,15 @@ class Corpus:
         """
         return {name: Corpus(view) for name, view in splitting.split(self._table, shares, seed, by).items()}
 
-    def save(self, path: Location) -> None:
+    def save(self, path: Location, *, records: bool = False) -> None:
         """Write the corpus as a store, which `open_corpus` opens.
 
         The store has the same documents, origins, splits and batches as this corpus, and takes the same saved states.
 
         Args:
             path: An empty or new folder, or the URL of one.
+            records: Whether to save a copy of a source that was in memory, so that `record` works on the store. The
+                copy has every record as it was given, even those that `filters`, `map` or a view changed or left out.
 
         >>> import tempfile
         >>> import agnostic_data as ad
@@ -351,7 +353,8 @@ class Corpus:
         ...     [ids.tolist() for ids in ad.open_corpus(folder)]
         [[3], [4]]
         """
-        saving.save(self._table, Folder(absolute(path)))
+        check_choice("records", records, (True, False))
+        saving.save(self._table, Folder(absolute(path)), records)
 
     def export(
         self,
@@ -360,8 +363,9 @@ class Corpus:
         *,
         eos: bool = True,
         dtype: Literal["uint16", "uint32"] | None = None,
+        drop_masks: bool = False,
     ) -> list[str]:
-        """Write another tool's token files, and return their paths.
+        """Write another tool's token files, and return their paths. No file is ever overwritten.
 
         Args:
             prefix: The path of the files, without a suffix.
@@ -370,6 +374,8 @@ class Corpus:
                 if the corpus has no EOS, or if a chat template has already put in the special tokens.
             dtype: The type of the ids in the files. By default, it is chosen by the size of the vocabulary.
                 Megatron has no uint32, so it gets int32 instead.
+            drop_masks: These files can't say which tokens are learned. Pass True to export pairs, chats or preferences
+                all the same, so that their prompts and rejected answers become plain text.
 
         >>> import os, tempfile
         >>> with tempfile.TemporaryDirectory() as folder:
@@ -380,6 +386,9 @@ class Corpus:
         check_choice("format", format, ("megatron", "llm.c"))
         check_choice("eos", eos, (True, False))
         check_choice("dtype", dtype, (None, "uint16", "uint32"))
+        check_choice("drop_masks", drop_masks, (True, False))
+        if not drop_masks:
+            exporting.check_all_is_learned(self._table, format)
         separator = self.special.eos if eos and not self._table.parts.corpus_type.templated else None
         return exporting.export(self._table, absolute(prefix).removesuffix(".bin"), format, separator, dtype)
 

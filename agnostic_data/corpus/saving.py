@@ -1,6 +1,11 @@
 """Write a corpus, or a view of one, as a store in a folder of the user's choice."""
 
+import contextlib
 import itertools
+import os
+import re
+import time
+from collections.abc import Iterator
 
 import msgspec
 import numpy as np
@@ -8,10 +13,11 @@ from msgspec.structs import replace
 
 from agnostic_data.errors import DataError, listing
 from agnostic_data.files.folder import UNFINISHED, Blob, Folder
+from agnostic_data.files.locations import local_cache_location
 from agnostic_data.files.maps import damaged
+from agnostic_data.files.sums import sums_name
 from agnostic_data.hashing import digest
 from agnostic_data.ragged import offsets_of, ranges
-from agnostic_data.store.columns import column_types
 from agnostic_data.store.lineage import RECORDS_PER_MEMBER, Lineage
 from agnostic_data.store.manifest import (
     MANIFEST,
@@ -25,47 +31,127 @@ from agnostic_data.store.manifest import (
     token_type,
 )
 from agnostic_data.store.reader import Store
-from agnostic_data.store.table import Parts, Table
+from agnostic_data.store.table import SMALL, Parts, Table
 from agnostic_data.store.writer import writing_parts
 
 # A saved copy keeps the original's `part_starts`, so that a local shuffle gives the same order. That shuffle needs all
 # the files of a few such parts at once. If one of them spans more files than this, they may not fit in a remote store's
 # cache, so the copy uses the starts of its own files instead.
 _MOST_FILES_PER_PART = 4
+_CLAIM = re.compile(r"\.saving-[0-9a-f]{32}-[0-9a-f]{16}")  # A hash of what is being saved, and a random number.
+_CLAIM_WAITS = (0.05, 0.2, 0.75, 2.0)  # The seconds that a save gives another to withdraw.
+_NO_REASON = "the reason may quote the record, so it is saved only with records=True"
 
 
-def save(table: Table, folder: Folder) -> None:
+def save(table: Table, folder: Folder, records: bool) -> None:
     """Write a store that needs nothing outside `folder` to serve batches.
 
     A whole store is copied file by file. Anything else is written afresh. The manifest comes last, so that an
     interrupted save never looks finished.
     """
-    _check_free(table, folder)
     parts = table.parts
+    names = _names_if_free(table, folder, records)
     if isinstance(parts, Store) and parts.folder == folder:
         return
-    manifest = _copy(table, folder) if isinstance(table, Store) else _rewrite(table, folder)
-    _copy_origins(parts, manifest, folder).write(folder)
-    folder.remove_unfinished()
+    with _claimed(folder, _identity(table, records)):
+        if MANIFEST not in names:  # Another save may have finished before this one had its claim.
+            names = _names_if_free(table, folder, records)
+        manifest = _copy(table, folder) if isinstance(table, Store) else _rewrite(table, folder)
+        manifest = _copy_origins(parts, manifest, folder, records)
+        manifest.write(folder)
+        # What an interrupted save left may be another corpus's, or raw records.
+        own = {name for blob in manifest.blobs() for name in (blob.name, sums_name(blob.hash))}
+        for name in names:
+            if UNFINISHED.fullmatch(name) or (MANIFEST not in names and name not in own):
+                folder.remove(name)
 
 
-def _check_free(table: Table, folder: Folder) -> None:
-    """Refuse a folder unless it is empty, holds this same corpus, or holds what an interrupted save left."""
-    names = [name for name in folder.names() if not name.startswith(".") and not UNFINISHED.fullmatch(name)]
-    if not names:
-        return
-    if MANIFEST in names:
-        manifest = read_manifest(folder)
-        free = manifest is not None and manifest.fingerprint == table.fingerprint
-        # A fingerprint does not cover columns, so check that none would be lost.
-        if manifest and column_types(manifest.parts).keys() - table.parts.column_types.keys():
-            free = False
+def _names_if_free(table: Table, folder: Folder, records: bool) -> list[str]:
+    """List a folder. It must be empty, hold this same corpus, or hold what an interrupted save left."""
+    visible = [name for name in folder.names() if not name.startswith(".")]
+    names = [name for name in visible if not UNFINISHED.fullmatch(name)]
+    if MANIFEST in names and (manifest := read_manifest(folder)):
+        found = _difference(Store(folder, manifest, Folder(local_cache_location(None))), table, records)
     else:
         # A save writes tokens first. So a tokenizer.json with no tokens beside it belongs to the user.
-        has_tokens = any(name.endswith(".tokens") for name in names)
-        free = has_tokens and all(map(STORE_FILE.fullmatch, names))
-    if not free:
-        raise DataError(f"{folder.location}: this folder holds other data ({listing(names, 3)}). Choose an empty one.")
+        is_ours = any(name.endswith(".tokens") for name in names) and all(map(STORE_FILE.fullmatch, names))
+        found = "" if is_ours else listing(names, 3)
+    if found:
+        raise DataError(f"{folder.location}: this folder holds other data ({found}). Choose an empty one.")
+    return visible
+
+
+def _difference(store: Store, table: Table, records: bool) -> str:
+    """What would be lost if `table` were saved over `store`, or "" if nothing would."""
+    parts = table.parts
+    if store.fingerprint != table.fingerprint:
+        return "a store of other documents"
+    if (store.vocabulary, store.tokenizer_hash) != (parts.vocabulary, parts.tokenizer_hash):
+        return "a store with another tokenizer, or other special ids"
+    if _raw_records(store) - (_raw_records(parts) if records else set()):
+        return "a store with other raw records" if records else "a store with raw records, which records=True keeps"
+    # A fingerprint leaves out the columns, and has only samples of another tool's token files.
+    if isinstance(table, Store) and _part_hashes(store) == _part_hashes(table):
+        return ""
+    if _columns_hash(store) != _columns_hash(table):
+        return "a store with other columns"
+    scans = zip(store.scan(), table.scan(), strict=True)
+    is_same = all(np.array_equal(one.tokens.ids, other.tokens.ids) for (_, one), (_, other) in scans)
+    return "" if is_same else "a store of other documents"
+
+
+def _raw_records(parts: Parts) -> set[str]:
+    return {lineage.member.records.hash for lineage in parts.lineages if lineage.member.records}
+
+
+def _part_hashes(store: Store) -> str:
+    return digest([(part.tokens.hash, part.columns or None) for part in store.manifest.parts])
+
+
+def _columns_hash(table: Table) -> str:
+    hashes = []
+    for name, start in itertools.product(sorted(table.parts.column_types), range(0, table.num_documents, SMALL)):
+        values = table.column(name, np.arange(start, min(start + SMALL, table.num_documents)))
+        hashes.append(digest(name, values.dtype.kind, values.tolist() if values.dtype.hasobject else values))
+    return digest(hashes)
+
+
+def _identity(table: Table, records: bool) -> str:
+    """A hash that two saves share if they write the same store, as when every rank of a run saves one corpus."""
+    parts = table.parts
+    content = _part_hashes(table) if isinstance(table, Store) else _columns_hash(table)
+    kept = sorted(_raw_records(parts)) if records else []
+    return digest(table.fingerprint, parts.vocabulary, parts.tokenizer_hash, content, kept)
+
+
+@contextlib.contextmanager
+def _claimed(folder: Folder, identity: str) -> Iterator[None]:
+    """Keep saves of other corpora out of a folder.
+
+    Object stores have no locks, and not all have conditional writes. So each save writes a file, and goes on only if
+    it then lists no rival's. If two see each other, the one whose name sorts later withdraws.
+    """
+    prefix = f".saving-{identity}-"
+    mine = [prefix + os.urandom(8).hex()]
+    folder.write(mine[0], b"")
+    try:
+        waits = list(_CLAIM_WAITS)
+        while True:
+            claims = list(filter(_CLAIM.fullmatch, folder.names()))
+            if not (rivals := [name for name in claims if not name.startswith(prefix)]):
+                break
+            if rivals[0] < prefix or not waits:
+                raise DataError(
+                    f"{folder.location}: another corpus is being saved here. Choose an empty folder. "
+                    f"If that save was killed, delete {folder.path(rivals[0])} and save again."
+                )
+            time.sleep(waits.pop(0))
+        yield
+        mine += claims  # The manifest guards the store from here on, so a killed save's claim can go too.
+    finally:
+        for name in set(mine):
+            with contextlib.suppress(DataError, OSError):  # If the save failed, its own error matters more.
+                folder.remove(name)
 
 
 def _copy(store: Store, folder: Folder) -> Manifest:
@@ -81,24 +167,27 @@ def _copy(store: Store, folder: Folder) -> Manifest:
     return manifest
 
 
-def _copy_origins(parts: Parts, manifest: Manifest, folder: Folder) -> Manifest:
+def _copy_origins(parts: Parts, manifest: Manifest, folder: Folder, records: bool) -> Manifest:
     """Write the files that say where the documents came from, and return `manifest` with those files added."""
     is_joined = len(parts.lineages) > 1
-    members = [_copy_lineage(lineage, folder, is_joined) for lineage in parts.lineages]
+    members = [_copy_lineage(lineage, folder, is_joined, records) for lineage in parts.lineages]
     if is_joined and manifest.inherited:
         return replace(manifest, inherited=replace(manifest.inherited, members=members))
     num_remarks = parts.manifest.num_remarks if isinstance(parts, Store) else 0
     return replace(manifest, origins=members[0].origins, records=members[0].records, num_remarks=num_remarks)
 
 
-def _copy_lineage(lineage: Lineage, folder: Folder, is_joined: bool) -> Member:
-    """Copy one store's origins and records. The copy locates each source by its label, the name that users see."""
+def _copy_lineage(lineage: Lineage, folder: Folder, is_joined: bool, keeps_records: bool) -> Member:
+    """Copy one store's origins, and any raw records. The copy locates a source by its label, which users see."""
     if lineage.folder is None or lineage.origins is None:
         return lineage.member
     files = [replace(file, location=file.label) for file in lineage.origins.files]
-    encoded = msgspec.json.encode(replace(lineage.origins, files=files))
+    records, remarks = lineage.member.records, lineage.origins.remarks
+    if records and not keeps_records:
+        records, remarks = None, [replace(remark, text=_NO_REASON) for remark in remarks]
+    encoded = msgspec.json.encode(replace(lineage.origins, files=files, remarks=remarks))
     origins = folder.write(f"origins-{digest(encoded)[:16]}.json", encoded)
-    if records := lineage.member.records:
+    if records:
         name = f"records-{records.hash[:16]}.jsonl" if is_joined else records.name
         _copy_blob(lineage.folder, records, folder, name)
         records = replace(records, name=name)

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from agnostic_data.errors import DataError
 from agnostic_data.files.folder import Folder
+from agnostic_data.records.in_memory import IN_MEMORY
 from agnostic_data.records.types import SourceFile
 from agnostic_data.store.manifest import Member
 from agnostic_data.store.origins import Origins, RecordReader
@@ -66,6 +67,11 @@ class Lineage:
         if self.folder is None or self.origins is None:
             raise DataError(f"{self._name}: this corpus was made from ids, so it has no records. Use corpus[i].")
         records = self.member.records
+        if not records and self.origins.files[0].label == IN_MEMORY:
+            raise DataError(
+                f"{self._name}: this store has no records, since its source was in memory and it was saved without "
+                "them. Tokenize the source again, and pass records=True to save."
+            )
         if records and not self.folder.remote and not self.folder.holds(records):
             raise self.folder.refusal(records)
         return RecordReader(self.origins)
