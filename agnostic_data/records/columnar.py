@@ -11,6 +11,8 @@ from agnostic_data.files.locations import open_binary
 from agnostic_data.records.decoding import compression_of, raw_chunks, unreadable
 from agnostic_data.records.restoring import column_shapes, restorer
 from agnostic_data.records.types import (
+    NUMBER_LISTS,
+    TOKENIZER_LISTS,
     FileFormat,
     ReadOptions,
     Records,
@@ -18,6 +20,7 @@ from agnostic_data.records.types import (
     SourceFile,
     UnreadColumns,
     fold,
+    plain_name,
     too_large,
 )
 
@@ -118,11 +121,23 @@ def _size_of(value: Any) -> int:
     return 4
 
 
-def _columns_to_read(names: list[str], options: ReadOptions) -> list[str]:
+def _columns_to_read(schema: Any, options: ReadOptions) -> list[str]:
     """Only the columns that the schema or a filter may use. If the schema finds none, read all, for the error."""
+    names: list[str] = schema.names
     if options.whole_records or options.numbered or not any(fold(name) in options.columns for name in names):
         return names
-    return [name for name in names if options.may_use(name) or options.is_filtered(name)]
+    lists = [field.name for field in schema if NUMBER_LISTS in options.extra_columns and _lists_numbers(field)]
+    return [name for name in names if options.may_use(name) or options.is_filtered(name) or name in lists]
+
+
+def _lists_numbers(field: Any) -> bool:
+    """Whether an Arrow field is one of `NUMBER_LISTS`. Its lists may be nested."""
+    types = require("pyarrow.types", "hf")
+    item = kind = getattr(field.type, "storage_type", field.type)
+    while hasattr(item, "value_field"):
+        item = item.value_type
+    is_number = types.is_integer(item) or types.is_floating(item) or types.is_boolean(item)
+    return is_number and item is not kind and plain_name(field.name) not in TOKENIZER_LISTS
 
 
 def _unread(names: list[str], columns: list[str]) -> UnreadColumns:
@@ -132,7 +147,7 @@ def _unread(names: list[str], columns: list[str]) -> UnreadColumns:
 
 def _parquet_batches(stream: IO[bytes], slice: Slice, options: ReadOptions) -> Iterator[Any]:
     parquet = require("pyarrow.parquet", "hf").ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-    columns = _columns_to_read(parquet.schema_arrow.names, options)
+    columns = _columns_to_read(parquet.schema_arrow, options)
     yield _unread(parquet.schema_arrow.names, columns)
     stop = parquet.num_row_groups if slice.stop is None else slice.stop
     for group in range(slice.start, stop):
@@ -152,7 +167,7 @@ def _arrow_batches(stream: IO[bytes], options: ReadOptions) -> Iterator[Any]:
     stream.seek(0)
     reader = ipc.open_file(stream) if has_footer else ipc.open_stream(stream)
     batches = map(reader.get_batch, range(reader.num_record_batches)) if has_footer else reader
-    columns = _columns_to_read(reader.schema.names, options)
+    columns = _columns_to_read(reader.schema, options)
     yield _unread(reader.schema.names, columns)
     for batch in batches:
         yield batch.select(columns)

@@ -15,6 +15,12 @@ from agnostic_data.files.credentials import with_options
 
 MAX_RECORD_BYTES = 64 << 20
 EVERY_COLUMN = "*"  # In `ReadOptions.extra_columns`, it stands for them all.
+NUMBER_LISTS = "[]"  # There, it stands for each column of lists of numbers, other than `TOKENIZER_LISTS`.
+# What a tokenizer gives beside the ids, as `plain_name` spells it. None of it says what to learn.
+TOKENIZER_LISTS = frozenset(
+    "attentionmask tokentypeids typeids specialtokensmask offsetmapping offsets wordids sequenceids tokens "
+    "overflowingtokens overflowtosamplemapping".split()
+)
 
 
 class Shape(msgspec.Struct, frozen=True, omit_defaults=True):
