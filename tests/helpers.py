@@ -1,7 +1,9 @@
+import contextlib
 import functools
 import importlib.metadata
 import json
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -162,3 +164,15 @@ def tiny_model(kind="llama", vocab_size=260, attention="sdpa", **more):
     }
     config = transformers.AutoConfig.for_model(kind, **sizes, **own.get(kind, {}), **more)
     return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
+
+
+def advised(message, name):
+    """The value of each `name=` that a message advises, in its order."""
+    values = []
+    for match in re.finditer(rf"\b{name}=", message):
+        rest = message[match.end() :]
+        for close in re.finditer(r"[)\]]", rest):
+            with contextlib.suppress(SyntaxError):
+                values.append(eval(rest[: close.end()], {"ad": ad}))
+                break
+    return values

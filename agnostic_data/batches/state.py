@@ -5,6 +5,7 @@ from typing import Any
 
 from agnostic_data.batches.first_cuts import fits_first_cuts
 from agnostic_data.batches.stream_state import anchors_of, restore_anchors, saved_anchors
+from agnostic_data.batches.upgrades import fits_former_streams, upgrade_steps
 from agnostic_data.errors import DataError, check_int, excerpt, listing
 from agnostic_data.order.order import Order
 from agnostic_data.order.ramp import Cursor
@@ -12,10 +13,6 @@ from agnostic_data.order.schedule import Schedule
 from agnostic_data.order.skips import Gap, Skips, carried_over
 
 STATE_VERSION = 1
-_FEWER_FILES = (
-    " If the source is a folder or a glob, an earlier release may have read more of its files, such as _SUCCESS: "
-    "pass the sorted list of them all as the source."
-)
 
 
 def state_of(order: Order, cursor: Cursor, schedule: Schedule) -> dict[str, Any]:
@@ -87,12 +84,12 @@ def _cursor_of(order: Order, state: Mapping[str, Any]) -> Cursor:
     row = check_int("The state's rows", state["rows"], 0)
     anchors = saved_anchors(order, state)  # First, since this can name a file that has changed.
     now = order.fingerprint(epoch, row)
-    differing = [f"{key} was {state[key]} and is {value}" for key, value in now.items() if state[key] != value]
-    if differing and not fits_first_cuts(order, state):
+    differing = {key: f"{key} was {state[key]} and is {value}" for key, value in now.items() if state[key] != value}
+    if differing and not fits_first_cuts(order, state) and not fits_former_streams(order, state, differing):
         raise DataError(
-            f"This state was saved for other data: {'; '.join(differing)}. "
+            f"This state was saved for other data: {'; '.join(differing.values())}. "
             "Restore those settings, or start this data from its beginning, without the state."
-            + (_FEWER_FILES if state["corpus"] != now["corpus"] and not order.streams else "")
+            + upgrade_steps(differing)
         )
     restore_anchors(order, Cursor(epoch, row), anchors)
     if order.lone_stream:

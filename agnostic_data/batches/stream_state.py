@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import msgspec
 
+from agnostic_data.batches.upgrades import upgrade_steps
 from agnostic_data.errors import DataError
 from agnostic_data.order.eras import EraOrder
 from agnostic_data.order.order import Order
@@ -70,7 +71,7 @@ def restore_anchors(order: Order, cursor: Cursor, anchors: Mapping[EraOrder, Anc
         if era is not None and anchor.content and eras.enter(epoch, turn).table.fingerprint != anchor.content:
             raise DataError(
                 f"{eras.rows._files_of(era)}: the stream's era {era} has other documents than when this state was "
-                f"saved. {_START_AGAIN}"
+                f"saved. {_START_AGAIN}{upgrade_steps(['corpus', 'layout'])}"
             )
         if eras.contradicts(epoch, turn, anchor.first_row, anchor.epoch_rows):
             raise DataError(f"The eras before this state had other rows when it was saved. {_START_AGAIN}")

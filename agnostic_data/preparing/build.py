@@ -13,8 +13,9 @@ from agnostic_data.hashing import digest
 from agnostic_data.preparing import sieve
 from agnostic_data.preparing.filters import filters_key
 from agnostic_data.preparing.mapping import ALL_DROPPED
-from agnostic_data.preparing.running import Job
+from agnostic_data.preparing.running import UNKNOWN, Job, check_known
 from agnostic_data.preparing.source import ScannedSource, check_has_tokenizer, no_documents
+from agnostic_data.preparing.spelling_check import check_spellings
 from agnostic_data.preparing.tasks import Receipt, Task, cut_into_tasks
 from agnostic_data.preparing.workers import Workers
 from agnostic_data.records.in_memory import IN_MEMORY, RECORDS_FILE
@@ -35,7 +36,7 @@ from agnostic_data.store.reader import is_altered
 from agnostic_data.tokenizers.tokenizer import Tokenizer, Vocabulary
 
 # Raise this with any fix that changes the tokens or the notices of some record, so that no cache serves the old ones.
-RULES_VERSION = 2
+RULES_VERSION = 3
 # A cache hit hashes a store of up to this many bytes. Larger ones are checked as they are read.
 _CHECKED_AT_ONCE = 8 << 20
 
@@ -50,7 +51,7 @@ class Build:
     def __init__(self, cache: Folder, source: ScannedSource, tokenizer: Tokenizer | None) -> None:
         self._cache, self._source, self._tokenizer = cache, source, tokenizer
         fingerprint = (tokenizer.fingerprint, tokenizer.definition.names) if tokenizer else None
-        shaping = [*source.columns, *filters_key(source.filters)]
+        shaping = [source.max_unknown, *source.columns, *filters_key(source.filters)]
         self._recipe = digest(VERSION, RULES_VERSION, fingerprint, source.options, source.encoder, *shaping)[:16]
         if source.mapper:
             self._recipe = digest(self._recipe, source.mapper.key)[:16]
@@ -93,6 +94,7 @@ class Build:
         check_has_tokenizer(source, tokenizer)
         if tokenizer is not None:
             tokenizer.warm_up()
+        self._check_first_records()
         vocabulary = tokenizer.vocabulary if tokenizer else Vocabulary()
         stored = StoredTokenizer.write(folder, tokenizer) if tokenizer else None
         records = None
@@ -110,6 +112,7 @@ class Build:
             source.columns,
             filters=source.filters,
             mapper=source.mapper,
+            max_unknown=source.max_unknown,
         )
         tasks = self._tasks_to_run(source)
         receipts = self._finished(tasks)
@@ -119,6 +122,10 @@ class Build:
                 missing.setdefault(task.key, task)  # Tasks with the same content need to run only once.
         receipts.update(zip(missing, workers.run(job, tokenizer, list(missing.values())), strict=True))
         parts, origins = self._join([(task, receipts[task.key]) for task in tasks])
+        for notice in origins.notices:
+            if notice.topic == UNKNOWN:
+                place = f"{origins.files[notice.file].label}:{notice.line}"
+                check_known(place, notice.amount, sum(part.num_tokens for part in parts), source.max_unknown)
         corpus_type = self._corpus_type(list(receipts.values()))
         described = msgspec.json.encode(origins)
         return Manifest(
@@ -133,6 +140,9 @@ class Build:
             num_remarks=len(origins.remarks) + len(origins.notices),
             parts=parts,
         )
+
+    def _check_first_records(self) -> None:
+        check_spellings(self._source, self._tokenizer)
 
     def _tasks_to_run(self, source: ScannedSource) -> list[Task]:
         return cut_into_tasks(source)

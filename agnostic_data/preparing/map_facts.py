@@ -13,9 +13,11 @@ class MapFacts:
         fields: The fields that the schema reads, spelled as the schema has them.
     """
 
-    def __init__(self, tokenizer: Tokenizer | None, encoder: Encoder) -> None:
+    def __init__(self, tokenizer: Tokenizer | None, encoder: Encoder, markers: set[str]) -> None:
+        """`markers` collects the texts that are given to `check_marker`."""
         self._tokenizer = tokenizer
         self.fields = tuple(encoder.used_fields())
+        self._markers = markers
 
     def reads(self, field: str | int) -> bool:
         """Whether the schema reads a field, or another part of the same column.
@@ -27,6 +29,8 @@ class MapFacts:
 
     def check_marker(self, marker: str) -> None:
         """Raise a `DataError` unless a text is always one token, and leaves the white space beside it alone.
+
+        The marker then becomes its id, whatever the schema's `allow_special` says.
 
         Args:
             marker: The text of a token that the map writes, such as "<fim_prefix>".
@@ -45,6 +49,7 @@ class MapFacts:
                 f"The token {marker!r} swallows the white space beside it, so text would be lost. "
                 "Use a token that has neither lstrip nor rstrip set."
             )
+        self._markers.add(marker)
 
 
 def _ids(text: str, tokenizer: Tokenizer) -> list[int]:

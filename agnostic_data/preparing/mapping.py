@@ -95,12 +95,17 @@ class Mapper:
         except Exception as error:
             raise RecordError(f"map raised {type(error).__name__}: {str(error).rstrip('.')}.") from error
 
-    def check(self, tokenizer: Tokenizer | None, encoder: Encoder) -> None:
-        """Let the function check the tokenizer and the schema, and name another function to use in its place."""
-        checked = after_check(self.function, MapFacts(tokenizer, encoder), "map")
+    def check(self, tokenizer: Tokenizer | None, encoder: Encoder) -> Encoder:
+        """Let the function check the tokenizer and the schema, and name another function to use in its place.
+
+        Returns the encoder, with the function's markers among its allowed tokens.
+        """
+        markers: set[str] = set()
+        checked = after_check(self.function, MapFacts(tokenizer, encoder, markers), "map")
         if checked is not self.function:
             self.function, self.tried = checked, {}
             vars(self).pop("pickled", None)
+        return replace(encoder, allow_special=tuple(sorted({*encoder.allow_special, *markers}))) if markers else encoder
 
     def trying(self, options: ReadOptions, records: Records) -> Records:
         """Yield each record that the function gives, on its own, and note it in `tried`."""

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from agnostic_data.errors import DataError, check_choice, check_int
+from agnostic_data.errors import DataError, check_choice, check_int, check_number
 from agnostic_data.preparing.columns import check_columns, reading_columns
 from agnostic_data.preparing.filters import Filters, parse_filters, with_filtered_columns
 from agnostic_data.preparing.mapping import Mapper, mapper_for, options_for_map
@@ -25,6 +25,7 @@ class Request(NamedTuple):
     columns: tuple[str, ...]
     mapper: Mapper | None
     skipping: bool  # Whether bad records are left out. If not, the first one is an error.
+    max_unknown: float
 
     @property
     def options(self) -> ReadOptions:
@@ -41,13 +42,15 @@ def check_request(
     map: Any = None,
     map_version: Any = None,
     on_error: str = "raise",
+    max_unknown: float = 1.0,
 ) -> Request:
     """Refuse bad arguments, and bring the others into one form. They are named as in `tokenize`."""
     check_choice("on_error", on_error, ("raise", "skip"))
     _check_options(schema, options, limit)
     names, conditions = check_columns(columns), parse_filters(filters)
     options = with_filtered_columns(reading_columns(_without_default_encoding(options), names), conditions)
-    return Request(schema, options, limit, conditions, names, mapper_for(map, map_version), on_error == "skip")
+    mapper, max_unknown = mapper_for(map, map_version), check_number("max_unknown", max_unknown, maximum=1)
+    return Request(schema, options, limit, conditions, names, mapper, on_error == "skip", max_unknown)
 
 
 def _check_options(schema: Any, options: ReadOptions, limit: int | None) -> None:

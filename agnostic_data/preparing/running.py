@@ -30,14 +30,20 @@ from agnostic_data.records.reading import map_records
 from agnostic_data.records.scanning import check_unchanged
 from agnostic_data.records.types import LongText, Note, ReadOptions, Records, UnreadColumns
 from agnostic_data.schemas.documents import PLAIN
-from agnostic_data.schemas.leftovers import Leftovers
 from agnostic_data.schemas.notices import Notice, Notices, add_notices
 from agnostic_data.schemas.schema import Encoder
+from agnostic_data.schemas.unused_fields import UnusedFields
 from agnostic_data.store.manifest import StoredTokenizer, TokenType
 from agnostic_data.store.origins import Remark
 from agnostic_data.store.writer import PartWriter, writing_parts
 from agnostic_data.tokenizers.long_text import encode_long
-from agnostic_data.tokenizers.tokenizer import Tokenizer
+from agnostic_data.tokenizers.special_spellings import allowing
+from agnostic_data.tokenizers.tokenizer import Encoded, Tokenizer
+
+UNKNOWN = "unknown tokens"  # The topic of the notice that counts them.
+_LONG_STRETCH = 50_000  # In tokens.
+
+Place = tuple[int, Input, int]  # An input's number in its task, the input, and a line.
 
 
 class Job(msgspec.Struct, frozen=True):
@@ -52,11 +58,26 @@ class Job(msgspec.Struct, frozen=True):
     columns: tuple[Column, ...] = ()
     filters: Filters | None = None
     mapper: Mapper | None = None
+    max_unknown: float = 1.0
 
 
 def bad_record(path: str, line: int, reason: Any) -> DataError:
     advice = "" if isinstance(reason, Doubt) else ' To leave out and list such records, pass on_error="skip".'
     return DataError(f"{path}:{line}: {reason}{advice}")
+
+
+def named_fields(columns: Sequence[Column], filters: Filters | None) -> list[str]:
+    """The fields that the user has named outside the schema."""
+    return [*(column.name for column in columns), *(filters.fields if filters else ())]
+
+
+def check_known(place: str, num_unknown: int, num_tokens: int, max_unknown: float) -> None:
+    if num_unknown > max_unknown * num_tokens:
+        raise DataError(
+            f"{place}: the tokenizer does not know this text. {num_unknown / num_tokens:.0%} of {num_tokens:,} tokens "
+            f"are its unknown token, and max_unknown is {max_unknown:g}. Use a tokenizer that was made for this "
+            "language, or pass max_unknown=1 to accept the loss."
+        )
 
 
 def run_task(
@@ -84,7 +105,7 @@ def run_task(
                 worker.read(place, input)
             finally:  # If the file was being written meanwhile, that is the cause of any other error.
                 check_unchanged(input.file, input.version)
-        worker.flush()
+        worker.finish()
     worker.receipt.parts = writer.parts
     job.folder.write(task.receipt_name, seal(worker.receipt))
     return worker.receipt
@@ -126,12 +147,13 @@ class _TaskWorker:
         self.receipt = Receipt()
         self._notices = Notices()
         self._sieve = Sieve(job.filters, job.options)
-        also_used = [column.name for column in job.columns] + (job.filters.fields if job.filters else [])
-        self._leftovers = Leftovers(job.encoder, self._notices, also_used)
+        self._unused = UnusedFields(job.encoder, self._notices, named_fields(job.columns, job.filters))
         # The columns' values for each example that was read and is yet to be added.
         self._waiting_values: collections.deque[list[Any]] = collections.deque()
         self._notice_totals: dict[str, Notice] = {}
-        self._next_record = 0
+        self._next_record = self._num_tokens = 0
+        self._unknown = tokenizer.unknown if job.encoder.needs_tokenizer else None
+        self._first_unknown: Place | None = None
         self._start_batch()
 
     def _ahead(self, format: str, records: Records) -> Records:
@@ -151,15 +173,17 @@ class _TaskWorker:
         self._examples: list[Any] = []
         self._records: list[int] = []  # The number of each example's record.
         self._lines: list[int] = []
+        self._inputs: list[tuple[int, Input]] = []
         self._values: list[list[Any]] = []  # Each example's values, if there are columns.
         self._size = 0
 
     def read(self, place: int, input: Input) -> None:
         """Take in every record of the task's input number `place`."""
         job, tokenizer, remarks = self._job, self._tokenizer, self.receipt.remarks
-        notices, leftovers = self._notices, self._leftovers
+        notices, unused = self._notices, self._unused
         format = input.format or format_of(input.file, job.options)
-        leftovers.set_unread([])
+        unused.set_unread([])
+        self._input, has_sides = (place, input), job.encoder.corpus_type.kind != "text"
 
         def on_bad(line: int, error: RecordError) -> Sequence[Any]:
             if isinstance(error, Doubt) or not job.skipping:
@@ -173,7 +197,7 @@ class _TaskWorker:
 
         def on_note(line: int, note: Note | UnreadColumns) -> None:
             if isinstance(note, UnreadColumns):
-                leftovers.set_unread(note.names)
+                unused.set_unread(note.names)
             else:
                 remarks.append(Remark(place, line, note.text, is_record=False))
 
@@ -188,14 +212,20 @@ class _TaskWorker:
                     notices.tell("map", DROPPED)
                     self._report(0)  # So that a long run of these can still be stopped.
                 return [example for one in record.records for example in examples_of(one)]
-            if isinstance(record, EncodedRecord):
-                notices.pending.update(record.notices)
-                record, examples = record.record, record.examples
+            ahead = record if isinstance(record, EncodedRecord) else None
+            record = ahead.record if ahead else record
+            if not unused.keeps(record):
+                return ()
+            if has_sides and job.encoder.lacks_response(record):
+                notices.tell("empty response", "its response is empty, so this record is left out.")
+                return ()
+            if ahead:
+                notices.pending.update(ahead.notices)
+                examples = ahead.examples
             else:
                 examples = job.encoder.read(record, tokenizer, notices)
             if job.columns:
                 self._waiting_values += [values_of(job.columns, record, format)] * len(examples)
-            leftovers.check(record)
             return examples
 
         first_record = self._next_record
@@ -219,12 +249,15 @@ class _TaskWorker:
                     add_notices(self._notice_totals, notices.take(place, line))
         add_notices(self._notice_totals, self._sieve.take_notices(place))
         self.receipt.unseen_fields, self.receipt.first_keys = self._sieve.unseen, self._sieve.keys
-        self.receipt.notices = list(self._notice_totals.values())
-        self.receipt.unused_keys = list(leftovers.unused)
+        self.receipt.unused_keys = list(unused.names)
         self.receipt.num_records.append(self._next_record - first_record)
         # After a map, a document's newlines need not be the file's.
         self.receipt.plain_text.append(format == TEXT.name and self._map is None)
         self.receipt.mapped = self._map.digest() if self._map else ""
+
+    def finish(self) -> None:
+        self.flush()
+        self.receipt.notices = list(self._notice_totals.values())
 
     def _add(self, examples: Sequence[Any], line: int) -> None:
         """Take in one record's examples. A record that was skipped has none, and still gets its number."""
@@ -232,22 +265,41 @@ class _TaskWorker:
             if isinstance(example, LongText):
                 self.flush()
                 columns = as_arrays(self._job.columns, [self._waiting_values.popleft()] if self._job.columns else [])
-                self._writer.add_long(self._encode_long(example), self._next_record, line, columns)
+                self._writer.add_long(
+                    self._encode_long(example, (*self._input, line)), self._next_record, line, columns
+                )
                 continue
             if self._waiting_values:
                 self._values.append(self._waiting_values.popleft())
             self._examples.append(example)
             self._records.append(self._next_record)
             self._lines.append(line)
+            self._inputs.append(self._input)
             self._size += len(example)
         self._next_record += 1
         if self._size >= BATCH_CHARACTERS or len(self._examples) >= BATCH_EXAMPLES:
             self.flush()
 
-    def _encode_long(self, document: LongText) -> Iterator[tuple[np.ndarray, str]]:
-        for ids, text in encode_long(self._tokenizer, document.chunks):
+    def _encode_long(self, document: LongText, place: Place) -> Iterator[tuple[np.ndarray, str]]:
+        for ids, text in encode_long(allowing(self._tokenizer, self._job.encoder.allow_special), document.chunks):
+            self._count_unknown(Encoded(ids, np.array([0, len(ids)])), lambda _: place)
             self._report(len(text))
             yield ids, text
+
+    def _count_unknown(self, tokens: Encoded, place_of: Callable[[int], Place]) -> None:
+        """Count the unknown tokens, and refuse a long stretch with too many without waiting for the build to end."""
+        self._num_tokens += len(tokens.ids)
+        if self._unknown is None or not len(found := np.flatnonzero(tokens.ids == self._unknown)):
+            return
+        documents = np.unique(tokens.offsets.searchsorted(found, "right") - 1)
+        file, input, line = self._first_unknown = self._first_unknown or place_of(int(documents[0]))
+        text = "the tokenizer does not know some of this text."
+        notice = Notice(UNKNOWN, text, "unknown token", len(found), len(documents), file, line)
+        add_notices(self._notice_totals, [notice])
+        count, most = self._notice_totals[UNKNOWN].amount, self._job.max_unknown
+        if self._num_tokens >= _LONG_STRETCH and count > most * self._num_tokens:
+            place = f"{input.file.label}:{line + lines_before(input.file, input.slice)}"
+            check_known(place, count, self._num_tokens, most)
 
     def flush(self) -> None:
         if not self._examples:
@@ -258,6 +310,7 @@ class _TaskWorker:
             )
         except RecordError as error:  # It is not known which record is at fault, so none can be skipped.
             raise DataError(f"Between lines {self._lines[0]} and {self._lines[-1]}: {error}") from None
+        self._count_unknown(documents.tokens, lambda example: (*self._inputs[example], self._lines[example]))
         self._writer.add(documents, self._records, self._lines, columns=as_arrays(self._job.columns, self._values))
         if documents.masks is not None and (documents.masks.conditions != PLAIN).any():
             self.receipt.conditioned = True

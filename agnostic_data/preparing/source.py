@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -17,11 +17,16 @@ from agnostic_data.preparing.mapping import ALL_DROPPED, Mapper
 from agnostic_data.preparing.request import Request
 from agnostic_data.preparing.sieve import NONE_KEPT, Sieve, check_fields_were_seen
 from agnostic_data.records.formats import DATA_SUFFIXES, WHOLE_FILE, format_of
-from agnostic_data.records.markers import report_passed_over
 from agnostic_data.records.reading import map_records
 from agnostic_data.records.scanning import Scan, Scanner, scan_start
 from agnostic_data.records.types import ReadOptions, Records, SourceFile
-from agnostic_data.schemas.detection import detect, make_encoder, needs_a_record, read_options_for
+from agnostic_data.schemas.detection import (
+    check_needs_no_template,
+    detect,
+    make_encoder,
+    needs_a_record,
+    read_options_for,
+)
 from agnostic_data.schemas.schema import Encoder, Schema
 from agnostic_data.tokenizers.tokenizer import Tokenizer
 
@@ -39,6 +44,7 @@ class ScannedSource(NamedTuple):
     filters: Filters | None = None
     mapper: Mapper | None = None
     columns: tuple[Column, ...] = ()
+    max_unknown: float = 1.0
 
     def content(self) -> list[Any]:
         """All that decides which records are read. A file's name counts only as a hint at its format."""
@@ -65,7 +71,6 @@ def scan_source(
         scanned = list(zip(files, scanner.scan(files, map_groups), strict=True))
     else:
         scanned = list(_scan_up_to(files, request.options, request.limit, scanner))
-    report_passed_over([file.label for file, scan in scanned if _is_stray(file, scan)])
     kept = [(file, scan) for file, scan in scanned if not _is_stray(file, scan)]
     if not kept:
         raise no_documents(files)
@@ -84,12 +89,15 @@ def settle_source(
     If the `map` has a version, `cache` remembers what it gave for these `scans`, so that it need not be called again.
     A stream has neither a cache for this nor scans.
     """
-    schema, user_options, _, filters, columns, mapper, skipping = request
+    schema, user_options, _, filters, columns, mapper, skipping, max_unknown = request
     options = request.options
 
     def settle(format: str | None, record: Any) -> tuple[Schema, Encoder]:
         chosen = schema or detect(record)
-        return chosen, make_encoder(chosen, record, tokenizer)
+        encoder = make_encoder(chosen, record, tokenizer)
+        if schema is None:
+            check_needs_no_template(encoder, tokenizer)
+        return chosen, encoder
 
     def settle_all(format: str, record: Any) -> tuple[Encoder, tuple[Column, ...]]:
         return settle(format, record)[1], settle_columns(columns, format, record)
@@ -105,13 +113,13 @@ def settle_source(
             content = [(scan.whole, file.suffix) for file, scan in zip(data_files, scans, strict=True)]
             key = digest(mapper.key, content, options, schema, columns, skipping, *filters_key(filters))
             encoder, kinds = settled_once(cache, key, settle_all, on_first)
-        mapper.check(tokenizer, encoder)
-        return ScannedSource(data_files, scans, options, encoder, filters=filters, columns=kinds, mapper=mapper)
-    settled, encoder = of_first(settle, options) if needs_a_record(schema) else settle(None, None)
-    # A detected schema reads with the options of the same one spelled out, so that the two share a cache entry.
-    options = read_options_for(settled, user_options)
-    kinds = of_first(functools.partial(settle_columns, columns), options) if columns else ()
-    return ScannedSource(data_files, scans, options, encoder, filters=filters, columns=kinds)
+        encoder = mapper.check(tokenizer, encoder)
+    else:
+        settled, encoder = of_first(settle, options) if needs_a_record(schema) else settle(None, None)
+        # A detected schema reads with the options of the same one spelled out, so that the two share a cache entry.
+        options = read_options_for(settled, user_options)
+        kinds = of_first(functools.partial(settle_columns, columns), options) if columns else ()
+    return ScannedSource(data_files, scans, options, encoder, None, filters, mapper, kinds, max_unknown)
 
 
 def may_be_stray(file: SourceFile) -> bool:
@@ -140,6 +148,31 @@ def _scan_up_to(
             return
 
 
+def first_results(
+    function: Callable[[str, Any], Any],
+    options: ReadOptions,
+    files: list[SourceFile],
+    sieve: Sieve,
+    mapper: Mapper | None,
+) -> Generator[tuple[str, Any]]:
+    """Each record's file and line, and ``function(format, record)`` or its error, after the filters and the `map`."""
+
+    def shaped(format: str, records: Records) -> Records:
+        kept = sieve.kept(records, format)
+        return mapper.trying(options, kept) if mapper else kept
+
+    for file in files:
+        format = format_of(file, options)
+        of_record, ahead = functools.partial(function, format), functools.partial(shaped, format)
+        results = map_records(of_record, file, WHOLE_FILE, options, format=format, on_bad=_as_result, ahead=ahead)
+        with contextlib.closing(results):
+            yield from ((f"{file.label}:{line}", result) for line, result in results)
+
+
+def _as_result(line: int, error: RecordError) -> RecordError:
+    return error
+
+
 def first_result(
     function: Callable[[str, Any], Any],
     options: ReadOptions,
@@ -155,32 +188,16 @@ def first_result(
     faults: list[DataError] = []
     sieve = Sieve(filters, options)
 
-    def shaped(format: str, records: Records) -> Records:
-        kept = sieve.kept(records, format)
-        return mapper.trying(options, kept) if mapper else kept
-
-    for file in files:
-        format = format_of(file, options)
-        with contextlib.closing(
-            map_records(
-                functools.partial(function, format),
-                file,
-                WHOLE_FILE,
-                options,
-                format=format,
-                on_bad=lambda _, error: error,
-                ahead=functools.partial(shaped, format),
-            )
-        ) as results:
-            for line, result in results:
-                if not isinstance(result, RecordError):
-                    return result
-                faults.append(DataError(f"{file.label}:{line}: {result}"))
-                faults[-1].__cause__ = result.__cause__
-                if isinstance(result, Doubt):
-                    raise faults[-1]
-                if not skipping or len(faults) == _RECORDS_TO_TRY:
-                    raise faults[0]
+    with contextlib.closing(first_results(function, options, files, sieve, mapper)) as results:
+        for place, result in results:
+            if not isinstance(result, RecordError):
+                return result
+            faults.append(DataError(f"{place}: {result}"))
+            faults[-1].__cause__ = result.__cause__
+            if isinstance(result, Doubt):
+                raise faults[-1]
+            if not skipping or len(faults) == _RECORDS_TO_TRY:
+                break
     if faults:
         raise faults[0]
     if filters is None or not sieve.take_notices(0):

@@ -43,6 +43,7 @@ def tokenize(
     map_version: str | int | float | None = None,
     cache_dir: Location | None = None,
     on_error: Literal["raise", "skip"] = "raise",
+    max_unknown: float = 0.1,
     executor: Executor | None = None,
     threads: int | None = None,
     format: str | None = None,
@@ -87,6 +88,8 @@ def tokenize(
             in ``$XDG_CACHE_HOME`` or ``~/.cache``.
         on_error: What to do with a record that can't be used. "raise", the default, stops and names its file and line.
             "skip" leaves it out, and lists it in `Corpus.skipped`.
+        max_unknown: The largest share of tokens that may be the tokenizer's unknown token, in the whole source and in
+            any long stretch of it. The default is 0.1.
         executor: A `concurrent.futures.Executor` to do the work on, such as Dask's. Its workers must be able to reach
             the source and the cache. By default the work is done on this machine.
         threads: How many threads to use when there is no executor. The default is the number of cores plus one, up to
@@ -107,7 +110,7 @@ def tokenize(
     ([2, 5], 'there')
     """
     options = ReadOptions(format, encoding, delimiter, header, quotes, max_record_bytes)
-    request = check_request(schema, options, limit, filters, columns, map, map_version, on_error)
+    request = check_request(schema, options, limit, filters, columns, map, map_version, on_error, max_unknown)
     workers, cache = Workers(executor, threads), Folder(cache_location(cache_dir))
     scanner = Scanner(cache)
     with tempfile.TemporaryDirectory() as scratch:

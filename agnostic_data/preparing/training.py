@@ -8,7 +8,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec.structs import replace
 
-from agnostic_data.errors import DataError, check_choice, check_int, warn
+from agnostic_data.errors import DataError, check_choice, check_int
 from agnostic_data.files.folder import Folder
 from agnostic_data.files.locations import Location, cache_location, cache_locations
 from agnostic_data.files.sealed import recall, seal
@@ -111,11 +111,7 @@ def train_tokenizer(
             definition = msgspec.Raw(_train(_texts(scanned), vocab_size, pre_tokenizer, reserved).encode())
             trained.write(name, seal(definition))
             scanner.remember()
-    tokenizer = tokenizers.Tokenizer.from_buffer(bytes(definition))
-    if (size := tokenizer.get_vocab_size()) != vocab_size:
-        reason = "the text has no more pairs to merge" if size < vocab_size else "its alphabet alone needs that many"
-        warn(f"The tokenizer has {size:,} tokens, not {vocab_size:,}: {reason}.")
-    return tokenizer
+    return tokenizers.Tokenizer.from_buffer(bytes(definition))
 
 
 def _train(texts: Iterator[str], vocab_size: int, pre_tokenizer: str, reserved: list[str]) -> str:

@@ -1,5 +1,5 @@
 """What a record means. Each schema recognises its own records, and makes the encoder that turns them into ids.
 
 Start reading at schema.py, which has the interface, and then at text.py, the simplest schema. detection.py chooses a
-schema when the user names none. leftovers.py warns of the fields that the chosen one does not read.
+schema when the user names none. unused_fields.py judges the fields that the chosen one does not read.
 """

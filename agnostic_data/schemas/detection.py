@@ -4,16 +4,18 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from agnostic_data.errors import Doubt
 from agnostic_data.records.types import ReadOptions, plain_name
 from agnostic_data.schemas.chat.schema import Chat
 from agnostic_data.schemas.fields import unclear
-from agnostic_data.schemas.leftovers import columns_to_check
-from agnostic_data.schemas.pair import Pair
+from agnostic_data.schemas.pair import Pair, PairEncoder
 from agnostic_data.schemas.preference import Preference
 from agnostic_data.schemas.prompt import Prompt
 from agnostic_data.schemas.schema import Encoder, Schema
 from agnostic_data.schemas.text import Text
 from agnostic_data.schemas.tokens import Tokens
+from agnostic_data.schemas.unused_fields import columns_to_check
+from agnostic_data.tokenizers.special_spellings import check_allowed, spellable
 from agnostic_data.tokenizers.tokenizer import Tokenizer
 
 # By their names in a config, and in the order in which they are asked whether a record is theirs.
@@ -59,4 +61,25 @@ def read_options_for(schema: Schema | None, options: ReadOptions) -> ReadOptions
 
 
 def make_encoder(schema: Schema, first_record: Any, tokenizer: Tokenizer | None) -> Encoder:
-    return replace(schema._encoder(first_record, tokenizer), fields_were_named=schema._names_fields)
+    encoder = replace(schema._encoder(first_record, tokenizer), fields_were_named=schema._names_fields)
+    if tokenizer is None or not encoder.needs_tokenizer:
+        return encoder
+    said = getattr(schema, "allow_special", None)
+    allowed = tuple(sorted(spellable(tokenizer))) if said is True else said or ()
+    check_allowed(tokenizer, allowed)
+    return replace(encoder, allow_special=allowed, doubts_spellings=said is None)
+
+
+def check_needs_no_template(encoder: Encoder, tokenizer: Tokenizer | None) -> None:
+    """Refuse plain strings that were detected as a prompt, if the tokenizer has a chat template.
+
+    TRL leaves them as they are, while axolotl and LLaMA-Factory apply the template. Base models come with one too.
+    """
+    if isinstance(encoder, PairEncoder) and tokenizer is not None and tokenizer.chat_template():
+        name = encoder.schema_name
+        templated = "ad.Chat()" if name == "Pair" else f"ad.{name}(template=True)"
+        raise Doubt(
+            "this record holds plain strings, but the tokenizer has a chat template. To apply it, as a chat model "
+            f"expects, pass schema={templated}. To encode the strings as they are, pass schema=ad.{name}()."
+            + ("" if name == "Pair" else " They are then read as by ad.Chat() and by ad.Pair().")
+        )

@@ -1,4 +1,4 @@
-"""What the user should be told about records that were used, but perhaps not as they meant."""
+"""Counts of what was rightly left out of a source, or changed in it. `stats` lists them."""
 
 from collections.abc import Iterable
 
@@ -8,10 +8,10 @@ from agnostic_data.errors import counted
 
 
 class Notice(msgspec.Struct, gc=False):
-    """One warning, for all the records that it applies to. A store keeps it, so that a cache hit repeats it."""
+    """One count, over all the records that it applies to. A store keeps it."""
 
     topic: str  # Notices with the same topic are added up, and told in the words of the first.
-    text: str  # What was found, and the argument that settles it.
+    text: str  # What was found, and what became of it.
     unit: str = ""  # What `amount` counts, such as "turn". Without a unit, only records are counted.
     amount: int = 1
     num_records: int = 1

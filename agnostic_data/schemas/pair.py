@@ -9,9 +9,10 @@ import numpy as np
 from agnostic_data.schemas.documents import CorpusType, Documents, LossMasks
 from agnostic_data.schemas.fields import Field, text_at, unclear
 from agnostic_data.schemas.notices import Notices
-from agnostic_data.schemas.schema import Encoder, Schema
+from agnostic_data.schemas.schema import Allowed, Encoder, Schema
 from agnostic_data.schemas.sides import INSTRUCTION, PAIR_KEYS, Sides, only_pair, present_pairs, response_keys
-from agnostic_data.tokenizers.long_text import check_cuts, encode_texts
+from agnostic_data.tokenizers.long_text import Encodes, check_cuts, encode_texts
+from agnostic_data.tokenizers.special_spellings import allowing
 from agnostic_data.tokenizers.tokenizer import Encoded, Tokenizer
 
 _EXAMPLE = "ad.Pair(prompt=..., response=...)"
@@ -21,16 +22,17 @@ _MOST_TOKENS_IN_A_CHARACTER = 4
 class Pair(Schema, frozen=True):
     """A schema for a prompt and a response, of which only the response is learned.
 
-    The two are encoded separately, as they are at inference. Nothing is put between them, so end the prompt with any
-    separator that you want. If you name neither field, both are detected from the first record.
+    Nothing is put between the two, so end the prompt with any separator that you want. If you name neither field,
+    both are detected from the first record, and a record with an empty response is left out.
 
     Args:
         prompt: Where a record holds its prompt. Give a key, a dotted path ("turns.0.text"), a column number, or a
             format string ("Q: {question}"). If you name only `response`, the prompt is empty.
         response: Where a record holds its response, in the same forms. By default it is detected.
         join: If a field is a list of strings, the text to put between them. Without this, such a list is an error.
-        joined: Whether to encode the prompt and the response as one text. Use it if your tokenizer starts every text
-            with a space, which would otherwise come between them. A token that covers a part of each is learned.
+        joined: Whether to encode the prompt and the response as one text. A token that covers a part of each is then
+            learned. By default this is done only if the tokenizer would put a space between them, as Mistral's would.
+        allow_special: Whether a special token becomes its id where a text spells it, as for `Text`.
 
     >>> import agnostic_data as ad
     >>> corpus = ad.tokenize([{"q": "2+2", "a": "4"}], "bytes", schema=ad.Pair(prompt="{q}=", response="a"))
@@ -42,7 +44,8 @@ class Pair(Schema, frozen=True):
     prompt: Field | None = None
     response: Field | None = None
     join: str | None = None
-    joined: bool = False
+    joined: bool | None = None
+    allow_special: Allowed = None
 
     _field_arguments = ("prompt", "response")
     _usual_keys = (*(key for pair in PAIR_KEYS for key in pair), "context")
@@ -88,7 +91,8 @@ class PairEncoder(Encoder, frozen=True):
 
     sides: Sides
     join: str | None = None
-    joined: bool = False
+    joined: bool | None = None
+    allow_special: tuple[str, ...] = ()  # The special tokens that become their ids where a text spells them.
 
     @property
     def corpus_type(self) -> CorpusType:
@@ -115,19 +119,26 @@ class PairEncoder(Encoder, frozen=True):
             check_cuts(tokenizer, text)
         return [_Example(prompt, response) for response in responses or [""]]
 
+    def joins(self, tokenizer: Tokenizer | None) -> bool:
+        """Whether the prompt and the response are encoded as one text."""
+        if self.joined is None:
+            return bool(self.sides.responses and tokenizer and tokenizer.invents_spaces)
+        return self.joined
+
     def encode(self, examples: list[_Example], tokenizer: Tokenizer) -> Documents:
-        if self.joined:
-            return _encode_joined(examples, tokenizer)
+        encodes = allowing(tokenizer, self.allow_special)
+        if self.joins(tokenizer):
+            return _encode_joined(examples, encodes, tokenizer)
         texts = [text for example in examples for text in (example.prompt, example.response)]
-        ids, offsets = encode_texts(tokenizer, texts)
+        ids, offsets = encode_texts(encodes, texts)
         document_offsets, response_starts = offsets[::2], offsets[1::2]
         masks = LossMasks.learning_after(response_starts - document_offsets[:-1], np.diff(document_offsets))
         return Documents(Encoded(ids, document_offsets), masks)
 
 
-def _encode_joined(examples: list[_Example], tokenizer: Tokenizer) -> Documents:
-    tokens = encode_texts(tokenizer, [example.prompt + example.response for example in examples])
-    prompts = encode_texts(tokenizer, [example.prompt for example in examples])
+def _encode_joined(examples: list[_Example], encodes: Encodes, tokenizer: Tokenizer) -> Documents:
+    tokens = encode_texts(encodes, [example.prompt + example.response for example in examples])
+    prompts = encode_texts(encodes, [example.prompt for example in examples])
     conditions = [_count_given(*both, tokenizer) for both in zip(tokens.split(), prompts.split(), strict=True)]
     return Documents(tokens, LossMasks.learning_after(np.array(conditions, np.int64), np.diff(tokens.offsets)))
 

@@ -1,6 +1,5 @@
 """A prompt with a chosen and a rejected response."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from agnostic_data.schemas.chat.ranked import COMPLETIONS, ranked_prompt_key
@@ -8,7 +7,7 @@ from agnostic_data.schemas.chat.templated import TemplatedSchema
 from agnostic_data.schemas.documents import SIDES
 from agnostic_data.schemas.fields import Field
 from agnostic_data.schemas.pair import PairEncoder
-from agnostic_data.schemas.schema import Encoder, Template
+from agnostic_data.schemas.schema import Allowed, Encoder, Template
 from agnostic_data.schemas.sides import PROMPT_KEYS, Sides, choose_sides, only_pair, present_pairs, prompt_key
 from agnostic_data.tokenizers.tokenizer import Tokenizer
 
@@ -31,8 +30,9 @@ class Preference(TemplatedSchema, frozen=True):
             and two replies. By default strings are joined as in a `Pair`, and messages use the tokenizer's template.
         system: The text of a system turn, for the records that have none. It implies ``template=True``.
         variables: Values for the template, as for `Chat`. They imply ``template=True``.
-        allow_special: The special tokens that become their ids where a message spells them, as for `Chat`. They
-            imply ``template=True``.
+        allow_special: Whether a special token becomes its id where a text spells it, as for `Text`. A list implies
+            ``template=True`` if the tokenizer has a template.
+        joined: Whether to encode plain strings as one text, as for `Pair`.
 
     >>> import agnostic_data as ad
     >>> records = [{"q": "2+2=", "good": "4", "bad": "5"}]
@@ -47,7 +47,8 @@ class Preference(TemplatedSchema, frozen=True):
     template: Template | bool | None = None
     system: str | None = None
     variables: dict[str, Any] | None = None
-    allow_special: Sequence[str] = ()
+    allow_special: Allowed = None
+    joined: bool | None = None
 
     _field_arguments = ("prompt", "chosen", "rejected")
     _usual_keys = (*PROMPT_KEYS, *(key for pair in _USUAL_RESPONSE_KEYS for key in pair))
@@ -61,8 +62,8 @@ class Preference(TemplatedSchema, frozen=True):
         if not (self._names_fields or _response_pairs(record)) and (key := ranked_prompt_key(record)):
             return self._chat_encoder(Sides("Preference", key, SIDES), record, tokenizer, ranked=True)
         sides = choose_sides("Preference", record, self.prompt, prompt_key(record), self._responses(record))
-        if not self._needs_a_template(sides, record):
-            return PairEncoder(sides)
+        if not self._needs_a_template(sides, record, tokenizer):
+            return PairEncoder(sides, joined=self.joined)
         return self._chat_encoder(sides, record, tokenizer)
 
     def _responses(self, record: Any) -> tuple[Field, Field]:

@@ -1,12 +1,11 @@
 """Prompts with no response, for generation."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from agnostic_data.schemas.chat.templated import TemplatedSchema
 from agnostic_data.schemas.fields import Field, has_field, unclear
 from agnostic_data.schemas.pair import PairEncoder
-from agnostic_data.schemas.schema import Encoder, Template
+from agnostic_data.schemas.schema import Allowed, Encoder, Template
 from agnostic_data.schemas.sides import PROMPT_KEYS, choose_sides, prompt_key
 from agnostic_data.tokenizers.tokenizer import Tokenizer
 
@@ -24,8 +23,8 @@ class Prompt(TemplatedSchema, frozen=True):
             By default a string is encoded as it is, and messages use the tokenizer's template.
         system: The text of a system turn, for the records that have none. It implies ``template=True``.
         variables: Values for the template, as for `Chat`. They imply ``template=True``.
-        allow_special: The special tokens that become their ids where a message spells them, as for `Chat`. They
-            imply ``template=True``.
+        allow_special: Whether a special token becomes its id where a text spells it, as for `Text`. A list implies
+            ``template=True`` if the tokenizer has a template.
 
     >>> import agnostic_data as ad
     >>> schema = ad.Prompt("question", template={"user": "U:", "assistant": "A:"})
@@ -38,7 +37,7 @@ class Prompt(TemplatedSchema, frozen=True):
     template: Template | bool | None = None
     system: str | None = None
     variables: dict[str, Any] | None = None
-    allow_special: Sequence[str] = ()
+    allow_special: Allowed = None
 
     _field_arguments = ("field",)
     _usual_keys = PROMPT_KEYS
@@ -51,6 +50,6 @@ class Prompt(TemplatedSchema, frozen=True):
         sides = choose_sides("Prompt", record, self.field, prompt_key(record))
         if sides.prompt is None:
             raise unclear(record, "ad.Prompt(field=...)")
-        if not self._needs_a_template(sides, record):
+        if not self._needs_a_template(sides, record, tokenizer):
             return PairEncoder(sides)
         return self._chat_encoder(sides, record, tokenizer, prompts_only=True)

@@ -5,12 +5,12 @@ To add a kind of record, subclass `Schema` and `Encoder` in a new file, and list
 
 import typing
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, ClassVar, Literal
 
 import msgspec
 
-from agnostic_data.errors import DataError, check_choice, check_int
+from agnostic_data.errors import DataError, check_choice, check_int, excerpt
 from agnostic_data.records.types import LongText, ReadOptions
 from agnostic_data.schemas.documents import CorpusType, Documents
 from agnostic_data.schemas.fields import Field, top_level_names
@@ -18,6 +18,7 @@ from agnostic_data.schemas.notices import Notices
 from agnostic_data.tokenizers.tokenizer import Tokenizer
 
 Template = str | dict[str, str]
+Allowed = bool | Sequence[str] | None
 
 
 class Encoder(msgspec.Struct, frozen=True, tag=True, kw_only=True):
@@ -27,21 +28,34 @@ class Encoder(msgspec.Struct, frozen=True, tag=True, kw_only=True):
     the cache key. The tokenizer is large, so it is passed to each call instead.
     """
 
-    # A user who named the fields needs no warning that the others are left out.
-    fields_were_named: bool = False
+    fields_were_named: bool = False  # If so, the user means the others to be left out.
+    doubts_spellings: bool = False  # Whether the user has yet to say what such spellings mean.
 
     needs_tokenizer: ClassVar[bool] = True
+
+    if typing.TYPE_CHECKING:  # Each encoder of text has `allow_special`, and all but the plainest have `sides`.
+
+        def __getattr__(self, name: str) -> Any: ...
 
     @property
     def corpus_type(self) -> CorpusType:
         """What layouts need to know about the documents."""
         return CorpusType("text")
 
+    @property
+    def schema_name(self) -> str:
+        """The schema to name in advice."""
+        return str(self.sides.schema_name) if hasattr(self, "sides") else "Text"
+
+    def lacks_response(self, record: Any) -> bool:
+        """Whether the record has nothing to learn in a response that was only detected, as in a table's total row."""
+        return not self.fields_were_named and hasattr(self, "sides") and self.sides.lack_response(record)
+
     @abstractmethod
     def read(self, record: Any, tokenizer: Any, notices: Notices) -> Sequence[Any]:
         """The record's examples. An example is whatever `encode` needs to make one document, and `len` gives its size.
 
-        This raises `RecordError` to refuse the record, and tells `notices` of anything in it that is left out.
+        This raises `RecordError` to refuse the record, and counts in `notices` what it rightly leaves out.
         """
 
     @abstractmethod
@@ -58,10 +72,10 @@ class Encoder(msgspec.Struct, frozen=True, tag=True, kw_only=True):
 
     @abstractmethod
     def used_fields(self) -> Iterable[Field]:
-        """Every field of a record that `read` uses. `Leftovers` checks whether the others matter."""
+        """Every field of a record that `read` uses. `UnusedFields` checks whether the others matter."""
 
     def spelled_out(self, record: Any, added: dict[str, str]) -> str | None:
-        """A schema for a warning to suggest, such as ``ad.Pair(prompt="q", response="a")``, or None if none would work.
+        """A schema for an error to suggest, such as ``ad.Pair(prompt="q", response="a")``, or None if none would work.
 
         It names the fields that this encoder reads. `added` may map "prompt" or "response" to one more key, whose
         text the suggested schema puts in front of that side.
@@ -115,7 +129,11 @@ class Schema(msgspec.Struct, frozen=True, tag_field="kind", tag=str.lower, repr_
             self._check_argument(argument.name, getattr(self, argument.name), argument.type)
 
     def _check_argument(self, name: str, value: Any, annotation: Any) -> None:
-        if typing.get_origin(annotation) is Literal:
+        if name == "allow_special":
+            msgspec.structs.force_setattr(self, name, _checked_tokens(value))
+        elif name == "joined":
+            check_choice(name, value, (None, False, True))
+        elif typing.get_origin(annotation) is Literal:
             check_choice(name, value, typing.get_args(annotation))
         elif annotation is bool:
             check_choice(name, value, (False, True))
@@ -123,3 +141,14 @@ class Schema(msgspec.Struct, frozen=True, tag_field="kind", tag=str.lower, repr_
             check_int(name, value, minimum=0)
         elif value is not None and not (isinstance(value, str) and value):
             raise DataError(f"{name} is {value!r}. Pass a string that is not empty.")
+
+
+def _checked_tokens(value: Any) -> Allowed:
+    if value is None or isinstance(value, bool):
+        return value
+    tokens = [value] if isinstance(value, str) else value
+    if not isinstance(tokens, Collection) or not all(isinstance(token, str) and token for token in tokens):
+        raise DataError(
+            f'allow_special is {excerpt(value)}. Pass True, False or a list of special tokens, such as ["<think>"].'
+        )
+    return tuple(sorted(set(tokens)))

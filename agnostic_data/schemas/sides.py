@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from agnostic_data.errors import RecordError
+from agnostic_data.errors import Doubt
 from agnostic_data.schemas.documents import SIDES
 from agnostic_data.schemas.fields import (
     Field,
@@ -51,7 +51,7 @@ class Sides(msgspec.Struct, frozen=True):
         """Refuse a later record that keeps its prompt elsewhere than the first one did."""
         for name in self.rivals:
             if optional(record, name):
-                raise RecordError(
+                raise Doubt(
                     f"this record's {name!r} would be left out, since the first record's prompt is {self.prompt!r}. "
                     f"Name the fields, as in schema=ad.{self.schema_name}(prompt=...), or use ad.Chat() for a history."
                 )
@@ -63,6 +63,11 @@ class Sides(msgspec.Struct, frozen=True):
         if self.alpaca:
             paragraphs += [text_at(record, name, join) for name in AFTER_INSTRUCTION if optional(record, name)]
         return "\n\n".join(paragraphs)
+
+    def lack_response(self, record: Any) -> bool:
+        """Whether the record's one response is a blank string."""
+        response = find(record, self.responses[0]) if len(self.responses) == 1 else None
+        return isinstance(response, str) and not response.strip()
 
     def used_fields(self) -> list[Field]:
         prompts = [] if self.prompt is None else [self.prompt]

@@ -20,9 +20,10 @@ from agnostic_data.schemas.fields import (
     unclear,
 )
 from agnostic_data.schemas.notices import Notices
-from agnostic_data.schemas.schema import Encoder, Schema
+from agnostic_data.schemas.schema import Allowed, Encoder, Schema
 from agnostic_data.schemas.sides import present_pairs
 from agnostic_data.tokenizers.long_text import LONG, check_cuts
+from agnostic_data.tokenizers.special_spellings import allowing
 from agnostic_data.tokenizers.tokenizer import Tokenizer
 
 
@@ -37,6 +38,9 @@ class Text(Schema, frozen=True):
         separator: If given, a plain text file is cut at this text, whatever `per` says. The separator is left out,
             and so are the newlines around it.
         newlines: With "lf", CRLF and CR in a plain text file are read as LF. With "keep", they stay as they are.
+        allow_special: Whether a special token becomes its id where a text spells it: True, False, or a list of the
+            tokens that do. By default it stays text, and a source is refused if over 1% of its first thousand records
+            spell one.
 
     >>> import agnostic_data as ad
     >>> corpus = ad.tokenize([{"title": "Hi", "body": "there"}], "bytes", schema=ad.Text("{title}: {body}"))
@@ -48,6 +52,7 @@ class Text(Schema, frozen=True):
     per: Literal["file", "line", "paragraph"] = "file"
     separator: str | None = None
     newlines: Literal["lf", "keep"] = "lf"
+    allow_special: Allowed = None
 
     _field_arguments = ("field",)
     _usual_keys = ("text",)
@@ -82,6 +87,7 @@ class TextEncoder(Encoder, frozen=True):
     """An example is the document's text. A long one is a `LongText`, which is encoded a stretch at a time."""
 
     field: Field
+    allow_special: tuple[str, ...] = ()  # The special tokens that become their ids where a text spells them.
 
     def read(self, record: Any, tokenizer: Tokenizer | None, notices: Notices) -> Sequence[str | LongText]:
         value = find(record, self.field)
@@ -97,7 +103,7 @@ class TextEncoder(Encoder, frozen=True):
         return (LongText(iter([text])) if len(text) > LONG else text,)
 
     def encode(self, examples: list[str], tokenizer: Tokenizer) -> Documents:
-        return Documents(tokenizer.encode(examples))
+        return Documents(allowing(tokenizer, self.allow_special).encode(examples))
 
     def texts(self, record: Any) -> Sequence[str | LongText]:
         return self.read(record, None, Notices())
@@ -106,7 +112,7 @@ class TextEncoder(Encoder, frozen=True):
         return [self.field]
 
     def spelled_out(self, record: Any, added: dict[str, str]) -> str:
-        return f"ad.Text({format_string([*added.values(), self.field])})"
+        return f"ad.Text({format_string([self.field, *added.values()])})"
 
 
 def _formatted(record: dict[str, LongText], field: Field) -> LongText:

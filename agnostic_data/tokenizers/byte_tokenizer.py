@@ -12,6 +12,8 @@ class ByteTokenizer(Tokenizer):
     """Ids 0 to 255 are the bytes of the text in UTF-8. Four special tokens follow them."""
 
     _SPECIAL = ("<eos>", "<bos>", "<pad>", "<mask>")
+    unknown = None
+    invents_spaces = False
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -20,6 +22,10 @@ class ByteTokenizer(Tokenizer):
     @property
     def special_tokens(self) -> dict[str, int]:
         return {text: token for token, text in enumerate(self._SPECIAL, 256)}
+
+    @property
+    def reads_spellings(self) -> bool:
+        return False
 
     def encode(self, texts: Sequence[str]) -> Encoded:
         encoded = [text.encode() for text in texts]

@@ -94,8 +94,8 @@ class HuggingFaceTokenizer(Tokenizer):
                     self._loaded[name] = load()
         return self._loaded[name]
 
-    def _parse(self) -> Any:
-        parsed = parse(self.definition.data)
+    def _parse(self, data: bytes | None = None) -> Any:
+        parsed = parse(data or self.definition.data)
         parsed.encode_special_tokens = SPLITS_SPECIAL in self.definition.roles
         if getattr(parsed.model, "dropout", None):
             raise DataError("This tokenizer has BPE dropout, so its ids are random. Set its dropout to null.")
@@ -223,6 +223,36 @@ class HuggingFaceTokenizer(Tokenizer):
     @property
     def added_tokens(self) -> list[str]:
         return [token.content for token in self._added.values()]
+
+    @property
+    def closes_texts(self) -> bool:
+        return bool(_framing(self._sections.get("post_processor"))[1])
+
+    @property
+    def reads_spellings(self) -> bool:
+        return SPLITS_SPECIAL not in self.definition.roles
+
+    def _parse_allowing(self, allowed: tuple[str, ...]) -> Any:
+        """A copy of the tokenizer that encodes the spelling of any other special token as ordinary text."""
+        sections: dict[str, Any] = msgspec.json.decode(self.definition.data, type=dict[str, msgspec.Raw])
+        added = self._sections.get("added_tokens") or []
+        sections["added_tokens"] = [
+            {**one, "special": one["special"] and one["content"] not in allowed} for one in added
+        ]
+        copy = self._parse(msgspec.json.encode(sections))
+        copy.encode_special_tokens = True
+        if isinstance(copy.model, (models := import_tokenizers().models).Unigram):
+            # T5 has "</s>" among its ordinary pieces too. It keeps its place, under a spelling that no text has.
+            model = msgspec.json.decode(sections["model"])
+            hidden = {text: f" {text} " for text in self.special_tokens}
+            pieces = [(hidden.get(piece, piece), score) for piece, score in model["vocab"]]
+            copy.model = models.Unigram(pieces, model.get("unk_id"), model.get("byte_fallback", False))
+        return copy
+
+    def encode_allowing(self, texts: Sequence[str], allowed: tuple[str, ...]) -> Encoded:
+        return self._encode_by_reference(
+            texts, self._once(f"allowing {allowed}", lambda: self._parse_allowing(allowed))
+        )
 
     def _parse_aliased(self) -> tuple[Any, dict[int, int]]:
         """A copy of the tokenizer for rendered chats, and a map from its aliases' ids to the real special ids.

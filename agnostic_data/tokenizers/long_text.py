@@ -7,12 +7,12 @@ context's ids are checked against the end of the previous passage, and then drop
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from agnostic_data.errors import DataError, RecordError
-from agnostic_data.tokenizers.tokenizer import Encoded, Tokenizer
+from agnostic_data.tokenizers.tokenizer import Encoded
 
 # These four count characters.
 PASSAGE = 1 << 14
@@ -26,6 +26,12 @@ _SEAMS = [re.compile(pattern, re.DOTALL) for pattern in (r"\w(?= \w)", r"\w(?=\W
 _TRIES_PER_SEAM = 4
 
 
+class Encodes(Protocol):
+    """A tokenizer, or what stands in for one."""
+
+    def encode(self, texts: Sequence[str]) -> Encoded: ...
+
+
 class _Cut(NamedTuple):
     """The start of a passage."""
 
@@ -34,7 +40,7 @@ class _Cut(NamedTuple):
 
 
 def encode_long(
-    tokenizer: Tokenizer, chunks: Iterable[str], passage_length: int = PASSAGE
+    tokenizer: Encodes, chunks: Iterable[str], passage_length: int = PASSAGE
 ) -> Iterator[tuple[np.ndarray, str]]:
     """Yield the ids and the text of each passage of one document.
 
@@ -65,7 +71,7 @@ def encode_long(
     yield from _with_texts(text, cuts, ids)
 
 
-def check_cuts(tokenizer: Tokenizer, text: str) -> None:
+def check_cuts(tokenizer: Encodes, text: str) -> None:
     """Refuse a text that `encode_long` would refuse for lack of cuts, while its record can still be skipped."""
     at = 0
     while len(text) - at > LONGEST_PASSAGE:
@@ -98,7 +104,7 @@ def _with_texts(text: str, cuts: list[_Cut], ids: list[np.ndarray]) -> Iterator[
         yield passage_ids, text[cut.at : stop]
 
 
-def _find_cuts(tokenizer: Tokenizer, text: str, start: int, passage_length: int) -> list[_Cut]:
+def _find_cuts(tokenizer: Encodes, text: str, start: int, passage_length: int) -> list[_Cut]:
     """Look for a safe cut about every `passage_length` characters.
 
     A cut is safe if the text after it does not change the ids before it. Each round tries one candidate for every
@@ -141,7 +147,7 @@ def _next_tries(candidates: dict[int, Iterator[int]]) -> dict[int, int]:
 
 
 def _encode_passages(
-    tokenizer: Tokenizer, text: str, start: _Cut, passage_length: int, is_last: bool
+    tokenizer: Encodes, text: str, start: _Cut, passage_length: int, is_last: bool
 ) -> tuple[list[_Cut], list[np.ndarray]]:
     """Cut the text after `start` into passages. Returns the cut at which each starts, and its ids.
 
@@ -182,7 +188,7 @@ def _ends_alike(context_ids: np.ndarray, other: np.ndarray) -> bool:
     return context_ids[-count:].tolist() == other[-count:].tolist()
 
 
-def encode_texts(tokenizer: Tokenizer, texts: Sequence[str]) -> Encoded:
+def encode_texts(tokenizer: Encodes, texts: Sequence[str]) -> Encoded:
     """Like `tokenizer.encode`, in bounded memory however long a text is."""
     if max(map(len, texts), default=0) <= LONG:
         return tokenizer.encode(texts)

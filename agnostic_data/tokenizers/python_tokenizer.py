@@ -74,6 +74,10 @@ class PythonTokenizer(Tokenizer):
     def special_tokens(self) -> dict[str, int]:
         return self._data["special"]
 
+    @property
+    def closes_texts(self) -> bool:
+        return bool(self.live.encode("a")[-1:] != self.live.encode("a", add_special_tokens=False)[-1:])
+
     def chat_template(self, with_tools: bool = False) -> str | None:
         templates = named_templates(getattr(self.live, "chat_template", None))
         return choose_template(templates, with_tools)

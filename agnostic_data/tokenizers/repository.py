@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from agnostic_data.errors import DataError, warn
+from agnostic_data.errors import DataError
 from agnostic_data.files.retrying import reply_of, with_retries
 from agnostic_data.files.snapshots import COMMIT
 
@@ -36,18 +36,14 @@ class Repository:
     def read(self, file: str, needed: bool = True) -> bytes | None:
         """The content of a file, or None if there is no such file.
 
-        A failed fetch is an error. If the hub is out of reach and the file is not `needed`, because it could only amend
-        what is known, it is a warning: other tools fill the hub's cache without noting which files a repository lacks.
+        A failed fetch is an error, unless the hub is out of reach and the file is not `needed`. The cache then decides,
+        as it does for transformers, which fetches such a file with the tokenizer if there is one.
         """
         try:
             return self._read(file)
         except _UnreachableError:
             if needed:
                 raise
-        warn(
-            f"{self.name}: {file} can't be fetched, so the tokenizer is read without it, which is wrong if that file "
-            "exists. Load the tokenizer once with a connection, or pass its folder as tokenizer."
-        )
         return None
 
     def read_json(self, file: str, needed: bool = True) -> dict[str, Any]:

@@ -39,6 +39,10 @@ class SentencePieceTokenizer(Tokenizer):
         controls = filter(self._model.is_control, range(len(self._model)))
         return {self._model.id_to_piece(token): token for token in controls}
 
+    @property
+    def reads_spellings(self) -> bool:
+        return False
+
     def encode(self, texts: Sequence[str]) -> Encoded:
         return Encoded.of(self._model.encode(list(texts)))
 

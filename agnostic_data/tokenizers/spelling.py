@@ -12,9 +12,9 @@ from functools import cache, cached_property
 
 import numpy as np
 
-from agnostic_data.errors import DataError, excerpt, warn
+from agnostic_data.errors import DataError, excerpt
 from agnostic_data.tokenizers.python_tokenizer import PythonTokenizer
-from agnostic_data.tokenizers.tokenizer import Tokenizer
+from agnostic_data.tokenizers.tokenizer import RARE_CHARACTERS, Tokenizer
 
 # UTF-8 never has these two bytes, so they are free to mean something else.
 BORDER = "\xfe"  # Stands between documents.
@@ -24,7 +24,7 @@ _BLANKS = _SPACES + _UNSURE
 _UNSURE_GAP = f"(?: ?{_UNSURE}[ {_UNSURE}]{{0,2}})"
 _WORD_EDGE = f"[{_BLANKS}{BORDER}]"
 _MOST_BYTES_FOR_A_BYTE = 16  # The most that one byte of a text can match, with the unsure gaps beside it.
-_RARE_CHARACTER, _OTHER_RARE_CHARACTER = "\U00013000", "\U00012000"
+_RARE_CHARACTER = RARE_CHARACTERS[0]
 _WORDS = ("a", "the", "etnhsrdaoi")  # The last takes several tokens in any vocabulary.
 # Spaces, and the marks with which some vocabularies say where a word goes on or ends.
 _WORD_MARKS = re.compile(f"^##(?=.)|(?<=.)@@$|</w>$|[{_SPACES}]")
@@ -37,7 +37,7 @@ class Spellings:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.border = tokenizer.vocabulary.size or 0  # One more id, to put between documents.
         self._table = np.array([*(_spelling(tokenizer, token) for token in range(self.border)), BORDER], object)
-        self.unknown = self._unknown_token(tokenizer)
+        self.unknown = tokenizer.unknown
 
         def tried(text: str) -> str:
             return self.of(tokenizer.encode([text]).ids)
@@ -57,11 +57,6 @@ class Spellings:
     def of(self, ids: np.ndarray) -> str:
         """The spelling of some ids."""
         return "".join(self._table.take(ids).tolist())
-
-    def _unknown_token(self, tokenizer: Tokenizer) -> int | None:
-        """The id that stands for unknown text. Configs can't be trusted: GPT-2's names one that it never uses."""
-        ids, other_ids = tokenizer.encode([_RARE_CHARACTER, _OTHER_RARE_CHARACTER]).split()
-        return int(ids[-1]) if np.array_equal(ids, other_ids) and self.of(ids).strip(" ") else None
 
     def _mark_added_tokens(self, tokenizer: Tokenizer, lowers: bool, parts_words: bool) -> None:
         """Mark the added tokens that swallow the spaces beside them, or cause new ones.
@@ -107,13 +102,13 @@ class Sought:
             raise DataError(f"find: the tokenizer keeps nothing of {excerpt(text)}. Search for some words beside it.")
         self.reach = (len(self._spelling) + 2) * _MOST_BYTES_FOR_A_BYTE  # No match needs more bytes than this.
         if spellings.unknown in ids.tolist():
-            warn(
-                f"find: the tokenizer does not know all of {excerpt(text)}, so any unknown text matches that part, "
-                "and a match may be missed. Check the results with corpus.record(i)."
+            raise DataError(
+                f"find: the tokenizer does not know all of {excerpt(text)}, so the tokens can't show where it is. "
+                "Search for some words beside it."
             )
-        elif not self._is_found_in(tokenizer, [f"a{text}a", f"a {text} a"]):
-            warn(
-                f"find: the tokenizer changes {excerpt(text)} by what stands beside it, so a match may be missed. "
+        if not self._is_found_in(tokenizer, [f"a{text}a", f"a {text} a"]):
+            raise DataError(
+                f"find: the tokenizer changes {excerpt(text)} by what stands beside it, so a match could be missed. "
                 "Search for whole words."
             )
 

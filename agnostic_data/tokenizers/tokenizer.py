@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
+from agnostic_data.errors import DataError
 from agnostic_data.hashing import digest
 from agnostic_data.ragged import offsets_of
 
@@ -19,6 +21,7 @@ SPLITS_SPECIAL = "splits_special"  # Among the roles, this says that text never 
 # template writes become aliases, which tells them apart from the same text inside a message.
 FIRST_ALIAS = 0x100000
 LAST_ALIAS = 0x10FFFD
+RARE_CHARACTERS = ("\U00013000", "\U00012000")  # A hieroglyph and a cuneiform sign.
 
 
 class Special(msgspec.Struct, frozen=True):
@@ -107,6 +110,29 @@ class Tokenizer(ABC):
             self._newlines[token] = self.token_bytes(token).count(b"\n")
         return self._newlines[token]
 
+    @cached_property
+    def unknown(self) -> int | None:
+        """The id that stands for unknown text. Configs can't be trusted: GPT-2's names one that it never uses."""
+        try:
+            ids, other_ids = self.encode(RARE_CHARACTERS).split()
+        except DataError:  # It has no such token, and fails on unknown text.
+            return None
+        is_one = len(ids) and np.array_equal(ids, other_ids) and self.token_bytes(int(ids[-1])).strip(b" ")
+        return int(ids[-1]) if is_one else None
+
+    @property
+    def closes_texts(self) -> bool:
+        """Whether the tokenizer, left to itself, would put a special token after a text, as T5's and BERT's do."""
+        return False
+
+    @cached_property
+    def invents_spaces(self) -> bool:
+        """Whether two texts that are encoded apart get a space between them, though one text would keep its spacing."""
+        try:
+            return not self.closes_texts and self.decode(self.encode(["a\n", "b"]).ids.tolist()).endswith("a\n b")
+        except DataError:
+            return False
+
     def warm_up(self) -> None:
         """Load whatever `encode` will need."""
         self.encode(["a"])
@@ -142,6 +168,25 @@ class Tokenizer(ABC):
     def added_tokens(self) -> list[str]:
         """The text of each token that was added on top of the trained vocabulary, whether special or not."""
         return list(self.special_tokens)
+
+    @property
+    def reads_spellings(self) -> bool:
+        """Whether `encode` turns the spelling of a special token into that token."""
+        return True
+
+    def encode_allowing(self, texts: Sequence[str], allowed: tuple[str, ...]) -> Encoded:
+        """The ids of texts in which only these special tokens become their ids."""
+        pattern = "|".join(map(re.escape, sorted(allowed, reverse=True))) or "(?!)"
+        documents: list[list[int]] = []
+        for text in texts:
+            documents.append(ids := [])
+            for number, stretch in enumerate(re.split(f"({pattern})", text)):
+                if stretch:
+                    is_token = number % 2
+                    ids += (
+                        [self.special_tokens[stretch]] if is_token else self.encode_between_specials(stretch, not ids)
+                    )
+        return Encoded.of(documents)
 
     def encode_ordinary(self, text: str) -> Sequence[int]:
         """Encode a text, treating anything in it that spells a special token as ordinary text."""

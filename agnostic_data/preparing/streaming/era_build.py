@@ -25,10 +25,6 @@ from agnostic_data.store.origins import Origins
 from agnostic_data.tokenizers.tokenizer import Tokenizer
 
 _STRAY_FILE = "this file is not data, so it is skipped. To read it, pass a list of all the files as the source."
-_FINISHED = (
-    "some records near here have special tokens among their ids, but the stream's first has none, so layouts add "
-    "them again. Pass bos=False and eos=False to the layout, or use tokenize."
-)
 
 
 class EraBuild(Build):
@@ -86,6 +82,9 @@ class EraBuild(Build):
         groups = group_into_tasks(slices, sum(slice.size for slice in slices))
         return [Task(digest(self.paths_hash, slices[at.start : at.stop]), inputs[at.start : at.stop]) for at in groups]
 
+    def _check_first_records(self) -> None:
+        """`stream` has done so."""
+
     def _tasks_to_run(self, source: ScannedSource) -> list[Task]:
         return self._cut
 
@@ -105,13 +104,16 @@ class EraBuild(Build):
                 "stream's first record has none, so it was taken for plain text. Put such a record first, or use "
                 "ad.tokenize."
             )
+        if self._tokenizer and not self._stream_type.templated and any(receipt.finished for receipt in receipts):
+            raise DataError(
+                f"{self._source.files[0].label}: this era has records that are packed or masked, and so hold their "
+                "special tokens, but the stream's first record is not. Put such a record first, or use ad.tokenize."
+            )
         return self._stream_type
 
     def _check(self, parts: list[Part], origins: Origins, receipts: list[Receipt]) -> Origins:
         """Give notices where a whole source would get errors, since one era may well be empty or lack a field."""
         notices = [Notice(STRAY, _STRAY_FILE, file=number) for number in self._strays[:1]]
-        if self._tokenizer and not self._stream_type.templated and any(receipt.finished for receipt in receipts):
-            notices.append(Notice("finished", _FINISHED))
         if any(any(receipt.num_records) for receipt in receipts):
             for field in sorted(set.intersection(*(set(receipt.unseen_fields) for receipt in receipts))):
                 text = f"no record of this era has the field {field!r}. Check its name in the filters."

@@ -16,6 +16,7 @@ from agnostic_data.preparing.build import RULES_VERSION
 from agnostic_data.preparing.mapping import Mapper
 from agnostic_data.preparing.source import ScannedSource
 from agnostic_data.preparing.streaming.era_build import EraBuild
+from agnostic_data.preparing.streaming.former_identities import unsettled
 from agnostic_data.preparing.streaming.identity import identity
 from agnostic_data.preparing.streaming.listing import ListedFile, changes, summary
 from agnostic_data.preparing.streaming.prototype import Prototype
@@ -51,10 +52,11 @@ class Eras:
         self._files, self._workers, self._skipping = files, workers, skipping
         self._source = source._replace(files=[], scans=[])
         self._slicing = Slicing(files, source.options, seed, era_bytes)
+        self._seed, self._era_bytes = seed, era_bytes
         self.fingerprint = identity(files, source, tokenizer, seed, era_bytes)
         versions = [(file.file.label, file.version) for file in files]
         map_key = _map_key(source.mapper) if source.mapper else None
-        reading = [source.options, source.encoder, source.columns, map_key, skipping]
+        reading = [source.options, source.encoder, source.columns, source.max_unknown, map_key, skipping]
         self.key = digest(VERSION, RULES_VERSION, self.fingerprint, versions, reading)
         self._map_is_unknown = source.mapper is not None and source.mapper.version is None
         self.facts_key = os.urandom(16).hex() if self._map_is_unknown else self.key
@@ -66,6 +68,11 @@ class Eras:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_workers": self._workers.without_executor()}
+
+    def former_fingerprints(self) -> list[str]:
+        """The fingerprint, and those from before the user added an argument that changed no document."""
+        settings = (self.prototype.tokenizer, self._seed, self._era_bytes)
+        return list(dict.fromkeys(identity(self._files, source, *settings) for source in unsettled(self._source)))
 
     def size(self, era: int) -> int:
         """About how many bytes of source an era has."""

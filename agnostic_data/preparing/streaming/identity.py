@@ -46,7 +46,7 @@ def identity(
 ) -> str:
     """A hash of a stream's files and settings. It is the same wherever the files lie."""
     columns = [[column.name, column.kind] for column in source.columns]
-    reading = [_options(source.options), _encoder(source.encoder), columns, source.mapper is not None]
+    reading = [_options(source.options), _encoder(source.encoder, tokenizer), columns, source.mapper is not None]
     return digest(
         [(file.name, file.mark) for file in files],
         msgspec.json.encode([str(seed), era_bytes, *reading]),  # Encoded here, since `digest` would sort the keys.
@@ -85,12 +85,17 @@ def _shape(shape: Shape) -> dict[str, Any]:
     }
 
 
-def _encoder(encoder: Encoder) -> dict[str, Any]:
+def _encoder(encoder: Encoder, tokenizer: Tokenizer | None) -> dict[str, Any]:
     own: dict[str, Any]
     if isinstance(encoder, TextEncoder):
         own = {"type": "TextEncoder", "field": encoder.field}
     elif isinstance(encoder, PairEncoder):
-        own = {"type": "PairEncoder", "sides": _sides(encoder.sides), "join": encoder.join, "joined": encoder.joined}
+        own = {
+            "type": "PairEncoder",
+            "sides": _sides(encoder.sides),
+            "join": encoder.join,
+            "joined": encoder.joins(tokenizer),
+        }
     elif isinstance(encoder, TokensEncoder):
         own = {
             "type": "TokensEncoder",

@@ -7,10 +7,12 @@ import numpy as np
 from agnostic_data.corpus.memory import InMemory
 from agnostic_data.hashing import Hasher
 from agnostic_data.preparing.columns import as_arrays, values_of
+from agnostic_data.preparing.running import named_fields
 from agnostic_data.preparing.source import ScannedSource, first_result
 from agnostic_data.schemas.documents import PLAIN, CorpusType
 from agnostic_data.schemas.notices import Notices
 from agnostic_data.schemas.schema import Encoder
+from agnostic_data.schemas.unused_fields import UnusedFields
 from agnostic_data.store.manifest import token_type
 from agnostic_data.tokenizers.loading import from_definition
 from agnostic_data.tokenizers.python_tokenizer import PythonTokenizer
@@ -52,6 +54,7 @@ def _traits(
     source: ScannedSource, tokenizer: Tokenizer | None, skipping: bool
 ) -> tuple[CorpusType, dict[str, np.ndarray]]:
     def of_record(format: str, record: Any) -> tuple[CorpusType, dict[str, np.ndarray]]:
+        UnusedFields(source.encoder, Notices(), named_fields(source.columns, source.filters)).keeps(record)
         corpus_type = _corpus_type(source.encoder, record, tokenizer)
         return corpus_type, as_arrays(source.columns, [values_of(source.columns, record, format)])
 

@@ -11,6 +11,7 @@ from agnostic_data.files.folder import Folder
 from agnostic_data.files.locations import Location, cache_locations, local_cache_location
 from agnostic_data.preparing.request import check_request
 from agnostic_data.preparing.source import check_has_tokenizer, no_documents, settle_source
+from agnostic_data.preparing.spelling_check import check_spellings
 from agnostic_data.preparing.streaming.eras import Eras
 from agnostic_data.preparing.streaming.listing import list_source
 from agnostic_data.preparing.streaming.locating import is_stray
@@ -43,6 +44,7 @@ def stream(
     map_version: str | int | float | None = None,
     cache_dir: Location | None = None,
     on_error: Literal["raise", "skip"] = "raise",
+    max_unknown: float = 0.1,
     executor: Executor | None = None,
     threads: int | None = None,
     format: str | None = None,
@@ -93,7 +95,9 @@ def stream(
         cache_dir: The local folder to keep eras in. By default it is ``$AGNOSTIC_DATA_CACHE``, or else
             ``agnostic-data`` in ``$XDG_CACHE_HOME`` or ``~/.cache``.
         on_error: What to do with a record that can't be used. "raise", the default, stops at the first step that needs
-            its era. "skip" leaves it out, and warns.
+            its era. "skip" leaves it out, and counts it.
+        max_unknown: The largest share of tokens that may be the tokenizer's unknown token, in the whole source and in
+            any long stretch of it. The default is 0.1.
         executor: A `concurrent.futures.Executor` to do the work on. A copy of the stream that is sent to another
             process uses threads instead. By default the work is done on this machine.
         threads: How many threads to use when there is no executor. The default is the number of cores plus one, up to
@@ -124,7 +128,7 @@ def stream(
             "A stream reads from all over its source, so it has no first records. For limit=, use ad.tokenize."
         )
     options = ReadOptions(format, encoding, delimiter, header, quotes, max_record_bytes)
-    request = check_request(schema, options, limit, filters, columns, map, map_version, on_error)
+    request = check_request(schema, options, limit, filters, columns, map, map_version, on_error, max_unknown)
     workers = Workers(executor, threads)
     cache = Folder(local_cache_location(cache_dir))
     files = find_files(
@@ -144,6 +148,7 @@ def stream(
         raise no_documents(files)
     settled = settle_source(data_files, [], request, loaded)
     check_has_tokenizer(settled, loaded)
+    check_spellings(settled, loaded)
     eras = Eras(listed, settled, loaded, workers, seed=seed, era_bytes=era_bytes, skipping=request.skipping)
     return Stream(eras, cache_dir, max_cache_bytes)
 

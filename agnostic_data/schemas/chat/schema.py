@@ -1,12 +1,11 @@
 """The schema for conversations."""
 
-from collections.abc import Sequence
 from typing import Any, Literal
 
 from agnostic_data.errors import DataError
 from agnostic_data.schemas.chat.templated import TemplatedSchema
 from agnostic_data.schemas.fields import Field, find, first_present, holds_messages, unclear
-from agnostic_data.schemas.schema import Encoder, Template
+from agnostic_data.schemas.schema import Allowed, Encoder, Template
 from agnostic_data.schemas.sides import (
     CONVERSATION_KEYS,
     PAIR_KEYS,
@@ -44,10 +43,9 @@ class Chat(TemplatedSchema, frozen=True):
         system: The text of a system turn, for the chats that have none of their own.
         variables: Values for the template, such as ``{"enable_thinking": False}``. A record's own
             `chat_template_kwargs` overrides them.
-        allow_special: The special tokens that become their ids where a message spells them. Any other is encoded as
-            ordinary text, with a warning.
-        max_tokens: If given, a longer chat loses its earliest turns until it fits, with a warning. The system turn
-            and the last exchange always stay, so a chat can still be longer than this.
+        allow_special: Whether a special token becomes its id where a message spells it, as for `Text`.
+        max_tokens: If given, a longer chat loses its earliest turns until it fits. The system turn and the
+            last exchange always stay, so a chat can still be longer than this.
 
     >>> import agnostic_data as ad
     >>> chat = {"messages": [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "yo"}]}
@@ -66,7 +64,7 @@ class Chat(TemplatedSchema, frozen=True):
     response: Field | None = None
     system: str | None = None
     variables: dict[str, Any] | None = None
-    allow_special: Sequence[str] = ()
+    allow_special: Allowed = None
     max_tokens: int | None = None
 
     _field_arguments = ("field", "prompt", "response")

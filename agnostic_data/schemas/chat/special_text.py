@@ -4,20 +4,20 @@ Only the template may write special tokens, besides those that the user allows. 
 text is *hidden*: it is swapped for a placeholder character while the template runs, and then encoded as ordinary text.
 """
 
-import collections
-import json
 import re
 from collections.abc import Callable
 from typing import Any
 
-from agnostic_data.errors import DataError, RecordError, excerpt
+from agnostic_data.errors import RecordError
 from agnostic_data.schemas.chat.messages import REASONING_KEYS, Conversation, Message
 from agnostic_data.schemas.chat.spans import any_of
 from agnostic_data.schemas.chat.template import FIRST_MARKER, ChatTemplate
 from agnostic_data.schemas.chat.tools import JsonArguments
 from agnostic_data.schemas.notices import Notices
+from agnostic_data.tokenizers.special_spellings import spellable
 from agnostic_data.tokenizers.tokenizer import LAST_ALIAS, Tokenizer
 
+TOPIC = "special tokens"  # Of the notice that counts them.
 _FIRST_PLACEHOLDER = 0xFC000  # This character plus n stands for the text of hidden token n.
 _RESERVED = re.compile(f"[{chr(FIRST_MARKER)}-{chr(LAST_ALIAS)}\ud800-\udfff]")
 _THINK, _END_THINK = "<think>", "</think>"
@@ -27,16 +27,7 @@ class SpecialText:
     """Hides what conversations spell of one tokenizer's special tokens, and brings it back."""
 
     def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, allowed: tuple[str, ...]) -> None:
-        specials = tokenizer.special_tokens
-        for name in allowed:
-            if name not in tokenizer.added_tokens:  # An added token that is not special becomes its id in any case.
-                raise DataError(
-                    f"allow_special has {name!r}, which is not a special token of this tokenizer. "
-                    f"Leave it out. The special tokens are {excerpt(list(specials))}."
-                )
-        self._allowed = allowed
-        # Some tokenizers reserve the newline as a special token, but in a message it is still meant as a newline.
-        spelled = [text for text in specials if text.strip()]
+        spelled = spellable(tokenizer)
         hidden = [text for text in spelled if text not in allowed]
         self._placeholders = {text: chr(code) for code, text in enumerate(hidden, _FIRST_PLACEHOLDER)}
         self.hidden = {placeholder: text for text, placeholder in self._placeholders.items()}
@@ -60,7 +51,7 @@ class SpecialText:
         except RecordError:
             return False
 
-    def hide(self, conversation: Conversation, notices: Notices, schema_name: str) -> tuple[Conversation, bool]:
+    def hide(self, conversation: Conversation, notices: Notices) -> tuple[Conversation, bool]:
         """The conversation with a placeholder wherever it spells a special token, and whether there were any."""
         rest = [conversation.tools, conversation.variables]
         all_text = "\0".join(_strings([conversation.messages, rest]))
@@ -72,9 +63,8 @@ class SpecialText:
         tools, variables = rest = _map_strings(rest, self._hide)
         placeholders = self._any_placeholder.findall("".join(_strings([messages, rest])))
         if placeholders:
-            self._tell(
-                collections.Counter(self.hidden[placeholder] for placeholder in placeholders), notices, schema_name
-            )
+            text = f"this chat spells {self.hidden[placeholders[0]]!r}, which stays text."
+            notices.tell(TOPIC, text, len(placeholders), "special token")
         return conversation._replace(messages=messages, tools=tools, variables=variables), bool(placeholders)
 
     def _hide(self, text: str) -> str:
@@ -90,14 +80,6 @@ class SpecialText:
             parts = reasoning.split(_THINK, 1)  # The opening tag may have been the end of the prompt.
             hidden["content"] = _THINK.join(map(self._hide, parts)) + closing + self._hide(answer)
         return hidden
-
-    def _tell(self, counts: collections.Counter[str], notices: Notices, schema_name: str) -> None:
-        remedy = json.dumps([*self._allowed, *counts], ensure_ascii=False)
-        text = (
-            f"this conversation spells {', '.join(map(repr, counts))}, which stays text and gets no special id. "
-            f"To give it the id, pass ad.{schema_name}(allow_special={remedy})."
-        )
-        notices.tell("special tokens", text, counts.total(), "special token")
 
 
 def _strings(value: Any) -> list[str]:

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import force_setattr
@@ -26,12 +26,15 @@ class TemplatedSchema(Schema, frozen=True):
 
     _extra_keys = (*(field.partition(".")[0] for field in FIELDS_BESIDE), GEMINI_KEY)
 
-    def _needs_a_template(self, sides: Sides, record: Any) -> bool:
-        """Whether the user gave an argument that only a template can use, or the record holds messages."""
-        return bool(self.template or self.system or self.variables or self.allow_special) or sides.are_messages(record)
+    def _needs_a_template(self, sides: Sides, record: Any, tokenizer: Tokenizer | None) -> bool:
+        """Whether the user gave an argument that implies a template, or the record holds messages."""
+        if self.template or self.system or self.variables or sides.are_messages(record):
+            return True
+        lists_tokens = isinstance(self.allow_special, tuple) and self.allow_special
+        return bool(lists_tokens and self.template is None and tokenizer and tokenizer.chat_template())
 
     def _chat_encoder(self, sides: Sides, record: Any, tokenizer: Tokenizer | None, **options: Any) -> ChatEncoder:
-        given = None if self.template is True else self.template
+        given = None if isinstance(self.template, bool) else self.template
         is_whole_chat = sides.schema_name == "Chat" and not sides.responses
         has_text_prompt = (
             sides.prompt is not None and not is_whole_chat and not holds_messages(find(record, sides.prompt))
@@ -42,32 +45,20 @@ class TemplatedSchema(Schema, frozen=True):
             tool_template=choose_tool_template(given, tokenizer),
             system=self.system,
             variables=json.dumps(self.variables or {}),
-            allow_special=self.allow_special,
             reads_history=has_text_prompt and (sides.schema_name == "Chat" or not self._names_fields),
             **options,
         )
 
     def _check_argument(self, name: str, value: Any, annotation: Any) -> None:
         # A schema is plain data, so paths, sets and other kinds of mapping are brought to one form.
-        if name == "allow_special":
-            force_setattr(self, name, _checked_tokens(value))
-        elif name == "variables" and value is not None:
+        if name == "variables" and value is not None:
             force_setattr(self, name, _checked_variables(value))
         elif name == "max_tokens" and value is not None:
             force_setattr(self, name, check_int(name, value))
         elif name == "template" and isinstance(value, os.PathLike | Mapping):
             force_setattr(self, name, dict(value) if isinstance(value, Mapping) else os.fspath(value))
-        elif name == "template" and isinstance(value, bool):
-            force_setattr(self, name, value or None)
-        else:
+        elif not (name == "template" and isinstance(value, bool)):
             super()._check_argument(name, value, annotation)
-
-
-def _checked_tokens(value: Any) -> tuple[str, ...]:
-    tokens = [value] if isinstance(value, str) else () if value is None else value
-    if not isinstance(tokens, Collection) or not all(isinstance(token, str) and token for token in tokens):
-        raise DataError(f'allow_special is {excerpt(value)}. Pass a list of special tokens, such as ["<think>"].')
-    return tuple(sorted(set(tokens)))
 
 
 def _checked_variables(value: Any) -> dict[str, Any]:

@@ -42,13 +42,11 @@ class ChatTokenizer:
         self._any_special = any_of(self._special_ids)  # Without placeholders, the search is much quicker.
         self._in_rendered_text = any_of([*self._special_ids, *self._special_text.hidden])
 
-    def hide_special_text(
-        self, conversation: Conversation, notices: Notices, schema_name: str
-    ) -> tuple[Conversation, bool]:
+    def hide_special_text(self, conversation: Conversation, notices: Notices, *_: str) -> tuple[Conversation, bool]:
         """The conversation with a placeholder wherever it spells a special token, and whether there were any."""
         if len(conversation.messages) > MAX_MESSAGES:
             raise RecordError(f"this conversation has over {MAX_MESSAGES:,} messages. Split it.")
-        return self._special_text.hide(conversation, notices, schema_name)
+        return self._special_text.hide(conversation, notices)
 
     def render(self, conversation: Conversation, turns: Sequence[int], hides_text: bool) -> Example:
         """The example in which the messages numbered `turns` are learned. With none, it is a prompt."""

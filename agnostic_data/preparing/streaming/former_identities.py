@@ -1,0 +1,51 @@
+"""What 27ed50d may have called a stream, before the user added an argument that settles a doubt.
+
+Such an argument leaves the documents as they were, so the state still belongs to them. Loading checks that on the era
+that the state is in.
+"""
+
+import itertools
+from collections.abc import Iterator
+
+from msgspec import UNSET
+from msgspec.structs import replace
+
+from agnostic_data.preparing.filters import Filters, with_filtered_columns
+from agnostic_data.preparing.source import ScannedSource
+from agnostic_data.records.types import plain_name
+from agnostic_data.schemas.chat.encoder import ChatEncoder
+from agnostic_data.schemas.pair import PairEncoder
+from agnostic_data.schemas.schema import Encoder
+from agnostic_data.schemas.sides import INSTRUCTION, choose_sides
+from agnostic_data.schemas.unused_fields import BEARINGS
+
+
+def unsettled(source: ScannedSource) -> Iterator[ScannedSource]:
+    """The source, and the same without its named fields, its columns of doubtful fields, or its idle filters."""
+    columns = tuple(column for column in source.columns if plain_name(column.name) not in BEARINGS)
+    ways = itertools.product(_encoders(source.encoder), (source.columns, columns), (source.filters, _active(source)))
+    for encoder, kept, filters in ways:
+        options = with_filtered_columns(replace(source.options, filtered=UNSET), filters)
+        yield source._replace(options=options, encoder=encoder, columns=kept, filters=filters)
+
+
+def _encoders(encoder: Encoder) -> Iterator[Encoder]:
+    yield encoder
+    if not encoder.fields_were_named:
+        return
+    yield (detected := replace(encoder, fields_were_named=False))
+    if isinstance(detected, PairEncoder | ChatEncoder) and isinstance(prompt := detected.sides.prompt, str):
+        name, responses = detected.sides.schema_name, detected.sides.responses
+        sides = choose_sides(name, {}, None, prompt, responses)
+        yield (detected := replace(detected, sides=replace(sides, rivals=(INSTRUCTION,)) if name == "Pair" else sides))
+        if isinstance(detected, ChatEncoder):
+            yield replace(detected, reads_history=True)
+
+
+def _active(source: ScannedSource) -> Filters | None:
+    """The filters without the conditions that every record meets."""
+    alternatives = [
+        tuple(one for one in conditions if one.operator != "not in" or one.values)
+        for conditions in (source.filters.alternatives if source.filters else ())
+    ]
+    return Filters(tuple(alternatives)) if alternatives and all(alternatives) else None

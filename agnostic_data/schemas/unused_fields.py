@@ -1,0 +1,207 @@
+"""Judge the fields of a record that its encoder does not read. Each is metadata, leaves the record out, or is a doubt.
+
+The names below are those that TRL, axolotl, torchtune, LLaMA-Factory, ms-swift and verl read, and those of well-known
+data sets. Keys are compared in lower case and without spaces, hyphens or underscores.
+"""
+
+import enum
+import json
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from agnostic_data.errors import Doubt, excerpt
+from agnostic_data.records.types import fold, plain_name
+from agnostic_data.schemas.fields import top_level_names
+from agnostic_data.schemas.notices import Notices
+from agnostic_data.schemas.schema import Encoder
+
+_MOST_UNUSED_KEYS = 1000
+_MOST_KEY_SETS = 1000
+
+
+class Bearing(enum.Enum):
+    """How a field could change what the model should learn."""
+
+    PROMPT = enum.auto()  # It holds text that the model should be given.
+    REASONING = enum.auto()  # It holds text that belongs before the response.
+    SECOND_TEXT = enum.auto()
+    MEDIA = enum.auto()
+    SETTING = enum.auto()  # It says how to render or train on the record.
+    MASK = enum.auto()  # It says which parts of the record to learn.
+    # The rest are flags. They judge the whole record, so they count even where the user named the fields.
+    IS_GOOD = enum.auto()  # False means that the response is a bad one.
+    IS_LEARNED = enum.auto()
+    IS_MASKED = enum.auto()
+    WEIGHT = enum.auto()
+
+
+_NAMES = {
+    Bearing.PROMPT: (
+        "system systemprompt systemmessage systeminstruction systeminstructions preamble context contexts passage "
+        "passages documents background evidence history chathistory conversationhistory instruction instructions "
+        "input inputs prompt question query messages conversations conversation tools functions choices options hint "
+        "sys sysprompt sysmessage sysmsg systemmsg systemtext systemcontent developerprompt developermessage"
+    ),
+    Bearing.REASONING: "reasoning reasoningcontent thinking thought thoughts rationale cot complexcot chainofthought",
+    Bearing.SECOND_TEXT: "textpair texttarget",
+    Bearing.MEDIA: "image images video videos audio audios",
+    Bearing.SETTING: "chattemplatekwargs chattemplate enablethinking trainoninputs trainoneos rolestotrain margin",
+    Bearing.MASK: "labels mask masks lossmask lossmasks lossweights trainmask completionmask assistantmasks",
+    Bearing.IS_GOOD: "label ktotag desirable correct iscorrect",
+    Bearing.IS_LEARNED: "train trainable training loss learn",
+    Bearing.IS_MASKED: "masked ignore",
+    Bearing.WEIGHT: "weight lossweight lossscale sampleweight",
+}
+BEARINGS = {name: bearing for bearing, names in _NAMES.items() for name in names.split()}
+_FLAGS = (Bearing.IS_GOOD, Bearing.IS_LEARNED, Bearing.IS_MASKED, Bearing.WEIGHT)
+_YES, _NO = ("true", "yes", "1", "1.0"), ("false", "no", "0", "0.0")
+_NUMBER = re.compile(r"-?[\d.]+(e-?\d+)?")
+
+
+def columns_to_check(fields_were_named: bool) -> list[str]:
+    """The columns whose values `UnusedFields` needs. A media column is too large to read, so its name alone is used."""
+    wanted = _FLAGS if fields_were_named else set(Bearing) - {Bearing.MEDIA}
+    return [name for name, bearing in BEARINGS.items() if bearing in wanted]
+
+
+def _bearings_on(encoder: Encoder) -> set[Bearing]:
+    """The kinds of field that could matter to this encoder."""
+    kind, _, num_sides = encoder.corpus_type
+    if kind == "prompt":  # Nothing is learned.
+        bearings = {Bearing.PROMPT, Bearing.MEDIA, Bearing.SETTING}
+    elif not encoder.needs_tokenizer:  # The ids were made from the other fields already.
+        bearings = set(_FLAGS)
+    elif kind == "text":
+        bearings = {Bearing.SECOND_TEXT, *_FLAGS} - {Bearing.IS_GOOD}  # Beside text, `label` is a class.
+    else:
+        bearings = set(Bearing) - ({Bearing.IS_GOOD} if num_sides == 2 else set())
+    return bearings.intersection(_FLAGS) if encoder.fields_were_named else bearings
+
+
+class UnusedFields:
+    """Looks at one record after another. `also_used` has the fields that the user's filters and columns name."""
+
+    def __init__(self, encoder: Encoder, notices: Notices, also_used: Iterable[str] = ()) -> None:
+        self._encoder, self._notices, self._bearings = encoder, notices, _bearings_on(encoder)
+        self._used = {name for field in encoder.used_fields() for name in top_level_names(field)}
+        self._used |= {fold(key) for name in also_used for key in (name, name.partition(".")[0])}
+        self.names: dict[str, None] = {}  # In the order in which they were first seen.
+        # Most records have the same keys, so each set of keys is sorted out only once.
+        self._suspects_by_keys: dict[tuple[Any, ...], list[tuple[str, Bearing]]] = {}
+        self._unread_media: list[str] = []
+
+    def set_unread(self, columns: Iterable[str]) -> None:
+        """Say which columns the coming records have in their file, and the reader leaves out."""
+        self._unread_media = [key for key, bearing in self._sort_out(columns) if bearing is Bearing.MEDIA]
+
+    def keeps(self, record: Any) -> bool:
+        """Whether the record is to be learned. One that is not is counted, and one that is in doubt is refused."""
+        if not isinstance(record, dict):
+            return True
+        keys = tuple(record)
+        if (suspects := self._suspects_by_keys.get(keys)) is None:
+            if len(self._suspects_by_keys) == _MOST_KEY_SETS:
+                self._suspects_by_keys.clear()
+            suspects = self._suspects_by_keys[keys] = self._sort_out(self._unused_among(keys))
+        for key, bearing in suspects:
+            if _turns_off(record[key], key, bearing):
+                self._notices.tell(
+                    f"field {key}", f"its {key!r} is {excerpt(record[key])}, so this record is left out."
+                )
+                return False
+        for key, bearing in suspects:
+            if self._is_a_doubt(record, key, bearing):
+                raise Doubt(self._explain(record, key, bearing))
+        for key in self._unread_media:
+            raise Doubt(self._explain(record, key, Bearing.MEDIA))
+        return True
+
+    def _unused_among(self, keys: tuple[Any, ...]) -> list[Any]:
+        return [
+            key for column, key in enumerate(keys) if self._used.isdisjoint((fold(key), column, column - len(keys)))
+        ]
+
+    def _sort_out(self, keys: Iterable[Any]) -> list[tuple[str, Bearing]]:
+        """List these keys as unused, and return those whose values may matter."""
+        suspects = []
+        for key in keys:
+            if len(self.names) < _MOST_UNUSED_KEYS:
+                self.names[str(key)] = None
+            if (bearing := BEARINGS.get(plain_name(key))) in self._bearings:
+                suspects.append((key, bearing))
+        return suspects
+
+    def _is_a_doubt(self, record: dict[Any, Any], key: str, bearing: Bearing) -> bool:
+        value = record[key]
+        if value is None or value in ("", [], {}) or bearing in (Bearing.IS_LEARNED, Bearing.IS_MASKED):
+            return False
+        if bearing is Bearing.IS_GOOD:
+            return _spelled(value) in _NO
+        if bearing is Bearing.WEIGHT:
+            return _spelled(value) not in _YES and bool(_NUMBER.fullmatch(_spelled(value)))
+        if bearing is Bearing.MASK:  # A list of labels that only classifies the record has neither False nor -100.
+            off = -100 if plain_name(key) == "labels" else 0
+            return isinstance(value, list) and any(item is False or item == off for item in value)
+        if bearing in (Bearing.PROMPT, Bearing.REASONING):
+            return not self._is_repeated(record, value)
+        return True
+
+    def _is_repeated(self, record: dict[Any, Any], value: Any) -> bool:
+        """Whether all of the value's text is in the fields that are used, as when a chat has its prompt beside it."""
+        unused = set(self._unused_among(tuple(record)))
+        used = "\0".join(text for key in record if key not in unused for text in _texts(record[key]))
+        return all(text.strip() in used for text in _texts(value))
+
+    def _explain(self, record: dict[Any, Any], key: str, bearing: Bearing) -> str:
+        field, value, name = f"the field {key!r}", record.get(key), json.dumps(key, ensure_ascii=False)
+        as_column = f"To keep it beside the tokens for your loss, pass columns=[{name}]."
+        if bearing is Bearing.IS_GOOD:
+            return (
+                f"{field} is {excerpt(value)}, which may mark the response as bad. To leave such records out, pass "
+                f'filters=[({name}, "not in", [{json.dumps(value) if isinstance(value, str) else value}])]. {as_column}'
+            )
+        if bearing is Bearing.WEIGHT:
+            full = '"1", "1.0", ""' if isinstance(value, str) else "1"
+            return (
+                f"{field} is {excerpt(value)}, but every record would count the same. {as_column} "
+                f'To learn only the records of full weight, pass filters=[({name}, "in", [{full}, None])].'
+            )
+        side = {Bearing.PROMPT: "prompt", Bearing.REASONING: "response", Bearing.SECOND_TEXT: "response"}.get(bearing)
+        advice = [f"{field} {f'looks like a part of the {side}, and ' * bool(side)}would be left out."]
+        if side and isinstance(value, str) and (schema := self._encoder.spelled_out(record, {side: key})):
+            advice.append(f"If every record has it, pass schema={schema} to put it in.")
+        elif side:
+            advice.append("To put it in, write it into the text with map=.")
+        elif isinstance(value, int | float):
+            advice.append(as_column)
+        if schema := self._encoder.spelled_out(record, {}):
+            return " ".join([*advice, f"To leave it out, name the fields: schema={schema}."])
+        return " ".join([*advice, "To leave it out, remove it with map=."])
+
+
+def _spelled(value: Any) -> str:
+    """A flag as a CSV file would have it."""
+    return str(value).strip().lower() if isinstance(value, str | int | float) else ""
+
+
+def _turns_off(value: Any, key: str, bearing: Bearing) -> bool:
+    """Whether this field says that its record is not to be learned."""
+    if plain_name(key) == "loss":  # A number here is what some model scored.
+        return _spelled(value) == "false"
+    if bearing is Bearing.IS_MASKED:
+        return _spelled(value) in _YES
+    return bearing in (Bearing.IS_LEARNED, Bearing.WEIGHT) and _spelled(value) in _NO
+
+
+def _texts(value: Any) -> Iterator[str]:
+    """Every string and number in some JSON, without the keys, and without the roles of messages."""
+    stack = [value]
+    while stack:
+        item = stack.pop()
+        if isinstance(item, dict):
+            stack += (inner for key, inner in item.items() if key not in ("role", "from"))
+        elif isinstance(item, list):
+            stack += item
+        elif item is not None:
+            yield str(item)

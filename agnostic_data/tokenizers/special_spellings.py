@@ -1,0 +1,69 @@
+"""Encode texts so that the spelling of a special token stays text, unless that token is allowed."""
+
+import itertools
+import re
+from collections.abc import Iterable, Sequence
+from weakref import WeakKeyDictionary, proxy
+
+from agnostic_data.errors import DataError, excerpt
+from agnostic_data.tokenizers.tokenizer import Encoded, Tokenizer
+
+_MADE: "WeakKeyDictionary[Tokenizer, dict[tuple[str, ...], Allowing]]" = WeakKeyDictionary()
+
+
+class SpellingSearch:
+    """Finds any of some tokens' spellings in a text."""
+
+    def __init__(self, tokens: Iterable[str]) -> None:
+        # A pattern is many times as quick if all of its alternatives start with one character.
+        groups = itertools.groupby(sorted(tokens, reverse=True), lambda token: token[0])
+        self._searches = [re.compile("|".join(map(re.escape, group))).search for _, group in groups]
+
+    def first_in(self, texts: Sequence[str]) -> str | None:
+        """A token that one of the texts spells, if there is one."""
+        return next((found[0] for search in self._searches for found in filter(None, map(search, texts))), None)
+
+
+def spellable(tokenizer: Tokenizer) -> list[str]:
+    """The special tokens that may be meant as text. One that is only white space, such as a newline, is not."""
+    return [token for token in tokenizer.special_tokens if token.strip()]
+
+
+def check_allowed(tokenizer: Tokenizer, allowed: Iterable[str]) -> None:
+    for name in allowed:
+        if name not in tokenizer.added_tokens:  # An added token that is not special becomes its id in any case.
+            raise DataError(
+                f"allow_special has {name!r}, which is not a special token of this tokenizer. "
+                f"Leave it out. The special tokens are {excerpt(list(tokenizer.special_tokens))}."
+            )
+
+
+class Allowing:
+    """Has a tokenizer's `encode`. Only the few texts that spell a token which it would get wrong take the slow way."""
+
+    def __init__(self, tokenizer: Tokenizer, allowed: tuple[str, ...]) -> None:
+        self._tokenizer = tokenizer
+        hidden = {token for token in spellable(tokenizer) if token not in allowed}
+        self._allowed = tuple(token for token in tokenizer.special_tokens if token not in hidden)
+        self._misread = SpellingSearch(hidden if tokenizer.reads_spellings else self._allowed)
+
+    def encode(self, texts: Sequence[str]) -> Encoded:
+        if not self._misread.first_in(texts):
+            return self._tokenizer.encode(texts)
+        slow = [number for number, text in enumerate(texts) if self._misread.first_in([text])]
+        others = list(texts)
+        for number in slow:
+            others[number] = ""
+        documents = self._tokenizer.encode(others).split()
+        again = self._tokenizer.encode_allowing([texts[number] for number in slow], self._allowed)
+        for number, ids in zip(slow, again.split(), strict=True):
+            documents[number] = ids
+        return Encoded.of(documents)
+
+
+def allowing(tokenizer: Tokenizer, allowed: tuple[str, ...]) -> Allowing:
+    """What encodes texts in which only these special tokens become their ids. It lives as long as the tokenizer."""
+    made = _MADE.setdefault(tokenizer, {})
+    if allowed not in made:
+        made[allowed] = Allowing(proxy(tokenizer), allowed)
+    return made[allowed]
