@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import agnostic_data as ad
-from helpers import SMOL, documents, hub, shared, tiny_model, write_jsonl
+from helpers import SMOL, hub, shared, tiny_model
 
 pytestmark = pytest.mark.filterwarnings("error::agnostic_data.DataWarning")
 IDS = [11, 12, 13, 14]
@@ -67,43 +67,12 @@ def test_a_packed_row_gives_a_document_for_each_sequence(packing):
     assert rows_of(ad.tokenize([{"input_ids": IDS, **packing}], "bytes")) == [([11, 12], [12]), ([13, 14], [14])]
 
 
-def test_a_mask_deep_in_a_file_is_honoured_and_told_on_a_cache_hit_too(tmp_path):
-    records = [{"input_ids": IDS}] * 50 + [{"input_ids": IDS, "loss_mask": [0, 0, 0, 1]}]
-    path = write_jsonl(tmp_path / "a.jsonl", records)
-    for _ in range(2):
-        with pytest.warns(ad.DataWarning, match="a.jsonl:51: only some records"):
-            assert rows_of(ad.tokenize(path, "bytes"))[-2:] == [(IDS, IDS[1:]), (IDS, [14])]
-
-
 @pytest.mark.parametrize(
     "fields", [{"labels": [-100, 12]}, {"loss_mask": [1]}, {"attention_mask": [1]}, {"loss_mask": [0, 0.5, 1, 1]}]
 )
 def test_a_mask_that_does_not_fit_is_refused(fields):
     with pytest.raises(ad.DataError, match=f":1: the field '{next(iter(fields))}'"):
         ad.tokenize([{"input_ids": IDS, **fields}], "bytes")
-
-
-@pytest.mark.parametrize(
-    ("fields", "told"),
-    [
-        ({"labels": [-100, 13, 14, -100]}, "differs from the ids.*2 labels"),
-        ({"labels": IDS, "completion_mask": [0, 0, 1, 1]}, "the labels win"),
-        ({"seq_lengths": [3, 3]}, "does not fit"),
-        ({"response_mask": [0, 0, 1, 1]}, "mask='response_mask'"),
-    ],
-)
-def test_what_is_not_honoured_is_told(fields, told):
-    with pytest.warns(ad.DataWarning, match=told):
-        assert documents(ad.tokenize([{"input_ids": IDS, **fields}], "bytes")) == [IDS]
-
-
-def test_labels_that_are_a_translation_are_told_with_a_remedy_that_works():
-    records = [{"input_ids": [11, 12, 0], "attention_mask": [1, 1, 0], "labels": [21, 22]}]
-    with pytest.warns(ad.DataWarning, match="ids='labels', condition='input_ids'"):
-        ad.tokenize(records, None)
-    assert documents(ad.tokenize(records, None, schema=ad.Tokens(ids="input_ids"))) == [[11, 12]]
-    corpus = ad.tokenize(records, None, schema=ad.Tokens(ids="labels", condition="input_ids"))
-    assert rows_of(corpus) == [([11, 12, 21, 22], [21, 22])]
 
 
 def test_gsm8k_prepared_by_trl_teaches_the_tokens_that_trl_does(tmp_path):

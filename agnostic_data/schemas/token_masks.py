@@ -6,7 +6,6 @@ import numpy as np
 
 from agnostic_data.errors import RecordError, counted, excerpt
 from agnostic_data.schemas.fields import Field, optional
-from agnostic_data.schemas.notices import Notices
 
 IGNORED = -100  # The label of a token that is not learned. torch's cross-entropy passes over it.
 MASK_KEYS = ("completion_mask", "assistant_masks", "loss_mask")
@@ -51,20 +50,19 @@ def learned_by_mask(value: Any, field: Field, num_ids: int) -> np.ndarray:
     return mask == 1
 
 
-def learned_by_labels(value: Any, field: Field, ids: np.ndarray, notices: Notices) -> np.ndarray:
-    """For each id, whether its label marks it as learned."""
-    labels = one_for_each(value, field, len(ids))
-    learned = labels != IGNORED
-    if num_different := np.count_nonzero(learned & (labels != ids)):
-        notices.tell(
-            "labels differ",
-            f"the field {field!r} differs from the ids where it is not -100, and it is the ids that are learned there. "
-            "If the labels are shifted, shift them back. To choose by a list of 0 and 1, pass "
-            "schema=ad.Tokens(mask=...).",
-            int(num_different),
-            "label",
-        )
-    return learned
+def are_shifted(labels: np.ndarray, ids: np.ndarray) -> bool:
+    """Whether each label is the id after its own, as in the `x` and `y` of a training loop."""
+    given = labels[:-1] != IGNORED
+    return bool(given.any() and (labels[:-1] == ids[1:])[given].all())
+
+
+def is_number_list(value: Any) -> bool:
+    """Whether this is a list of several numbers, or of lists of them. A `tf.train.Example` keeps a scalar as a list."""
+    if not isinstance(value, list) or len(value) < 2:
+        return False
+    while isinstance(value, list):
+        value = next((item for item in value if item is not None and item != []), None)
+    return isinstance(value, int | float)
 
 
 def has_a_mask(record: Any) -> bool:
