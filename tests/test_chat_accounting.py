@@ -150,8 +150,7 @@ def test_a_template_that_needs_arguments_as_json_gets_the_records_own_text():
     written = '{"city":"Troms\\u00f8",  "days": 1.50}'
     tokenizer = with_tokens("<｜end▁of▁sentence｜>", "<｜Assistant｜>", "<｜User｜>")
     assert f"```json\n{written}\n```" in learned(tokenize(calling(written), TRL["deepseekv3"], tokenizer))[0][0]
-    with pytest.warns(ad.DataWarning, match="spells '</s>'"):
-        assert '{"a":"</s>"}' in texts(tokenize(calling('{"a":"</s>"}'), TRL["deepseekv3"], tokenizer))[0]
+    assert '{"a":"</s>"}' in texts(tokenize(calling('{"a":"</s>"}'), TRL["deepseekv3"], tokenizer))[0]
     assert learned(tokenize(calling(written), template())) == [['look({"city": "Tromsø", "days": 1.5})<eos>']]
 
 

@@ -2,7 +2,7 @@
 
 import json
 import os
-import re
+from collections.abc import Callable, Collection
 from typing import Any
 
 import msgspec
@@ -38,9 +38,11 @@ class ConversationReader(msgspec.Struct, kw_only=True):
     record: Any
     sides: Sides
     beside: list[str]  # The fields to read besides the sides, such as `system` and `tools`.
-    template: str  # Empty when there is no tokenizer.
+    templates: tuple[str, ...]  # There is none without a tokenizer.
     keys: MessageKeys
     notices: Notices
+    # Takes a topic and a message about something that would be left out. It raises, unless the user named the fields.
+    doubt: Callable[[str, str], None]
 
     def read(self, whole_chat: bool, system: str | None, variables: dict[str, Any]) -> list[Conversation]:
         """One conversation, or two for a preference. With `whole_chat`, the prompt's field holds all the messages.
@@ -54,10 +56,11 @@ class ConversationReader(msgspec.Struct, kw_only=True):
             prompt, responses = self._split_whole_sides([*history, *prompt], responses)
             history = []
         messages = self._with_system([*history, *prompt], found, system)
-        variables = {**variables, **self._own_variables(found)}
+        own_variables = self._own_variables(found)
+        self._check_variables(own_variables)
+        variables = {**variables, **own_variables}
         tools = self._tools(found) or read_tools(variables.get("tools"), "tools") or None
         variables.pop("tools", None)
-        self._check_variables(variables)
         if not responses:
             return [Conversation(messages, tools, 0, variables)]
         # In a chat, the replies in `history` are learned. In a preference both sides share them, so they are not.
@@ -96,7 +99,7 @@ class ConversationReader(msgspec.Struct, kw_only=True):
         fault = f"the field 'history' is {excerpt(history)}"
         if self.sides.alpaca:
             raise RecordError(f"{fault}. It must be a list of [prompt, reply] pairs.")
-        self.notices.tell("field history", f"{fault}, and is left out. Make it a list of [prompt, reply] pairs.")
+        self.doubt("field history", f"{fault}, and can't be read. Make it a list of [prompt, reply] pairs.")
         return []
 
     def _split_whole_sides(
@@ -105,10 +108,10 @@ class ConversationReader(msgspec.Struct, kw_only=True):
         """Where each side of a preference is a whole conversation, the prompt is what the two share."""
         num_shared = len(os.path.commonprefix([[repr(message) for message in side[:-1]] for side in sides]))
         if not all(any(one["content"].strip() in other["content"] for other in sides[0]) for one in prompt):
-            self.notices.tell(
+            self.doubt(
                 "prompt beside whole sides",
-                f"the field {self.sides.prompt!r} is left out, since each response is a whole conversation, and it "
-                "says something that they don't. Put it in both, or start each response with the assistant's message.",
+                f"each response is a whole conversation, but the field {self.sides.prompt!r} says something that they "
+                "don't. Put it in both, or start each response with the assistant's message.",
             )
         return sides[0][:num_shared], [side[num_shared:] for side in sides]
 
@@ -122,16 +125,13 @@ class ConversationReader(msgspec.Struct, kw_only=True):
             except RecordError:
                 if field == "system" and not has_turn:
                     raise
-                fault = f"the field {field!r} is {excerpt(found[field])}, and is left out. Make it text."
-                self.notices.tell(f"unreadable {field}", fault)
+                fault = f"the field {field!r} is {excerpt(found[field])}, and can't be read. Make it text."
+                self.doubt(f"unreadable {field}", fault)
                 continue
             if text and not has_turn:
                 messages = [{"role": "system", "content": text}, *messages]
             elif text and text.strip() not in messages[0]["content"]:
-                self.notices.tell(
-                    f"field {field}",
-                    f"the field {field!r} is left out, since the chat has another system turn. Keep only one of them.",
-                )
+                self.doubt(f"field {field}", f"the field {field!r} differs from the chat's system turn. Keep only one.")
         if default and not (messages and messages[0]["role"] in ("system", "developer")):
             return [{"role": "system", "content": default}, *messages]
         return messages
@@ -161,22 +161,28 @@ class ConversationReader(msgspec.Struct, kw_only=True):
             kwargs = json.loads(kwargs) if isinstance(kwargs, str) else kwargs
             items = [(_THINKING, found.get(_THINKING)), *kwargs.items()]
         except (ValueError, AttributeError, RecursionError):
-            text = f"the field {_KWARGS!r} is {excerpt(kwargs)}, and is left out. Make it an object."
-            self.notices.tell(f"field {_KWARGS}", text)
+            text = f"the field {_KWARGS!r} is {excerpt(kwargs)}, and can't be read. Make it an object."
+            self.doubt(f"field {_KWARGS}", text)
             return {}
         return {name: value for name, value in items if value is not None}  # Arrow fills absent keys with nulls.
 
     def _check_variables(self, variables: dict[str, Any]) -> None:
-        for name in variables:
-            if name in SET_FOR_EACH_CHAT:
-                text = f"{_KWARGS} has {name!r}, which is set for each conversation. Remove it."
+        for name in unread_variables(variables, self.templates):
+            text = f"the template does not read this record's variable {name!r}."
+            # A template without the switch for thinking has one mode, and reasoning that it loses is refused later.
+            if name == _THINKING or variables[name] in ("", [], {}):
                 self.notices.tell(f"variable {name}", text)
-            elif self.template and not re.search(rf"\b{re.escape(str(name))}\b", self.template):
-                self.notices.tell(
-                    f"variable {name}",
-                    f"the template does not read the variable {name!r}. Pass a template= that does, or remove it from "
-                    f"variables= and {_KWARGS}.",
-                )
+            else:
+                self.doubt(f"variable {name}", f"{text} Pass a template= that does.")
+
+
+def unread_variables(names: Collection[str], templates: tuple[str, ...]) -> list[str]:
+    """Those of the variables that none of the templates reads. Tools are checked in the rendered text."""
+    if not (names and templates):
+        return []
+    from agnostic_data.schemas.chat.template import variables_of  # It imports jinja2, which is slow to load.
+
+    return [name for name in names if name not in ("tools", *SET_FOR_EACH_CHAT) and name not in variables_of(templates)]
 
 
 def _is_exchange(value: Any) -> bool:

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from agnostic_data.errors import RecordError
-from agnostic_data.schemas.chat.conversations import FIELDS_BESIDE, ConversationReader
+from agnostic_data.errors import DataError, Doubt, RecordError, suggest
+from agnostic_data.schemas.chat.conversations import FIELDS_BESIDE, ConversationReader, unread_variables
 from agnostic_data.schemas.chat.fitting import fitted
 from agnostic_data.schemas.chat.keys import MessageKeys
 from agnostic_data.schemas.chat.messages import INLINE_REASONING, REASONING_KEYS, Conversation, Message, texts_of
@@ -42,6 +42,20 @@ class ChatEncoder(Encoder, frozen=True):
     ranked: bool = False  # Whether a preference has both responses in one list. See ranked.py.
     tool_template: str | None = None  # For chats with tools, where the tokenizer keeps a second template.
 
+    def __post_init__(self) -> None:
+        for name in unread_variables(json.loads(self.variables), self._templates):
+            from agnostic_data.schemas.chat.template import variables_of
+
+            hint = suggest(name, sorted(variables_of(self._templates)))
+            raise DataError(
+                f"The chat template does not read the variable {name!r}.{hint} "
+                "Remove it from variables=, or pass a template= that reads it."
+            )
+
+    @property
+    def _templates(self) -> tuple[str, ...]:
+        return tuple(filter(None, (self.template, self.tool_template)))
+
     @property
     def corpus_type(self) -> CorpusType:
         num_sides = max(len(self.sides.responses), 1)
@@ -49,17 +63,27 @@ class ChatEncoder(Encoder, frozen=True):
 
     def conversations(self, record: Any, notices: Notices) -> list[Conversation]:
         """One conversation, or two for a preference."""
-        templates = (self.template or "") + (self.tool_template or "")
+        templates, doubt = self._templates, functools.partial(self._doubt, record, notices)
+        train_on = self.train_on if templates and not self.prompts_only else None
         reader = ConversationReader(
             record=with_sides(record) if self.ranked else record,
             sides=self.sides,
             beside=_fields_beside(self.sides, self.reads_history),
-            template=templates,
-            keys=MessageKeys(templates, None if self.prompts_only else self.train_on, notices),
+            templates=templates,
+            keys=MessageKeys("".join(templates), train_on, notices, doubt),
             notices=notices,
+            doubt=doubt,
         )
         whole_chat = not self.prompts_only and not self.sides.responses
         return reader.read(whole_chat, self.system, json.loads(self.variables))
+
+    def _doubt(self, record: Any, notices: Notices, topic: str, text: str) -> None:
+        """Refuse to leave something out, unless the user named the fields, or only a tokenizer is being trained."""
+        if not self.fields_were_named and self.template is not None:
+            schema = self.spelled_out(record, {})
+            remedy = f"name the fields: schema={schema}" if schema else "remove it with map="
+            raise Doubt(f"{text} To go on without it, {remedy}.")
+        notices.tell(topic, text)
 
     def used_fields(self) -> list[Field]:
         ranked = [COMPLETIONS] if self.ranked else []

@@ -61,11 +61,11 @@ def _read_message(given: dict[str, Any], where: str, keys: MessageKeys) -> list[
         found = f"the role {speaker!r}" if speaker else "no role"
         raise RecordError(f"the message {where} has {found}. Use one of {listing(_ROLES, 5)}.")
     role, content = _ROLES[speaker], _take_content(fields, speaker, where)
-    keys.tell_unused(content.unread, where)
-    # A message may have two keys for one thing, such as `content` and `value`. Warn only if they differ.
+    keys.check_unused(content.unread, where)
+    # A message may have two keys for one thing, such as `content` and `value`. That matters only if they differ.
     seconds = [(key, fields.pop(key)) for key in sorted(_OWN_KEYS.intersection(fields))]
     said = (content.text, content.reasoning)
-    keys.tell_unused([(key, value) for key, value in seconds if value not in said and key != "from"], where)
+    keys.check_unused([(key, value) for key, value in seconds if value not in said and key != "from"], where)
     only_results = bool(content.results) and not (content.text or content.reasoning or content.calls)
     message = {"role": role, "content": content.text, **keys.kept(fields, role, where)}
     if content.reasoning:

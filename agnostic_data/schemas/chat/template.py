@@ -1,6 +1,7 @@
 """Render a chat template as transformers does, in Jinja's sandbox and on a fixed date."""
 
 import datetime
+import functools
 import json
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -56,22 +57,40 @@ def _raise(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
+def _parsed(source: str) -> tuple[Sandbox, nodes.Template]:
+    environment = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
+    try:
+        return environment, environment.parse(source)
+    except jinja2.TemplateSyntaxError as error:
+        raise _wrong_line(error) from None
+
+
+def _wrong_line(error: jinja2.TemplateSyntaxError) -> DataError:
+    return DataError(f"Line {error.lineno} of the chat template is wrong ({error.message}). Fix it.")
+
+
+@functools.lru_cache(4)
+def variables_of(sources: tuple[str, ...]) -> frozenset[str]:
+    """The names that any of these templates reads. A word in its text, or a key of a message, is not one."""
+    trees = [_parsed(source)[1] for source in sources]
+    return frozenset(name.name for tree in trees for name in tree.find_all(nodes.Name) if name.ctx == "load")
+
+
 class ChatTemplate:
     """A compiled template. It is tried on small chats, to find the forms of content and arguments that it reads."""
 
     def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
         """`special_tokens` holds variables such as ``eos_token``."""
-        environment = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
+        environment, tree = _parsed(source)
         environment.filters = metered_filters({**environment.filters, "tojson": _to_json})
         helpers: dict[str, Callable[..., Any]] = {"raise_exception": _raise, "strftime_now": DATE.strftime}
         self._variables = {**environment.globals, **helpers, **special_tokens, "documents": None}
+        self.tagged = any(constant.value == OPEN for constant in tree.find_all(nodes.Const))
+        self.has_fixed_cue = _has_fixed_cue(tree)
         try:
-            tree = environment.parse(source)
-            self.tagged = any(constant.value == OPEN for constant in tree.find_all(nodes.Const))
-            self.has_fixed_cue = _has_fixed_cue(tree)
             self._template = environment.from_string(Meter().visit(tree).set_environment(environment))
         except jinja2.TemplateSyntaxError as error:
-            raise DataError(f"Line {error.lineno} of the chat template is wrong ({error.message}). Fix it.") from None
+            raise _wrong_line(error) from None
         self._wants_parts = self.wants_json = False
         if not self._shows(ANSWER, "AnswerText"):  # Templates for vision models read content only as a list of parts.
             self._wants_parts = True
