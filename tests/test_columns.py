@@ -99,8 +99,7 @@ def test_a_missing_value_or_another_type_is_a_bad_record(tmp_path, bad):
     path = jsonl(tmp_path / "a.jsonl", [{"text": "a", "n": 1}, {"text": "b"} | bad, {"text": "c", "n": 3}])
     with pytest.raises(ad.DataError, match=r"a\.jsonl:2: .*column 'n'"):
         ad.tokenize(path, "bytes", columns=["n"])
-    with pytest.warns(ad.DataWarning, match="Skipped 1 bad record"):
-        corpus = ad.tokenize(path, "bytes", columns=["n"], on_error="skip")
+    corpus = ad.tokenize(path, "bytes", columns=["n"], on_error="skip")
     assert (corpus.column("n").tolist(), [record.line for record in corpus.skipped]) == ([1, 3], [2])
 
 

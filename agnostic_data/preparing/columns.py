@@ -1,25 +1,34 @@
 """Take from each record the values that ``tokenize(columns=...)`` keeps beside its tokens.
 
-The source's first record settles each column's kind before any task starts. So which records are bad does not depend
+The source's first records settle each column's kind before any task starts. So which records are bad does not depend
 on how the work is shared out.
 """
 
+import contextlib
+import functools
 import math
 import re
-from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
 from agnostic_data.errors import DataError, RecordError, excerpt, suggest
+from agnostic_data.preparing.mapping import MapRun, Several
+from agnostic_data.preparing.sieve import Sieve
 from agnostic_data.records.array_record import ARRAY_RECORD
+from agnostic_data.records.formats import DATA_SUFFIXES, WHOLE_FILE, format_of
+from agnostic_data.records.reading import map_records
 from agnostic_data.records.tables import CSV, TSV
 from agnostic_data.records.tfrecord import TFRECORD
-from agnostic_data.records.types import ReadOptions, plain_name
+from agnostic_data.records.types import ReadOptions, Records, plain_name
 from agnostic_data.schemas.fields import MISSING, checked_text, describe, find
 
-Kind = Literal["number", "boolean", "string"]
+if TYPE_CHECKING:
+    from agnostic_data.preparing.source import ScannedSource
+
+Kind = Literal["number", "boolean", "string", "unknown"]  # It is unknown until `past_nulls` has looked further.
 
 _KINDS: dict[type, Kind] = {int: "number", float: "number", bool: "boolean", str: "string"}
 _TABLES = (CSV.name, TSV.name)
@@ -28,6 +37,10 @@ _BOOLEANS = {"true": True, "false": False}
 _WHOLE_NUMBER = re.compile(r"[-+]?(0|[1-9][0-9]{0,18})")
 _FRACTION = re.compile(r"[-+]?(?=.*[.e])((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)(e[-+]?[0-9]+)?")
 _INT64 = range(-(2**63), 2**63)
+# How other tools write a missing number. In a column of text these are words, and "NA" is Namibia.
+_NULLS = frozenset(("na", "n/a", "#n/a", "<na>", "nan", "null", "none"))
+_SAMPLED_FILES = 8
+_SAMPLED_RECORDS = 2000
 
 
 class Column(NamedTuple):
@@ -52,7 +65,24 @@ def reading_columns(options: ReadOptions, names: Sequence[str]) -> ReadOptions:
 
 def settle_columns(names: Sequence[str], format: str, record: Any) -> tuple[Column, ...]:
     """The columns of a source that starts with `record`, which is from a file of this format."""
-    return tuple(Column(name, _KINDS[type(_value(record, name, format))]) for name in names)
+    return tuple(Column(name, _kind(_value(record, name, format))) for name in names)
+
+
+def past_nulls(source: "ScannedSource") -> "ScannedSource":
+    """The source, where each column that starts with a value such as "NA" has the kind of its next other value."""
+
+    def settled(name: str) -> Column:
+        return Column(name, next((kind for kind in map(_kind, _sample(source, name)) if kind != "unknown"), "string"))
+
+    return source._replace(columns=tuple(settled(one.name) if one.kind == "unknown" else one for one in source.columns))
+
+
+def with_floats(source: "ScannedSource", first: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """A stream's first values. A whole number becomes a float, if a sample of its column has any float."""
+    return {
+        name: values.astype(float) if values.dtype.kind == "i" and float in map(type, _sample(source, name)) else values
+        for name, values in first.items()
+    }
 
 
 def values_of(columns: Sequence[Column], record: Any, format: str) -> list[Any]:
@@ -61,6 +91,8 @@ def values_of(columns: Sequence[Column], record: Any, format: str) -> list[Any]:
     for name, kind in columns:
         value = _value(record, name, format, keep_text=kind == "string")
         if _KINDS[type(value)] != kind:
+            if _kind(value) == "unknown":
+                raise RecordError(f"the column {name!r} has no value here, only {value!r}. Give it one.")
             raise RecordError(
                 f"the column {name!r} is {excerpt(value)} here, but its first value is a {kind}. "
                 "Give it one type in every record."
@@ -75,6 +107,30 @@ def as_arrays(columns: Sequence[Column], rows: Sequence[Sequence[Any]]) -> dict[
         name: np.array([row[at] for row in rows], object if kind == "string" else None)
         for at, (name, kind) in enumerate(columns)
     }
+
+
+def _kind(value: Any) -> Kind:
+    return "unknown" if type(value) is str and value.strip().lower() in _NULLS else _KINDS[type(value)]
+
+
+def _sample(source: "ScannedSource", name: str) -> Iterator[Any]:
+    """A column's values in the first records of a few files from all over the source. Bad records have none."""
+    first, *others = source.files
+    files = [first, *(file for file in others if not file.optional or file.suffix in DATA_SUFFIXES)]
+    files = files[:: math.ceil(len(files) / _SAMPLED_FILES)]
+    start = replace(WHOLE_FILE, take=_SAMPLED_RECORDS // len(files))
+
+    def shaped(format: str, records: Records) -> Records:
+        kept = Sieve(source.filters, source.options).kept(records, format)
+        for line, record in MapRun(source.mapper, source.options).over(kept) if source.mapper else kept:
+            yield from ((line, one) for one in (record.records if isinstance(record, Several) else [record]))
+
+    for file in files:
+        format = format_of(file, source.options)
+        value_in, ahead = functools.partial(_value, name=name, format=format), functools.partial(shaped, format)
+        found = map_records(value_in, file, start, source.options, format=format, on_bad=lambda *_: None, ahead=ahead)
+        with contextlib.closing(found):
+            yield from (value for _, value in found if value is not None)
 
 
 def _value(record: Any, name: str, format: str, keep_text: bool = False) -> Any:
