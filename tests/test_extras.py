@@ -66,7 +66,7 @@ def test_in_plain_blocks_extras_follow_the_inputs_and_not_the_targets():
 
 
 def test_every_learned_target_has_its_source():
-    ones, twos = (ad.Corpus.from_tokens([[token] * size for size in (2, 5, 3)], eos=token) for token in (1, 2))
+    ones, twos = (ad.Corpus.from_tokens([[token] * size for size in (3, 6, 4)]) for token in (1, 2))
     sources = {"a": ad.pad(ones, 6, train_on_padding=True, pad_id=1), "b": ad.blocks(twos, 6, tail="pad", pad_id=1)}
     for batch in ad.Batches(ad.mix(sources, num_rows=9), 4, extras="source"):
         learned = batch["loss_weights"] > 0
@@ -94,7 +94,7 @@ def test_a_dict_format_passes_extras_on_and_refuses_its_own_keys_as_names(format
     batch = ad.Batches(ad.pad(corpus, 4), 3, shuffle=False, format=format, extras=["flag", "document"])[0]
     assert (batch["flag"].tolist(), batch["document"].tolist()) == ([True, False, False], [0, 1, -1])
     for rows in (ad.pad(corpus, 4), *([ad.blocks(corpus, 4, isolate=True)] if format == "transformers" else [])):
-        for name in set(ad.Batches(rows, 1, format=format)[0]) - {"document"}:
+        for name in set(ad.Batches(rows, 1, format=format)[0]) - {"document", "loss_weights"}:
             with pytest.raises(ad.DataError, match="own fields"):
                 ad.Batches(rows, 1, format=format, extras=[name])
 
@@ -123,10 +123,16 @@ def test_bad_extras_are_refused_at_once():
             ad.Batches(given, 1, extras=extras)
 
 
-def test_a_column_that_has_a_built_in_name_is_not_passed_over_in_silence():
-    with pytest.warns(ad.DataWarning, match="not the column"):
-        batches = ad.Batches(ad.pad(lettered("a", source=[7]), 8), 1, extras=["source"])
-    assert batches[0]["source"].tolist() == [0]
+@pytest.mark.parametrize("value", [7, "wiki"])
+def test_a_column_that_has_a_built_in_name_is_refused_until_it_is_renamed(value):
+    with pytest.raises(ad.DataError, match="both the number of each token's source and a column"):
+        ad.Batches(ad.pad(lettered("a", source=[value]), 8), 1, extras=["source"])
+    assert ad.Batches(ad.pad(lettered("a", origin=[7]), 8), 1, extras=["origin"])[0]["origin"].tolist() == [7]
+
+
+def test_a_column_of_text_is_no_rival_to_a_mixtures_source():
+    rows = ad.pad(lettered("a", source=["wiki"]), 8)
+    assert sorted(ad.Batches(ad.mix({"a": rows, "b": rows}), 2, extras=["source"])[0]["source"]) == [0, 1]
 
 
 def test_a_column_that_is_whole_in_one_source_keeps_the_fractions_of_another():
@@ -170,15 +176,6 @@ def test_counts_and_sums_take_any_weight_but_0_as_1():
     assert batches.num_targets(0) == 3
     assert ad.segment_sums(batch["targets"], batch).tolist() == [[5, 7]]
     assert ad.segment_sums(batch["targets"] * batch["loss_weights"], batch).tolist() == [[2.5, 3.5]]
-
-
-@pytest.mark.parametrize("format", ["transformers", "maxtext", "xy", None])
-def test_a_format_that_loses_weights_says_so_once(format):
-    rows = ad.blocks(ad.Corpus.from_tokens([[1, 2, 3, 4, 5]]), 2)
-    with warnings.catch_warnings(record=True, action="always") as told:
-        list(ad.Batches(rows, 1, transform=halve, format=format))
-        list(ad.Batches(rows, 1, transform=ad.LabelDrop(0.5), format=format))
-    assert ["other than 0 and 1" in str(one.message) for one in told] == [True] * (format is not None)
 
 
 def test_inspect_takes_extras_from_a_flag_or_a_config(tmp_path):

@@ -14,6 +14,10 @@ def noised(rows, batch_size=4, block=None, **options):
     return ad.Batches(rows, batch_size, transform=ad.MaskedDiffusion(MASK, block), **options)
 
 
+def joined(corpus, length):
+    return ad.blocks(corpus, length, isolate=False, tail="drop")
+
+
 def ever_masked(rows):
     """The tokens, row after row, that some epoch masks. There are as many as `num_targets` says."""
     batches = noised(rows, len(rows) + 1, shuffle=False, last="pad", epochs=None)
@@ -23,7 +27,7 @@ def ever_masked(rows):
 
 
 @settings(max_examples=25, deadline=None, derandomize=True)
-@given(st.sampled_from([ad.pack, ad.pad, ad.blocks]), st.booleans(), st.sampled_from([None, 1, 8]), st.integers(0, 99))
+@given(st.sampled_from([ad.pack, ad.pad, joined]), st.booleans(), st.sampled_from([None, 1, 8]), st.integers(0, 99))
 def test_the_noise_can_be_undone_and_each_block_has_one_level(layout, pairs, block, seed):
     rows = layout(random_corpus(20, seed=seed, pairs=pairs, bos=1), 40)
     clean, batch = ad.Batches(rows, 4, seed=seed)[0], noised(rows, 4, block, seed=seed)[0]
@@ -78,11 +82,13 @@ def test_only_the_replies_of_a_chat_can_be_masked():
     clean = ad.Batches(rows, 1)[0]
     replies = clean["targets"][clean["loss_weights"] > 0].tolist()
     assert ever_masked(rows) == replies and ord("b") in replies and ord("d") not in replies
-    assert set(ever_masked(ad.blocks(corpus, 2))) <= set(replies)  # Rows start within the user's turns too.
+    assert set(ever_masked(ad.blocks(corpus, 2, isolate=False, tail="drop"))) <= set(
+        replies
+    )  # Rows start within the user's turns too.
 
 
 def test_a_mixture_respects_each_of_its_sources():
-    text = ad.blocks(ad.Corpus.from_tokens([[3], [4], [3], [4]], bos=1, eos=2), 6, bos=True)
+    text = ad.blocks(ad.Corpus.from_tokens([[3], [4], [3], [4]], bos=1, eos=2), 6, bos=True, tail="drop")
     pairs = ad.pack(ad.Corpus.from_tokens([[7, 8]], conditions=[[5]], bos=1, eos=2), 6, bos=False)
     for sources in ({"a": text, "b": pairs}, {"a": pairs, "b": text}):
         batch = noised(ad.mix(sources, {"a": 1, "b": 1}, num_rows=100), 100)[0]
@@ -99,13 +105,6 @@ def test_a_rank_counts_the_targets_of_pairs_without_reading_tokens(monkeypatch):
 def test_a_block_that_does_not_divide_the_row_is_refused_at_once():
     with pytest.raises(ad.DataError, match=r"Blocks of 9 tokens don't divide rows of 40.*block to 8"):
         noised(ad.pack(random_corpus(), 40), block=9)
-
-
-@pytest.mark.parametrize("format", ["transformers", "maxtext", "xy", "conditional_flat", "encoder_decoder"])
-def test_a_format_that_loses_the_weights_says_so(format):
-    with pytest.warns(ad.DataWarning) as told:
-        noised(ad.pad(random_corpus(pairs=True), 40), format=format)[0]
-    assert sum("loss_weights other than 0 and 1" in str(warning.message) for warning in told) == 1
 
 
 @pytest.mark.parametrize(("key", "source"), [("false", ad.tokenize), ("true", ad.stream)])

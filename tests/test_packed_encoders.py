@@ -60,15 +60,20 @@ def test_packed_documents_have_the_loss_that_they_have_alone(kind, later, attent
             agnostic_torch.check_packing(model, packed(format="transformers"))
 
 
-@pytest.mark.filterwarnings("error::agnostic_data.DataWarning")
-@pytest.mark.parametrize(
-    "pad, key, remedy", [(1, "position_ids", for_roberta), (50283, "attention_mask", for_modernbert)]
-)
-def test_a_family_that_needs_more_is_told_until_a_transform_gives_it(pad, key, remedy):
-    with pytest.warns(ad.DataWarning, match=key) as told:
-        list(packed(pad=pad, format="transformers", epochs=2))
-    assert len(told) == 1
-    assert packed(remedy, pad=pad, format="transformers")[0].keys() == packed(pad=0, format="transformers")[0].keys()
+@pytest.mark.parametrize("pad", [1, 50283])
+def test_the_padding_id_says_nothing_of_the_model(pad):
+    expected = packed(pad=0, format="transformers")[0]
+    batch = packed(pad=pad, format="transformers")[0]
+    assert all(np.array_equal(batch[key], expected[key]) for key in ("position_ids", "attention_mask", "labels"))
+
+
+@pytest.mark.parametrize("accumulate", [None, 2])
+def test_a_square_mask_is_not_taken_for_segment_ids(accumulate):
+    options = {"format": "transformers", "accumulate": accumulate}
+    with pytest.raises(ad.DataError, match="is a square mask already"):
+        ad.attention_mask(packed(**options)[0], "bidirectional")
+    padded = ad.Batches(ad.pad(ad.Corpus.from_tokens(DOCUMENTS), 12), 2, transform=NOISE, **options)[0]
+    assert ad.attention_mask(padded, "bidirectional").shape == (*padded["input_ids"].shape, 12)
 
 
 def test_micro_batches_split_the_square_mask():

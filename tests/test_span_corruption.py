@@ -151,7 +151,9 @@ def test_a_config_gives_the_same_batches(tmp_path):
     np.testing.assert_equal(ad.load_config(tmp_path / "a.yaml").build()[0], expected)
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.filterwarnings(
+    "ignore::UserWarning", "ignore::DeprecationWarning", "ignore::FutureWarning", "error::agnostic_data.DataWarning"
+)
 def test_the_examples_t5_learns(tmp_path, monkeypatch, capsys):
     (tmp_path / "a.txt").write_text("to be or not to be " * 60)
     monkeypatch.chdir(tmp_path)

@@ -59,7 +59,6 @@ def test_members_that_have_another_purpose_are_left_alone():
     [
         [NOISE, first_half],
         [more_conditions, NOISE],
-        [NOISE, ad.MaskedLM(4, 30, probability=0.9, keep=[3])],
         [ad.LabelDrop(0.5), ad.MaskedLM(3, 30, keep=[2, 6])],
         [Halved(3, 30, probability=0.5)],
     ],
@@ -70,7 +69,9 @@ def test_a_rank_counts_the_targets_that_a_chain_leaves(chain):
     assert [batches.shard(1, 2).num_targets(step) for step in range(len(batches))] == expected
 
 
-@pytest.mark.parametrize("chain", [[ad.LabelDrop(0.5)], [ad.LabelDrop(0.5), NOISE, ad.LabelDrop(0.5)]])
+@pytest.mark.parametrize(
+    "chain", [[ad.LabelDrop(0.5)], [ad.LabelDrop(0.5), ad.MaskedLM(259, 260, keep=()), ad.LabelDrop(0.5)]]
+)
 def test_counting_reads_no_tokens(chain, monkeypatch):
     pairs = [{"prompt": "2+2=", "chosen": "four", "rejected": "five or six"}] * 4
     for rows in (ROWS, ad.pad(ad.tokenize(pairs, "bytes"), 20)):
@@ -81,10 +82,11 @@ def test_counting_reads_no_tokens(chain, monkeypatch):
             assert batches.shard(0, 2).num_targets(0) == expected
 
 
-def test_a_divisor_outlasts_later_transforms_and_one_that_changes_the_targets_is_told():
+def test_a_divisor_outlasts_later_transforms_and_one_that_changes_the_targets_is_refused():
     assert ad.Batches(ROWS, 4, transform=[OwnDivisor(), more_conditions]).shard(0, 2).num_targets(0) == 1004
-    with pytest.warns(ad.DataWarning, match="Put that transform first"):
+    with pytest.raises(ad.DataError, match="Put that transform first"):
         ad.Batches(ROWS, 4, transform=[OwnDivisor(), first_half]).num_targets(0)
+    assert ad.Batches(ROWS, 4, transform=[first_half, OwnDivisor()]).num_targets(0) == 1004
 
 
 def test_a_transforms_own_model_arguments_pass_through_the_transformers_format():
@@ -93,16 +95,6 @@ def test_a_transforms_own_model_arguments_pass_through_the_transformers_format()
 
     copying.model_arguments = True
     assert list(ad.Batches(ROWS, 4, transform=copying, format="transformers")[0]) == ["input_ids", "labels"]
-
-
-def test_a_doubtful_mask_id_is_told_when_batches_are_made():
-    rows = ad.pad(ad.tokenize([{"text": "a"}], "bytes"), 4)
-    with pytest.warns(ad.DataWarning, match="also the corpus's BOS, EOS or padding"):
-        ad.Batches(rows, 1, transform=ad.MaskedLM(256, 259))
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"[UNK]": 0, "a": 1}, "[UNK]"))
-    rows = ad.pad(ad.tokenize([{"text": "a"}], words), 2)
-    with pytest.warns(ad.DataWarning, match="has only 2 ids"):
-        ad.Batches(rows, 1, transform=ad.MaskedLM(50_000, 2))
 
 
 def test_a_mask_id_outside_a_vocabulary_that_has_its_own_is_refused():
@@ -125,23 +117,21 @@ def test_both_ways_to_draw_give_the_references_numbers(width):
     assert random.uniform_at("x", rows, columns).tolist() == expected
 
 
-@pytest.mark.parametrize("second", [ad.MaskedDiffusion(300), ad.SpanCorruption(range(300, 320), 256)])
+@pytest.mark.parametrize(
+    "second", [ad.MaskedLM(259, 260), ad.MaskedDiffusion(300), ad.SpanCorruption(range(300, 320), 256)]
+)
 def test_noise_on_top_of_noise_is_refused(second):
-    rows = ad.blocks(ad.tokenize([{"text": "to be or not " * 9}], "bytes"), 16)
+    rows = ad.blocks(ad.tokenize([{"text": "to be or not " * 9}], "bytes"), 16, tail="drop")
     with pytest.raises(ad.DataError, match="needs clean tokens"):
         ad.Batches(rows, 2, transform=[ad.MaskedLM(259, 260), second])[0]
-
-
-def test_masking_twice_is_told():
-    rows = ad.blocks(ad.tokenize([{"text": "to be or not " * 9}], "bytes"), 16)
-    with pytest.warns(ad.DataWarning, match="targets will hold that noise"):
-        ad.Batches(rows, 2, transform=[ad.MaskedLM(259, 260)] * 2)[0]
 
 
 @pytest.mark.parametrize("name", ["labels", "attention_mask"])
 def test_an_extra_cannot_replace_what_span_corruption_makes(name):
     rows = ad.blocks(
-        ad.tokenize([{"text": "to be or not " * 9, name: 7}], "bytes", schema=ad.Text(), columns=[name]), 16
+        ad.tokenize([{"text": "to be or not " * 9, name: 7}], "bytes", schema=ad.Text(), columns=[name]),
+        16,
+        tail="drop",
     )
     with pytest.raises(ad.DataError, match=f"makes '{name}'"):
         ad.Batches(rows, 2, transform=ad.SpanCorruption(range(300, 320), 256), extras=[name])[0]

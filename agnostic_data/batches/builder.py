@@ -16,6 +16,7 @@ from agnostic_data.layouts.layout import PARTS_TOGETHER
 from agnostic_data.order.order import Order
 from agnostic_data.order.ramp import Cursor, StepPlaces
 from agnostic_data.order.schedule import Schedule
+from agnostic_data.output.expressing import check_filler
 from agnostic_data.output.finishing import Finisher
 
 # A burst is several steps whose tokens are read together. It grows until it reaches one of these limits.
@@ -28,6 +29,8 @@ MAX_STEP_TOKENS = 2**28  # In the rows that one shard builds. The six fields the
 
 class Builder:
     """Builds the batch for the places of any step. It has no position; `Run` has that."""
+
+    _fills = True  # Whether filler completes a short batch.
 
     def __init__(
         self, order: Order, finisher: Finisher, widths: str | Sequence[int], lengths: Lengths, shards: Shards
@@ -96,6 +99,8 @@ class Builder:
                 started = time.perf_counter()
                 places, burst = self.burst(in_burst)
                 for step, own, whole in zip(in_burst, places, map(_checked_size, burst.steps(id_dtype)), strict=True):
+                    if step.num_rows < step.size and self._fills:  # A resume at another batch size can lead here.
+                        check_filler(self.finisher.format)
                     fields, numbers = self.lengths.cut(step, whole, own)
                     batch = self.finisher_of(step).finish(fields, step.epoch, numbers)
                     if step is in_burst[0]:  # The wait for the first batch includes reading the whole burst.
@@ -172,6 +177,8 @@ class Builder:
 
 class _BuilderWithoutFiller(Builder):
     """Builds only the real rows, so that transforms and formats of any kind see a short batch."""
+
+    _fills = False
 
     def places(self, step: StepPlaces) -> np.ndarray:
         places = super().places(step)

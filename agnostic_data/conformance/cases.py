@@ -1,6 +1,7 @@
 """The suite's cases: first the data, then the scenarios that use it, and last the checks that each scenario gets."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -107,7 +108,7 @@ _ORDERS = {
 
 _LAYOUTS = {
     "blocks": _alone(_BLOCKS),
-    "blocks, in order, as xy": _alone(_BLOCKS, shuffle=False, format="xy"),
+    "blocks, in order, as xy": _alone(_BLOCKS, shuffle=False, last="drop", format="xy"),
     "blocks, sliding": _alone(Source(_TEXT_WITH_BOS, "blocks", 16, {"stride": 5, "tail": "pad"})),
     "blocks, overlap as context": _alone(
         Source(_PAIRS, "blocks", 16, {"stride": 5, "overlap": "context", "tail": "pad"})
@@ -162,8 +163,9 @@ _FORMATS = {
         Source(_SELECTED, "pad", 9, {"side": "left"}), format="transformers", extras=_EXTRAS
     ),
     "masked diffusion": _alone(_PACKED, transforms=[MaskedDiffusion(70)]),
+    "masked diffusion, in a mixture": replace(_MIXTURE, transforms=[MaskedDiffusion(70, bos=1)]),
     "masked diffusion, in blocks": _alone(
-        Source(_TEXT_WITH_BOS, "blocks", 16), transforms=[MaskedDiffusion(70, block=4, bos=1, plain=True)]
+        Source(_TEXT_WITH_BOS, "blocks", 16), transforms=[MaskedDiffusion(70, block=4, bos=1)]
     ),
     "span corruption": _alone(
         Source(_TEXT, "blocks", 24, {"tail": "pad"}),
@@ -171,7 +173,8 @@ _FORMATS = {
         accumulate=2,
     ),
     "label drop": _alone(_PADDED, transforms=[LabelDrop(0.5)]),
-    "masked LM": _alone(_BLOCKS, transforms=[MaskedLM(3, 60)]),
+    "transformers, label drop": _alone(_PADDED, format="transformers", transforms=[LabelDrop(0.5)]),
+    "masked LM": _alone(_BLOCKS, transforms=[MaskedLM(3, 60, keep=[2], keeps_by_default=True)]),
 }
 
 _MASKS: dict[str, dict[str, Any]] = {

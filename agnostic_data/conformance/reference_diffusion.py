@@ -1,4 +1,4 @@
-"""Masked diffusion for a single sequence, one token at a time."""
+"""Masked diffusion for a single sequence, one token at a time. It takes any rows but the pieces of a chat."""
 
 from typing import NamedTuple
 
@@ -13,7 +13,6 @@ class MaskedDiffusion(NamedTuple):
     mask_id: int
     block: int | None = None
     bos: int | None = None
-    plain: bool = False  # Whether the rows hold plain text, of which every token is learned.
 
     def build(self) -> ad.MaskedDiffusion:
         return ad.MaskedDiffusion(self.mask_id, self.block)
@@ -25,7 +24,8 @@ class MaskedDiffusion(NamedTuple):
             if position == 0 or (self.block and position % self.block == 0):
                 level = float(np.float32(0.001 + 0.999 * draws.uniform("diffusion levels", column)))
             is_token = fields["segment_ids"][column] > 0
-            learned = is_token if self.plain else position > 0 and fields["loss_weights"][column - 1] > 0
+            is_response = is_token and not fields["condition_mask"][column]
+            learned = fields["loss_weights"][column - 1] > 0 if position > 0 else is_response
             may_be_masked = learned and fields["input_ids"][column] != self.bos
             levels.append(level if is_token else 0.0)
             masked.append(may_be_masked and draws.uniform("diffusion places", column) < level)

@@ -87,7 +87,6 @@ def _maxtext(fields: Fields, context: Context) -> Fields:
         "targets": fields["targets"],
         "targets_position": fields["positions"],
         "targets_segmentation": learned,
-        **_extras(fields),
     }
 
 
@@ -96,7 +95,6 @@ def _conditional_flat(fields: Fields, context: Context) -> Fields:
         "input_ids": fields["input_ids"],
         "attention_mask": [float(segment > 0) for segment in fields["segment_ids"]],
         "cond_seq_mask": [float(given) for given in fields["condition_mask"]],
-        **_extras(fields),
     }
     if context.packed:
         return {**formatted, "segment_ids": fields["segment_ids"], "document": context.documents}
@@ -160,10 +158,10 @@ def _first_document(context: Context) -> int:
     return next((document for document in context.documents if document >= 0), -1)
 
 
-def _extras(fields: Fields) -> Fields:
-    """Whatever has been added to the six fields."""
-    standard = reference.in_padding(0)
-    return {name: value for name, value in fields.items() if name not in standard}
+def passed_on(fields: Fields, format: str | None) -> Fields:
+    """The extras and whatever transforms have added. A model's arguments have the noise in their labels instead."""
+    left_out = [*reference.in_padding(0), *(() if format in (None, "maxtext") else ["noise_mask"])]
+    return {name: value for name, value in fields.items() if name not in left_out}
 
 
 def stacked(values: list[Any]) -> np.ndarray:

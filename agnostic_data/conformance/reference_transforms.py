@@ -44,9 +44,11 @@ class MaskedLM(NamedTuple):
     vocab_size: int
     probability: float = 0.15
     keep: Sequence[int] = ()
+    keeps_by_default: bool = False  # Whether `keep` is the corpus's BOS and EOS, which the library is left to find.
 
     def build(self) -> ad.MaskedLM:
-        return ad.MaskedLM(self.mask_id, self.vocab_size, probability=self.probability, keep=self.keep)
+        keep = None if self.keeps_by_default else self.keep
+        return ad.MaskedLM(self.mask_id, self.vocab_size, probability=self.probability, keep=keep)
 
     def apply(self, fields: Fields, draws: Draws) -> Fields:
         chosen = []

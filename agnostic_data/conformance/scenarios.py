@@ -1,7 +1,6 @@
 """A whole pipeline, described once and built twice: by the library and by the reference."""
 
 import itertools
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -46,8 +45,7 @@ class Scenario:
         drawn = ad.mix(rows, self.phases, num_rows=self.num_rows) if self.phases else rows[""]
         transforms = [transform.build() for transform in self.transforms]
         arguments = {"batch_size": self.batch_size, "transform": transforms, **self.options, **changes}
-        with warnings.catch_warnings(action="ignore", category=ad.DataWarning):
-            return ad.Batches(drawn, **arguments)
+        return ad.Batches(drawn, **arguments)
 
     def expected(self, rank: int = 0, world_size: int = 1) -> list[Any]:
         """The reference's batches for one rank. By default, the global batches."""
@@ -126,7 +124,7 @@ class Scenario:
             label = self._extra("label", drawn.source, documents) if is_labelled else None
             context = self._context._replace(documents=documents, label=label)
             formatted = reference_formats.FORMATS[self.options.get("format")](fields, context)
-            formatted = formatted | {name: fields[name] for name in extras}
+            formatted = formatted | reference_formats.passed_on(fields, self.options.get("format"))
             prefix = f"{side}_" if side else ""
             finished.update({prefix + name: value for name, value in formatted.items()})
         return finished

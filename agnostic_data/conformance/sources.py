@@ -1,7 +1,6 @@
 """A description of a corpus and its layout. It gives both the library's rows and the reference's."""
 
 import math
-import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -60,9 +59,12 @@ class Source:
         return self.corpus.kind == "preference" and self.layout == "pad"
 
     def rows(self) -> ad.Rows:
-        """The library's rows."""
-        with warnings.catch_warnings(action="ignore", category=ad.DataWarning):
-            return getattr(ad, self.layout)(self._built_corpus, self.length, **self.options)
+        """The library's rows. Where a default loses tokens, it is named, since the loss is meant."""
+        if self.layout == "blocks":
+            loss = {"tail": "drop"}
+        else:
+            loss = {} if self.corpus.kind == "text" else {"overflow": _DEFAULT_OVERFLOW[self.corpus.kind]}
+        return getattr(ad, self.layout)(self._built_corpus, self.length, **{**loss, **self.options})
 
     def expected_rows(self) -> list[Row]:
         """The reference's rows."""

@@ -15,6 +15,7 @@ class LabelDrop:
     [True, True]
     """
 
+    adds = ("label_drop_mask",)
     only_adds = True
 
     def __init__(self, probability: float) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from agnostic_data.adapting import MAX_ID, Batch, DataError, Random, RowFacts, check_int, warn
+from agnostic_data.adapting import MAX_ID, Batch, DataError, Random, RowFacts, check_int
 
 LOWEST_LEVEL = 0.001  # It keeps every weight at 1,000 or below.
 
@@ -32,17 +32,21 @@ class MaskedDiffusion:
     ([[5, 6, 7, 8, 2, 2]], 3)
     """
 
+    adds = ("noise_mask", "noise_level")
+    weighs_targets = True
+
     def __init__(self, mask_id: int, block: int | None = None) -> None:
         self._mask_id = check_int("mask_id", mask_id, 0, MAX_ID)
         self._block = None if block is None else check_int("block", block, 1, MAX_ID)
         # `check` fills these in.
         self._bos: int | None = None
         self._eos: int | None = None
-        self._has_conditions = False
+        self._has_text = False  # Whether any source is plain text.
+        self._splits_chats = False
         self._joins_documents = False  # Whether a segment may hold several documents.
 
     def check(self, rows: RowFacts) -> "MaskedDiffusion":
-        """Refuse a block that doesn't suit the rows, and return a copy that knows them.
+        """Refuse a block or a mask id that doesn't suit the rows, and return a copy that knows them.
 
         Args:
             rows: What is known of the rows. A mixture passes each of its kinds in turn.
@@ -54,13 +58,14 @@ class MaskedDiffusion:
                 f"Set the transform's block to {nearest}."
             )
         special = rows.special
-        if self._mask_id in (special.bos, special.eos, special.pad):
+        if self._mask_id != special.mask and self._mask_id in (special.bos, special.eos, special.pad):
             unused = rows.vocab_size if special.mask is None else special.mask
             remedy = "Choose another mask_id." if unused is None else f"Set the transform's mask_id to {unused}."
-            warn(f"Masked tokens would look like BOS, EOS or padding, which also has the id {self._mask_id}. {remedy}")
+            raise DataError(f"Masked tokens would look like BOS, EOS or padding, with the id {self._mask_id}. {remedy}")
         checked = copy.copy(self)
         checked._bos, checked._eos = special.bos, special.eos
-        checked._has_conditions |= rows.conditioned
+        checked._has_text |= not rows.conditioned
+        checked._splits_chats |= rows.splits_chats
         checked._joins_documents |= rows.layout == "blocks"
         return checked
 
@@ -102,14 +107,18 @@ class MaskedDiffusion:
         weights = np.roll(batch["loss_weights"], 1, axis=1).astype(np.float32, copy=False)
         # No column predicts a segment's first token, so the batch doesn't say whether it is learned.
         is_first = batch["positions"] == 0
-        if self._has_conditions:  # It is a prompt's, or it may be one that a chat does not learn.
+        if self._splits_chats:  # It may be one that a chat does not learn.
             weights[is_first] = 0
-        else:  # In plain text it weighs as much as the token after it, if there is one.
+        else:  # Unless it is a condition, it weighs as much as the token after it, if there is one.
             is_alone = np.roll(is_first, -1, axis=1)[is_first]
-            weights[is_first] = np.where(is_alone, batch["segment_ids"][is_first] > 0, batch["loss_weights"][is_first])
-        # With conditions, a BOS in a packed or padded row has no weight by now, so no token needs to be read.
-        if self._bos is not None and (self._joins_documents or not self._has_conditions):
+            own = np.where(is_alone, batch["segment_ids"][is_first] > 0, batch["loss_weights"][is_first])
+            weights[is_first] = own * ~batch["condition_mask"][is_first]
+        if self._bos is not None and (self._joins_documents or self._has_text):
             weights[self._find_bos(batch["input_ids"], is_first)] = 0
+        elif (
+            self._bos is not None and weights[is_first].any()
+        ):  # A prompt's BOS has none, so pairs need no tokens read.
+            weights[is_first & (batch["input_ids"] == self._bos)] = 0
         return weights
 
     def _find_bos(self, ids: np.ndarray, is_first: np.ndarray) -> np.ndarray:

@@ -46,6 +46,7 @@ class SpanCorruption:
     ([[5, 6, 99, 1]], [[99, 7, 8, 1]])
     """
 
+    adds = ("attention_mask", "labels")
     model_arguments = True  # The batch needs no format.
 
     def __init__(

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from agnostic_data.errors import check_int, warn
+from agnostic_data.errors import DataError, check_int
 from agnostic_data.hooks import method_of
 from agnostic_data.output.format_base import BatchView
 from agnostic_data.output.transforms import Random, Transform
@@ -17,7 +17,7 @@ Apply = Callable[[Sequence[Transform], BatchView], BatchView]  # Runs some trans
 
 def only_adds(transform: Transform) -> bool:
     """Whether the transform says that it adds fields and changes none."""
-    return _describes_call(transform, "only_adds") and getattr(transform, "only_adds", False) is True
+    return describes_call(transform, "only_adds") and getattr(transform, "only_adds", False) is True
 
 
 def declared_count(transforms: Sequence[Transform], fields: BatchView, random: Random, apply: Apply) -> int | None:
@@ -40,11 +40,10 @@ def declared_count(transforms: Sequence[Transform], fields: BatchView, random: R
         return count
     if count == before:
         return after
-    warn(
+    raise DataError(
         f"A transform after {type(objective).__name__} changes which targets are learned, and num_targets can't allow "
         "for that. Put that transform first, or give it a num_targets method."
     )
-    return count
 
 
 def _num_learned(batch: BatchView) -> int | None:
@@ -54,10 +53,10 @@ def _num_learned(batch: BatchView) -> int | None:
 
 
 def _counter_of(transform: Transform) -> Any:
-    return method_of(transform, "num_targets", 2) if _describes_call(transform, "num_targets") else None
+    return method_of(transform, "num_targets", 2) if describes_call(transform, "num_targets") else None
 
 
-def _describes_call(transform: Transform, name: str) -> bool:
+def describes_call(transform: Transform, name: str) -> bool:
     """False for a subclass that has its own `__call__` and inherits `name`, which is then about other code."""
     for owner in (transform, *type(transform).__mro__):
         own = getattr(owner, "__dict__", {})

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from agnostic_data.errors import DataError, excerpt, listing, suggest, warn
+from agnostic_data.errors import DataError, excerpt, listing, suggest
 from agnostic_data.kernel.burst import FIELDS
 from agnostic_data.kernel.extras import BUILT_IN, Extras
 from agnostic_data.layouts.layout import Layout
@@ -26,6 +26,8 @@ def extras_for(names: tuple[str, ...], format: Format, sources: Mapping[str, Lay
     """What the kernel must build: the extras in `names`, and the columns that the format reads."""
     types = {}
     for name in dict.fromkeys((*names, *format.columns)):
+        if name == "loss_weights":  # The kernel has it already.
+            continue
         if name in (*FIELDS, *format.own_keys):
             raise DataError(
                 f"extras has {name!r}, which is the name of one of the batch's own fields. Leave it out. "
@@ -38,10 +40,12 @@ def extras_for(names: tuple[str, ...], format: Format, sources: Mapping[str, Lay
             types[name] = np.dtype(np.float32) if stored.kind == "f" else stored
             continue
         types[name] = BUILT_IN[name]
-        if any(name in layout.table.parts.column_types for layout in sources.values()):
-            warn(
-                f"The extra {name!r} is the number of each token's {name}, and not the column of that name. "
-                "To get the column, give it another name with map= in ad.tokenize."
+        columns = (layout.table.parts.column_types.get(name) for layout in sources.values())
+        # A batch can't hold a column of text, so that is no doubt. But "source" would say nothing outside a mixture.
+        if any(one is not None and (one.kind in "biuf" or (name == "source" and "" in sources)) for one in columns):
+            raise DataError(
+                f"extras has {name!r}, which is both the number of each token's {name} and a column. For the column, "
+                "give it another name with map= in ad.tokenize. For the number, leave it out of columns=."
             )
     return Extras(types, per_row=all(layout.name == "pad" for layout in sources.values()))
 

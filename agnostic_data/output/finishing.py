@@ -12,12 +12,12 @@ from agnostic_data.errors import DataError, a_type, listing
 from agnostic_data.kernel.burst import FIELDS, Fields
 from agnostic_data.layouts.layout import Layout
 from agnostic_data.output.counting import declared_count, only_adds
+from agnostic_data.output.expressing import check_changes, declared_changes, observed_changes, snapshot
 from agnostic_data.output.extras import checked_names, extras_for
 from agnostic_data.output.format_base import BatchView, Documents
 from agnostic_data.output.formats import format_for
 from agnostic_data.output.nested import map_arrays
 from agnostic_data.output.transforms import Random, Transform, checked_transforms
-from agnostic_data.output.watching import Watcher
 from agnostic_data.schemas.documents import SIDES
 
 
@@ -54,15 +54,15 @@ class Finisher:
             if format != "transformers":
                 raise DataError(f'format="{format}" can\'t follow a transform that makes labels. Leave format= out.')
             format = None  # The transform has done this format's work.
-        self.format = format_for(format, layouts, is_cut=lengths != (layouts[0].length,))
-        self.model_arguments = makes_arguments or self.format.model_arguments
         self.extra_names = checked_names(extras)
+        self.format = format_for(format, layouts, lengths != (layouts[0].length,), "loss_weights" in self.extra_names)
+        self.model_arguments = makes_arguments or self.format.model_arguments
         self.extras = extras_for(self.extra_names, self.format, sources)
         if self.extra_names and not (self.format.has_keys or self._transforms):
             raise DataError(
                 f'format="{format}" has no place for extras, and no transform reads them. Leave format= out.'
             )
-        self._watcher = Watcher(self.format, any(layout.context for layout in layouts), self.extra_names)
+        check_changes(self.format, declared_changes(self._transforms))
         self._seed = seed
         self._warned_streams: set[int] = set()
         self._two_sides = layouts[0].sequences_per_row == 2
@@ -76,7 +76,8 @@ class Finisher:
     @property
     def changes_targets(self) -> bool:
         """Whether `count_targets` can differ from the number of targets that the layout planned."""
-        return not all(map(only_adds, self._transforms)) or self.format.changes_targets
+        format = self.format
+        return not all(map(only_adds, self._transforms)) or format.changes_targets or format.predicts_in_place
 
     def for_length(self, length: int) -> "Finisher":
         """The finisher for rows of this length. A transform's `check` may give another transform for each."""
@@ -139,26 +140,31 @@ class Finisher:
     def _transform(self, batch: BatchView, random: Random) -> BatchView:
         if not self._transforms:
             return dict(batch)
-        before = self._watcher.snapshot(batch)
+        before = snapshot(self.format, batch)
         batch = self._apply(random, self._transforms, batch)
-        self._watcher.check_targets(before, batch)
+        check_changes(self.format, observed_changes(self.format, before, batch, self._added(batch)))
         return batch
+
+    def _added(self, batch: BatchView) -> list[str]:
+        """The fields that transforms have added."""
+        return [name for name in batch if name not in FIELDS and name not in self.extras.types]
 
     def _format(self, batch: BatchView, documents: Documents) -> Any:
         if not self.runs_user_code:
             return self._with_extras(self.format.make(batch, documents), batch)
-        if self._transforms:
-            self._watcher.check_format(batch)
         with self._needing_fields("the format", batch):
             formatted = self._with_extras(self.format.make(batch, documents), batch)
         # A user's function may return views, but adapters need contiguous arrays that can be written to.
         return map_arrays(lambda _, array: np.require(array, requirements=["C", "W"]), formatted)
 
     def _with_extras(self, formatted: Any, batch: BatchView) -> Any:
-        """Add the extras that the transforms kept. A user's own format has chosen its keys already."""
-        if not self.extra_names or not self.format.has_keys or self.format.runs_user_code:
+        """Add the extras that the transforms kept, and their own fields. Only a named format has left those out."""
+        if self.format.name is None or not self.format.has_keys:
             return formatted
-        return {**formatted, **{name: batch[name] for name in self.extra_names if name in batch}}
+        # For a model, the noise is in the labels.
+        added = [name for name in self._added(batch) if name != "noise_mask" or not self.format.model_arguments]
+        passed = {name: batch[name] for name in (*self.extra_names, *added) if name in batch}
+        return {**formatted, **passed, **(self.format.weights(batch) if "loss_weights" in passed else {})}
 
     def _format_sides(self, sides: list[BatchView], fields: Fields) -> dict[str, Any]:
         """Both sides of padded preferences in one dict, with the side's name before each key."""

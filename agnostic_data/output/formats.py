@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from agnostic_data.errors import DataError, check_choice, counted, warn
-from agnostic_data.kernel.burst import FIELDS
+from agnostic_data.errors import DataError, check_choice
 from agnostic_data.layouts.layout import Layout
 from agnostic_data.output.classification import ClassificationFormat
-from agnostic_data.output.format_base import BatchView, Documents, Format, RowStructure, padding_mask
+from agnostic_data.output.expressing import check_filler, check_rows
+from agnostic_data.output.format_base import BatchView, Documents, Format, RowStructure, padding_mask, weights_in_place
 from agnostic_data.output.limits import check_fits
 from agnostic_data.output.masks import conditional_square
 from agnostic_data.output.transformers_format import TransformersFormat
@@ -39,17 +39,8 @@ class XYFormat(Format):
             raise DataError('format="xy" has no place for the two sides of a preference. Leave format= out.')
 
     def report_filler(self, layouts: list[Layout], has_filler_rows: bool) -> None:
-        # In an isolated document, the last token has padding as its target.
-        if any((layout.isolate or layout.stats.fill < 1) and not layout.train_on_padding for layout in layouts):
-            warn(
-                'format="xy" has no loss_weights, so the padding among these rows\' targets would be learned as data. '
-                "Leave format= out, and weigh the loss."
-            )
-        elif has_filler_rows:
-            warn(
-                'format="xy" has no loss_weights, so the filler rows of a short last batch would be learned as data. '
-                'Pass last="drop", or leave format= out.'
-            )
+        if has_filler_rows:
+            check_filler(self)
 
     def make(self, batch: BatchView, documents: Documents) -> tuple[np.ndarray, np.ndarray]:
         return batch["input_ids"], batch["targets"]
@@ -69,7 +60,6 @@ class MaxTextFormat(Format):
             "targets": batch["targets"],
             "targets_position": batch["positions"].copy(),
             "targets_segmentation": batch["segment_ids"] * (batch["loss_weights"] != 0),
-            **_added_fields(batch),
         }
 
 
@@ -77,6 +67,7 @@ class ConditionalFlatFormat(Format):
     """For models that denoise a response, given a condition. The model builds its own square mask."""
 
     mask_kind = "condition"
+    predicts_in_place = True
     marks_learned = False
     loses_from_noise = "the clean tokens"
     own_keys = ("attention_mask", "cond_seq_mask", "encoder_attention_mask")
@@ -90,7 +81,15 @@ class ConditionalFlatFormat(Format):
         if self.structure.packed:
             formatted["segment_ids"] = batch["segment_ids"]
         formatted["document"] = documents(self.structure.packed)
-        return {**formatted, **_added_fields(batch)}
+        return formatted
+
+    def weights(self, batch: BatchView) -> dict[str, np.ndarray]:
+        return {"loss_weights": weights_in_place(batch)}
+
+    def count_targets(self, batch: BatchView, documents: Documents) -> int:
+        if self.keeps_weights:
+            return int(np.count_nonzero(weights_in_place(batch)))
+        return int(np.count_nonzero((batch["segment_ids"] > 0) & ~batch["condition_mask"]))
 
 
 class ConditionalFormat(ConditionalFlatFormat):
@@ -108,6 +107,7 @@ class EncoderDecoderFormat(Format):
 
     changes_targets = True
     needs_whole_rows = True
+    marks_learned = False
     loses_from_noise = "the clean tokens, so its labels hold the noise"
     own_keys = ("attention_mask", "labels")
 
@@ -117,34 +117,37 @@ class EncoderDecoderFormat(Format):
             raise DataError('format="encoder_decoder" needs one whole pair in each row. Use ad.pad on pairs.')
         if (layout.frame.bos, layout.frame.eos) != (self.structure.frame.bos, self.structure.frame.eos):
             raise DataError('For format="encoder_decoder", give every source of a mixture the same BOS and EOS.')
-        if layout.num_wide_responses and layout.trim.max_response == self.structure.max_response:
-            warn(
-                f'format="encoder_decoder" cuts the end off {counted(layout.num_wide_responses, "response")}, since '
-                "BOS takes a place in the labels too. To keep more, raise max_response."
-            )
 
     def make(self, batch: BatchView, documents: Documents) -> dict[str, np.ndarray]:
         ids = batch["input_ids"]  # Each row is BOS, condition, response, EOS and padding.
         frame = self.structure.frame
         columns = np.arange(ids.shape[1])
         condition_ends = np.count_nonzero(batch["condition_mask"], axis=1, keepdims=True)
-        row_ends = np.count_nonzero(batch["segment_ids"], axis=1, keepdims=True)
-        has_pair = row_ends > 0
+        has_pair = batch["segment_ids"][:, :1] > 0
 
         encoder_ids = np.where(columns < condition_ends, ids, frame.pad)
         if frame.eos is not None:
             encoder_ids[(columns == condition_ends) & has_pair] = frame.eos
         attended = (columns < condition_ends + (frame.eos is not None)) & has_pair
-
-        # The labels keep the BOS, and then skip over the condition.
-        num_bos = int(frame.bos is not None)
-        num_labels = self.structure.max_response or len(columns)
-        check_fits(ids, "labels", (len(ids), num_labels), 8, "Lower max_response.")
-        places = np.arange(num_labels)
-        label_columns = np.where(places < num_bos, places, places + np.maximum(condition_ends - num_bos, 0))
-        label_ids = np.take_along_axis(ids, np.minimum(label_columns, columns[-1]), axis=1)
-        labels = np.where(label_columns < row_ends, label_ids, np.int64(IGNORED))
+        labels = self._as_labels(batch, ids, np.int64(IGNORED))
         return {"input_ids": encoder_ids, "attention_mask": padding_mask(attended), "labels": labels}
+
+    def weights(self, batch: BatchView) -> dict[str, np.ndarray]:
+        weights = weights_in_place(batch)
+        weights[:, : self.structure.frame.num_bos] = 1  # As a label, BOS is no part of the condition.
+        return {"loss_weights": self._as_labels(batch, weights, np.float32(0))}
+
+    def _as_labels(self, batch: BatchView, field: np.ndarray, in_padding: np.generic) -> np.ndarray:
+        """A field's values for the labels, which keep the BOS and then skip over the condition."""
+        num_rows, width = field.shape
+        num_bos, num_labels = self.structure.frame.num_bos, self.structure.max_response or width
+        check_fits(field, "labels", (num_rows, num_labels), 8, "Lower max_response.")
+        condition_ends = np.count_nonzero(batch["condition_mask"], axis=1, keepdims=True)
+        row_ends = np.count_nonzero(batch["segment_ids"], axis=1, keepdims=True)
+        places = np.arange(num_labels)
+        columns = np.where(places < num_bos, places, places + np.maximum(condition_ends - num_bos, 0))
+        values = np.take_along_axis(field, np.minimum(columns, width - 1), axis=1)
+        return np.where(columns < row_ends, values, in_padding)
 
     def count_targets(self, batch: BatchView, documents: Documents) -> int:
         return int((self.make(batch, documents)["labels"] != IGNORED).sum())
@@ -191,16 +194,22 @@ FORMATS: dict[str | None, type[Format]] = {
 }
 
 
-def format_for(choice: str | Callable[[BatchView], Any] | None, layouts: list[Layout], is_cut: bool) -> Format:
+def format_for(
+    choice: str | Callable[[BatchView], Any] | None, layouts: list[Layout], is_cut: bool, with_weights: bool
+) -> Format:
     """The format that the user chose by name or as a function. It is refused unless it suits every layout.
 
-    `is_cut` says whether a schedule of lengths cuts the layouts' rows into shorter ones.
+    `is_cut` says whether a schedule of lengths cuts the layouts' rows into shorter ones, and `with_weights` whether the
+    extras name `loss_weights`.
     """
     structure = RowStructure.of(layouts, is_cut)
     if callable(choice):
         return FunctionFormat(structure, choice)
     check_choice("format", choice, FORMATS)
     format = FORMATS[choice](structure)
+    format.name = choice
+    if with_weights and format.has_keys:
+        format.keeps_weights = format.marks_learned = True
     if is_cut and format.needs_whole_rows:
         raise DataError(
             f"length would cut the documents that the format {choice!r} needs whole. "
@@ -208,14 +217,5 @@ def format_for(choice: str | Callable[[BatchView], Any] | None, layouts: list[La
         )
     for layout in layouts:
         format.check_layout(layout)
-        if layout.context and not format.marks_learned:
-            raise DataError(
-                f"The {choice} format can't say which targets are learned, so those that overlapping rows share would "
-                'count again. Leave format= out, or pass overlap="learn".'
-            )
+        check_rows(format, layout)
     return format
-
-
-def _added_fields(batch: BatchView) -> dict[str, np.ndarray]:
-    """The extras, and the fields that transforms have added."""
-    return {name: batch[name] for name in batch if name not in FIELDS}

@@ -10,11 +10,11 @@ from agnostic_data.schemas.token_masks import IGNORED
 
 
 class TransformersFormat(Format):
-    """The arguments of a transformers model. Trainer hands it every key, so what transforms add is left out."""
+    """The arguments of a transformers model."""
 
     shifts_targets = True
     own_keys = (
-        *("attention_mask", "labels", "shift_labels", "position_ids", "noise_mask"),
+        *("attention_mask", "labels", "shift_labels", "shift_loss_weights", "position_ids", "noise_mask"),
         *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "use_cache"),
     )
 
@@ -34,10 +34,7 @@ class TransformersFormat(Format):
         return {"input_ids": batch["input_ids"], **attention, "labels": targets}
 
     def _for_causal_lm(self, batch: BatchView, is_token: np.ndarray, targets: np.ndarray) -> dict[str, np.ndarray]:
-        labels = np.empty_like(targets)  # The model shifts its labels left, so we shift our targets right.
-        labels[:, 0] = IGNORED
-        labels[:, 1:] = targets[:, :-1]
-        formatted = {"input_ids": batch["input_ids"], "labels": labels}
+        formatted = {"input_ids": batch["input_ids"], "labels": _shifted_right(targets, IGNORED)}
         if self.structure.continues:  # `labels` has no place for a row's last target.
             formatted["shift_labels"] = targets
         if self.structure.packed:
@@ -52,6 +49,13 @@ class TransformersFormat(Format):
             formatted["position_ids"] = batch["positions"]
         return formatted
 
+    def weights(self, batch: BatchView) -> dict[str, np.ndarray]:
+        weights = batch["loss_weights"]
+        if "noise_mask" in batch:
+            return {"loss_weights": weights}
+        for_shift_labels = {"shift_loss_weights": weights} if self.structure.continues else {}
+        return {"loss_weights": _shifted_right(weights, 0), **for_shift_labels}
+
     def complete(self, formatted: Any, in_micro_batches: bool) -> Any:
         """Add the packing arguments to packed rows that have no mask. With micro-batches, each argument is a list."""
         if not self.structure.packed or "attention_mask" in formatted:
@@ -63,19 +67,26 @@ class TransformersFormat(Format):
         return {**formatted, **as_lists}
 
 
+def _shifted_right(field: np.ndarray, first: int) -> np.ndarray:
+    """A causal model shifts its labels left, so we shift what is about our targets right."""
+    shifted = np.empty_like(field)
+    shifted[:, 0] = first
+    shifted[:, 1:] = field[:, :-1]
+    return shifted
+
+
 def _encoder_packing(batch: BatchView) -> dict[str, np.ndarray]:
-    """The arguments that keep packed documents apart in an encoder. A transform may have made either one itself."""
-    positions = batch["position_ids"] if "position_ids" in batch else batch["positions"]
-    if "attention_mask" in batch:
-        return {"attention_mask": batch["attention_mask"], "position_ids": positions}
+    """The arguments that keep packed documents apart in an encoder."""
+    if "attention_mask" in batch:  # A transform's own takes the place of ours, so we don't build it.
+        return {"position_ids": batch["positions"]}
     # Eager attention adds the mask to its scores, so a boolean one would hide nothing.
     mask = attention_mask(batch, "bidirectional", additive=True)
-    return {"attention_mask": mask[:, None], "position_ids": positions}
+    return {"attention_mask": mask[:, None], "position_ids": batch["positions"]}
 
 
 def _packing_arguments(position_ids: np.ndarray) -> dict[str, Any]:
     """The arguments that keep packed documents apart in one forward pass of a transformers model."""
-    document_starts = np.flatnonzero(position_ids == 0)
+    document_starts = np.flatnonzero(position_ids == position_ids[:, :1])  # A transform's may not count from 0.
     edges = np.append(document_starts, position_ids.size).astype(np.int32)
     longest = int(np.diff(edges).max())
     return {

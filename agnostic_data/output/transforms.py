@@ -79,6 +79,7 @@ class RowFacts:
         conditioned: Whether documents may have conditions, as pairs, chats and prompts do.
         special: The corpus's ids `bos`, `eos`, `pad`, `unk` and `mask`. Those that it lacks are None.
         vocab_size: The size of the corpus's vocabulary, or None if it is not known.
+        splits_chats: Whether a segment may start within a chat, at a token that is not a condition and is not learned.
 
     >>> import agnostic_data as ad
     >>> class Curious:
@@ -97,12 +98,16 @@ class RowFacts:
     conditioned: bool
     special: Special
     vocab_size: int | None
+    splits_chats: bool = False
 
 
 def _facts_of(layout: Layout, length: int) -> RowFacts:
     parts = layout.table.parts
-    conditioned = parts.corpus_type.kind != "text"
-    return RowFacts(length, layout.name, layout.packed, conditioned, parts.vocabulary.special, parts.vocabulary.size)
+    kind, vocabulary = parts.corpus_type.kind, parts.vocabulary
+    splits_chats = kind == "chat" and (layout.continues or length < layout.length)
+    return RowFacts(
+        length, layout.name, layout.packed, kind != "text", vocabulary.special, vocabulary.size, splits_chats
+    )
 
 
 def checked_transforms(transform: Any, layouts: list[Layout], length: int) -> list[Transform]:
