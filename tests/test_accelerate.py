@@ -32,13 +32,10 @@ def seen(ranks, request):
 
 def test_with_split_batches_the_schedule_takes_one_step_for_each_update(seen):
     assert seen["recipe"]["updates"] == [[step, 1 - step / 8] for step in range(8)]
-    assert seen["recipe"]["told"] == []
 
 
-def test_a_schedule_that_runs_too_fast_is_warned_about_once(seen):
-    assert [rate for _, rate in seen["usual"]["updates"][:5]] == [1, 0.75, 0.5, 0.25, 0]
-    (message,) = seen["usual"]["told"]
-    assert "2 times" in message and "split_batches" in message
+def test_a_schedule_that_would_run_too_fast_is_refused(seen):
+    assert "2 times" in seen["usual"] and "split_batches" in seen["usual"]
 
 
 def test_each_pass_ends_its_short_accumulation(seen):

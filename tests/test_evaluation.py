@@ -14,7 +14,7 @@ from helpers import ROOT, numbered_rows, numbers, run, tiny_model
 from workers import evaluating
 from workers.evaluating import CONDITIONS, DOCUMENTS, LABELS, model_for
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "error::agnostic_data.DataWarning")
 ONE_RANK = {"a ramp of epochs": ({0: 2, 1: 5}, {"epochs": 3, "group_by_length": 4}), "endless": (6, {"epochs": None})}
 
 

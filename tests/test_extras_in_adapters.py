@@ -12,7 +12,7 @@ import agnostic_jax
 from agnostic_torch import TrainerMixin, dataloader
 from helpers import tiny_model
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "error::agnostic_data.DataWarning")
 EXTRAS = ["document", "source", "label", "score", "flag"]
 
 

@@ -160,6 +160,6 @@ def test_any_pytree_is_placed(kind, accumulate):
     assert (found.tolist(), found.sharding) == (expected.tolist(), expected.sharding)
 
 
-def test_arrays_that_stay_on_the_host_are_reported():
-    with pytest.warns(ad.DataWarning, match="SimpleNamespace, which is not a pytree"):
+def test_arrays_that_would_stay_on_the_host_are_refused():
+    with pytest.raises(ad.DataError, match="SimpleNamespace, which is not a pytree"):
         next(iter(dataset(five_steps(format=lambda batch: types.SimpleNamespace(**batch)))))

@@ -11,7 +11,7 @@ import agnostic_data as ad
 from agnostic_torch import dataloader
 from helpers import ROOT, numbered_rows, numbers, run
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "error::agnostic_data.DataWarning")
 
 
 class Module(lightning.LightningModule):
@@ -103,10 +103,8 @@ def test_tensor_parallel_peers_get_the_same_rows(ranks, key):
     assert ranks[0][key] == ranks[1][key] == [[1, 2, 3], [4, 5, 6], [7, 8, 9]]
 
 
-def test_peers_are_told_of_a_loader_that_fabric_never_saw(ranks):
-    for rank in ranks:
-        (warning,) = rank["warnings"]
-        assert "group=fabric.strategy.device_mesh" in warning
+def test_a_loader_that_fabric_never_saw_is_refused_among_peers(ranks):
+    assert all("group=fabric.strategy.device_mesh" in rank["refusal"] for rank in ranks)
 
 
 def test_a_rank_that_the_user_gave_is_kept(ranks):

@@ -21,7 +21,9 @@ from agnostic_torch import dataloader
 from helpers import tiny_model, write_jsonl
 from workers import trl_ranks
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning", "ignore::FutureWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::UserWarning", "ignore::DeprecationWarning", "ignore::FutureWarning", "error::agnostic_data.DataWarning"
+)
 
 NUM_FILES, PER_FILE = 5, 5
 

@@ -105,11 +105,22 @@ def test_bad_arguments_fail_at_once(options, message):
         dataloader(ad.Batches(numbered_rows(8), 4), **options)
 
 
+def test_a_world_size_without_a_process_group_is_refused_until_the_rank_is_given(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    batches = ad.Batches(numbered_rows(8), 4)
+    loader = dataloader(batches)  # The group may yet start.
+    with pytest.raises(ad.DataError, match="init_process_group first, or pass rank= and world_size="):
+        next(iter(loader))
+    assert numbers(dataloader(batches, rank=1, world_size=2)) == numbers(batches.shard(1, 2))
+
+
 def test_workers_hold_no_copy_of_the_corpus(tmp_path, cache):
     ad.Corpus.from_tokens(np.arange(3_000_000).reshape(-1, 3) % 999, eos=0).save(tmp_path / "store")
     gc.collect()
     others = set(psutil.Process().children())
-    loader = dataloader(ad.Batches(ad.pad(ad.open_corpus(tmp_path / "store"), 4), 4096, format="xy"), num_workers=2)
+    loader = dataloader(
+        ad.Batches(ad.pad(ad.open_corpus(tmp_path / "store"), 4), 4096, format="transformers"), num_workers=2
+    )
     assert len(pickle.dumps(loader.dataset)) < 4000
     sizes = []
     for step, _ in enumerate(loader):

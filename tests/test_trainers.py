@@ -14,7 +14,9 @@ from dpo import dpo_loss
 from helpers import MARKERS, ROOT, numbered_rows, numbers, random_corpus, tiny_model
 
 DATA = ROOT / "examples" / "data"
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning", "ignore::FutureWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::UserWarning", "ignore::DeprecationWarning", "ignore::FutureWarning", "error::agnostic_data.DataWarning"
+)
 
 
 def one_batch(rows, **options):

@@ -19,7 +19,9 @@ import agnostic_data as ad
 from helpers import ROOT, write_jsonl
 from workers.trl_ranks import batches, figures, lora_run, model, pair_figures, records, tokenizer, trainer
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning", "ignore::FutureWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::UserWarning", "ignore::DeprecationWarning", "ignore::FutureWarning", "error::agnostic_data.DataWarning"
+)
 
 
 @pytest.fixture(autouse=True)
@@ -110,10 +112,9 @@ def test_two_ranks_agree_with_one_and_resume_on_one(tmp_path):
         *[("max_length", 8), ("completion_only_loss", False), ("pad_to_multiple_of", 8)],
     ],
 )
-def test_an_option_that_does_nothing_is_told(option, value, tmp_path):
-    with pytest.warns(ad.DataWarning, match=f"Leave {option} out") as told:
+def test_an_option_that_would_do_nothing_is_refused(option, value, tmp_path):
+    with pytest.raises(ad.DataError, match=f"Leave {option} out"):
         trainer("SFT", tmp_path, batches("SFT", 4), **{option: value})
-    assert sum(warning.category is ad.DataWarning for warning in told) == 1
 
 
 def test_options_that_the_batches_meet_pass_in_silence(tmp_path):

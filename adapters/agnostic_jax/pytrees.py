@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from agnostic_data.adapting import warn
+from agnostic_data.adapting import DataError
 
 
 def map_pytree(change: Callable[[str, np.ndarray], Any], node: Any, name: str = "") -> Any:
@@ -35,8 +35,8 @@ def map_pytree(change: Callable[[str, np.ndarray], Any], node: Any, name: str = 
                 object.__setattr__(changed, field.name, map_pytree(change, getattr(node, field.name), field.name))
         return changed
     if any(isinstance(leaf, np.ndarray) for leaf in jax.tree.leaves(list(getattr(node, "__dict__", {}).values()))):
-        warn(
-            f"format returned the type {type(node).__name__}, which is not a pytree, so its arrays stay on the host. "
+        raise DataError(
+            f"format returned the type {type(node).__name__}, which is not a pytree, so its arrays can't be placed. "
             "Return a dict or a dataclass, or register the class with jax.tree_util."
         )
     return node

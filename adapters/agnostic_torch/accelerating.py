@@ -10,14 +10,13 @@ import weakref
 from collections.abc import Generator
 from typing import Any
 
-from agnostic_data.adapting import warn
+from agnostic_data.adapting import DataError
 from agnostic_torch.callers import callers_in
 
 PEER_DIMENSIONS = ("tp", "cp")  # Along these dimensions of a mesh, ranks need the same rows.
 
 # These references are weak and kept outside the loader, so that it can be copied and a model can be freed.
 _accelerator_of: weakref.WeakKeyDictionary[Any, weakref.ref[Any]] = weakref.WeakKeyDictionary()
-_warned_about: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class PreparedFlag:
@@ -63,7 +62,7 @@ def reported(loader: Any, batches: Generator[Any]) -> Generator[Any]:
         return
     from accelerate.data_loader import DataLoaderStateMixin
 
-    _warn_of_fast_schedules(accelerator)
+    _refuse_fast_schedules(accelerator)
     run, spec = loader.dataset.run, loader.dataset.spec
     gathers_global_batch = loader.dataset.world_size == accelerator.num_processes and spec.row_axis == 0
     progress: Any = DataLoaderStateMixin()
@@ -82,18 +81,16 @@ def reported(loader: Any, batches: Generator[Any]) -> Generator[Any]:
         progress.end()
 
 
-def _warn_of_fast_schedules(accelerator: Any) -> None:
+def _refuse_fast_schedules(accelerator: Any) -> None:
     """The schedule can't be put right from here, since a program may have lengthened it to make up for this."""
     from accelerate.scheduler import AcceleratedScheduler
 
     # An Accelerator lists what it has prepared, under no public name. DeepSpeed steps its own kind of scheduler.
     prepared = (item for items in vars(accelerator).values() if isinstance(items, list) for item in items)
     for scheduler in (item for item in prepared if type(item) is AcceleratedScheduler):
-        is_fast = accelerator.num_processes > 1 and scheduler.step_with_optimizer and not scheduler.split_batches
-        if is_fast and scheduler not in _warned_about:
-            _warned_about.add(scheduler)
-            warn(
-                f"Accelerate steps this scheduler {accelerator.num_processes} times for each update, so a schedule as "
-                "long as the loader ends early. Set split_batches to True in the Accelerator's "
+        if accelerator.num_processes > 1 and scheduler.step_with_optimizer and not scheduler.split_batches:
+            raise DataError(
+                f"Accelerate would step this scheduler {accelerator.num_processes} times for each update, so a "
+                "schedule as long as the loader would end early. Set split_batches to True in the Accelerator's "
                 "DataLoaderConfiguration, and give the schedule one step for each update."
             )

@@ -83,7 +83,7 @@ class _Steps(Dataset[Any]):
         """Settle the rank for a pass."""
         self.follow_lightning()
         if self._rank_choice.may_be_lightnings:
-            strategies.report_tensor_parallel_peers()
+            strategies.check_no_tensor_parallel_peers()
         self.follow_rank()
 
     def without_filler(self) -> "_Steps":

@@ -8,7 +8,7 @@ import numpy as np
 import torch.distributed as dist
 
 from agnostic_data import DataError
-from agnostic_data.adapting import check_int, warn
+from agnostic_data.adapting import check_int
 from agnostic_torch import strategies
 from agnostic_torch.accelerating import PEER_DIMENSIONS, num_peers
 
@@ -50,8 +50,11 @@ class RankChoice(NamedTuple):
         if self.group is not None or _started():
             peers = num_peers() if self.group is None else 1
             return dist.get_rank(self.group) // peers, dist.get_world_size(self.group) // peers
-        if os.environ.get("WORLD_SIZE", "1") != "1":
-            warn("WORLD_SIZE is set, but torch.distributed has not started, so this process gets every row.")
+        if (size := os.environ.get("WORLD_SIZE", "")) not in ("", "1"):
+            raise DataError(
+                f"WORLD_SIZE is {size}, but torch.distributed has not started, so every process would get every row. "
+                "Call torch.distributed.init_process_group first, or pass rank= and world_size= to dataloader."
+            )
         return 0, 1
 
 

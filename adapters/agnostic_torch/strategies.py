@@ -5,7 +5,7 @@ import sys
 
 from torch.distributed.device_mesh import DeviceMesh
 
-from agnostic_data.adapting import warn
+from agnostic_data.adapting import DataError
 from agnostic_torch.callers import callers_in
 
 _PACKAGES = ("lightning", "lightning_fabric", "pytorch_lightning")
@@ -27,16 +27,23 @@ def rank_of_caller() -> tuple[int, int] | None:
     return None
 
 
-def report_tensor_parallel_peers() -> None:
-    """Warn if Lightning has made a tensor-parallel mesh that this loader was never told of.
+def check_no_tensor_parallel_peers() -> None:
+    """Refuse to go on if Lightning has made a tensor-parallel mesh that this loader was never told of.
 
-    Nothing public lists the meshes, so we ask the garbage collector. One that it finds may be an earlier run's, which
-    is why we only warn, and don't take our rank from it.
+    A mesh that is still alive may be an earlier run's, so we don't take our rank from it.
     """
+    if _has_tensor_parallel_mesh():
+        gc.collect()  # It may be garbage.
+        if _has_tensor_parallel_mesh():
+            raise DataError(
+                "This process has tensor-parallel peers, but each would get different rows from this loader. "
+                "Pass group=fabric.strategy.device_mesh, or give the loader to fabric.setup_dataloaders. "
+                "If that mesh is not this run's, pass rank= and world_size=."
+            )
+
+
+def _has_tensor_parallel_mesh() -> bool:
+    """Nothing public lists the meshes, so we ask the garbage collector."""
     meshes = [found for found in gc.get_referrers(DeviceMesh) if type(found) is DeviceMesh]
     sizes = [dict(zip(mesh.mesh_dim_names or (), mesh.shape, strict=False)) for mesh in meshes]
-    if any(size.get("tensor_parallel", 1) > 1 for size in sizes):
-        warn(
-            "This process has tensor-parallel peers, but each gets different rows from this loader. "
-            "Pass group=fabric.strategy.device_mesh, or give the loader to fabric.setup_dataloaders."
-        )
+    return any(size.get("tensor_parallel", 1) > 1 for size in sizes)

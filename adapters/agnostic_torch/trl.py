@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from agnostic_data import Batches, DataError
-from agnostic_data.adapting import batch_spec, warn
+from agnostic_data.adapting import batch_spec
 from agnostic_torch.trl_pairs import PairLoss
 
 _TRAINERS = ("SFTTrainer", "DPOTrainer", "RewardTrainer")
@@ -56,14 +56,15 @@ class TRLMixin:
         data_sets = [train, *(evaluation.values() if isinstance(evaluation, Mapping) else [evaluation])]
         ours = [batches for batches in data_sets if isinstance(batches, Batches)]
         changes = {}
-        if ours:
-            for batches in ours:
-                _check(batches, kind, given.get("args"))
-            _tell_of_idle_options(given, ours)
+        for batches in ours:
+            _check(batches, kind, given.get("args"))
         if isinstance(train, Batches):
             changes["train_dataset"] = _stand_in(has_prompt=given.get("formatting_func") is None)
-        if ours and all(data is None or isinstance(data, Batches) for data in data_sets) and given.get("args"):
-            changes["args"] = _without_column_checks(given["args"])
+        if ours and all(data is None or isinstance(data, Batches) for data in data_sets):
+            _refuse_idle_options(given, ours)  # With another kind of data set, they are for that one.
+            if getattr(given.get("args"), "dataset_kwargs", None):  # They make TRL look for a data set's columns.
+                changes["args"] = copy.copy(given["args"])
+                changes["args"].dataset_kwargs = None
         self._let_batches_through(kind, changes.get("train_dataset"), is_needed=bool(ours))
 
         args = (*(changes.pop(name, value) for name, value in zip(names, args, strict=False)), *args[len(names) :])
@@ -107,14 +108,6 @@ def _stand_in(has_prompt: bool) -> Any:
     return datasets.Dataset.from_dict({"input_ids": [[0]], "labels": [[0]], **texts})
 
 
-def _without_column_checks(config: Any) -> Any:
-    """The config, or a copy of it without the two options that make TRL look for a data set's columns."""
-    if getattr(config, "assistant_only_loss", False) or getattr(config, "dataset_kwargs", None):
-        config = copy.copy(config)
-        config.assistant_only_loss, config.dataset_kwargs = False, None
-    return config
-
-
 def _check(batches: Batches, kind: str, config: Any) -> None:
     """Refuse batches that this trainer can't learn from."""
     if getattr(config, "precompute_ref_log_probs", False):
@@ -148,8 +141,8 @@ def _keys_of(batches: Batches) -> set[str]:
     return {f"chosen_{key}" for key in keys} if spec.preferences and spec.fixed_shapes else keys
 
 
-def _tell_of_idle_options(given: Mapping[str, Any], ours: list[Batches]) -> None:
-    """Warn of each option that asks TRL for something which the batches don't already do."""
+def _refuse_idle_options(given: Mapping[str, Any], ours: list[Batches]) -> None:
+    """Refuse an option that asks TRL for something which the batches don't already do."""
     values = {name: given.get(name, getattr(given.get("args"), name, None)) for name in _OPTIONS}
     if all(batch_spec(batches).length <= (values["max_length"] or 0) for batches in ours):
         del values["max_length"]
@@ -159,4 +152,4 @@ def _tell_of_idle_options(given: Mapping[str, Any], ours: list[Batches]) -> None
         usual, remedy = _OPTIONS[name]
         if value is not None and value not in usual:
             message = f"TRL's {name} does not change Batches, which are already tokenized and laid out."
-            warn(f"{message} {remedy}. Leave {name} out.")
+            raise DataError(f"{message} {remedy}. Leave {name} out.")

@@ -3,7 +3,6 @@
 import json
 import os
 import sys
-import warnings
 from pathlib import Path
 
 import torch
@@ -24,7 +23,7 @@ def loader_of(count, **options):
 
 
 def train(accumulate=1, split_batches=True, epochs=1, save_after=None, resume=False):
-    """Eight steps an epoch. Returns the step and the rate of each update, the last weight, and the warnings."""
+    """Eight steps an epoch. Returns the step and the rate of each update, and the last weight."""
     config = DataLoaderConfiguration(split_batches=split_batches)
     accelerator = Accelerator(cpu=True, dataloader_config=config, gradient_accumulation_steps=accumulate)
     torch.manual_seed(0)
@@ -32,26 +31,30 @@ def train(accumulate=1, split_batches=True, epochs=1, save_after=None, resume=Fa
     optimizer = torch.optim.SGD(model.parameters(), lr=1)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: max(0, 1 - step / 8))
     updates = []
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        model, optimizer, loader, scheduler = accelerator.prepare(model, optimizer, loader, scheduler)
-        if resume:
-            accelerator.load_state(folder / "state")
-        for _ in range(epochs):
-            for batch in loader:
-                step = (batch["input_ids"][0, 0].item() - 1) // 4
-                with accelerator.accumulate(model):
-                    accelerator.backward(model(batch["input_ids"][:, :1].float()).mean())
-                    if accelerator.sync_gradients:
-                        updates.append([step, scheduler.get_last_lr()[0]])
-                    optimizer.step()
-                    scheduler.step()
-                    optimizer.zero_grad()
-                if step == save_after:
-                    accelerator.save_state(folder / "state")
-                    accelerator.wait_for_everyone()
-    told = [str(one.message) for one in caught if one.category is ad.DataWarning]
-    return {"updates": updates, "weight": model.module.weight.item(), "told": told}
+    model, optimizer, loader, scheduler = accelerator.prepare(model, optimizer, loader, scheduler)
+    if resume:
+        accelerator.load_state(folder / "state")
+    for _ in range(epochs):
+        for batch in loader:
+            step = (batch["input_ids"][0, 0].item() - 1) // 4
+            with accelerator.accumulate(model):
+                accelerator.backward(model(batch["input_ids"][:, :1].float()).mean())
+                if accelerator.sync_gradients:
+                    updates.append([step, scheduler.get_last_lr()[0]])
+                optimizer.step()
+                scheduler.step()
+                optimizer.zero_grad()
+            if step == save_after:
+                accelerator.save_state(folder / "state")
+                accelerator.wait_for_everyone()
+    return {"updates": updates, "weight": model.module.weight.item()}
+
+
+def refusal(**options):
+    try:
+        return train(**options)
+    except ad.DataError as error:
+        return str(error)
 
 
 def gathered(loader):
@@ -64,7 +67,7 @@ def own_rows(loader):
 
 seen = {
     "recipe": train(),
-    "usual": train(split_batches=False, epochs=2),
+    "usual": refusal(split_batches=False),
     "two epochs": train(accumulate=3, epochs=2),
     "unbroken": train(accumulate=3, save_after=2),
     "resumed": train(accumulate=3, resume=True),

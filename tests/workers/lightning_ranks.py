@@ -3,7 +3,6 @@
 import json
 import os
 import sys
-import warnings
 from pathlib import Path
 
 import lightning
@@ -67,12 +66,12 @@ trainer("ddp", max_epochs=2, overfit_batches=1).fit(Module("overfit"), loader(4)
 strategy = FabricStrategy(lambda model, mesh: model, data_parallel_size=1, tensor_parallel_size=2)
 fabric = lightning.Fabric(accelerator="cpu", devices=2, strategy=strategy)
 fabric.launch()
-with warnings.catch_warnings(record=True) as caught:
-    warnings.simplefilter("always")
-    seen["fabric"] = list(map(numbers, fabric.setup_dataloaders(loader(3))))
-    seen["fabric with a group"] = list(map(numbers, loader(3, group=fabric.strategy.device_mesh)))
+seen["fabric"] = list(map(numbers, fabric.setup_dataloaders(loader(3))))
+seen["fabric with a group"] = list(map(numbers, loader(3, group=fabric.strategy.device_mesh)))
+try:
     list(loader(4))
-seen["warnings"] = [str(one.message) for one in caught if one.category is ad.DataWarning]
+except ad.DataError as error:
+    seen["refusal"] = str(error)
 (folder / f"{rank}.json").write_text(json.dumps(seen))
 dist.barrier()
 os._exit(0)  # Gloo's threads can outlive their group, and then they sometimes abort Python's exit.
