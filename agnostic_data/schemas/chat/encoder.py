@@ -117,9 +117,7 @@ class ChatEncoder(Encoder, frozen=True):
             notices.tell("no reply is learned", text)
             return []
         for given in conversations:
-            conversation, hides_text = chats.hide_special_text(
-                self._with_chosen_reasoning(given), notices, self.sides.schema_name
-            )
+            conversation, hides_text = chats.hide_special_text(self._with_chosen_reasoning(given), notices)
             for shown, turns in self._examples(conversation):
                 examples.append(self._render(chats, hides_text, shown, turns, notices))
         return examples
