@@ -67,8 +67,10 @@ def sources(draw, corpora=None, length=None, mixable=False, layouts=("blocks", "
     refused = {"preference": ["blocks"], "prompt": ["blocks", "pack"]}.get(corpus.kind, [])
     layout = draw(st.sampled_from([name for name in layouts if name not in refused]))
 
+    required = {}
     if layout == "blocks":
-        optional = {"stride": st.integers(1, 11), "isolate": st.booleans(), "tail": st.sampled_from(["drop", "pad"])}
+        optional = {"stride": st.integers(1, 11), "tail": st.sampled_from(["drop", "pad"])}
+        (optional if corpus.kind == "text" else required)["isolate"] = st.booleans()
     else:
         optional = {"overflow": st.sampled_from(["truncate", "drop"] if refused else ["split", "truncate", "drop"])}
     if layout == "pack":
@@ -77,7 +79,7 @@ def sources(draw, corpora=None, length=None, mixable=False, layouts=("blocks", "
         optional["max_prompt"] = st.integers(0, 4)
     if layout == "pad" and not mixable:
         if corpus.kind == "prompt" or draw(st.booleans()):
-            optional["side"] = st.just("left")
+            optional["side"] = st.sampled_from(["left", "right"])
         else:
             optional["train_on_padding"] = st.just(True)
     if not mixable:
@@ -86,7 +88,7 @@ def sources(draw, corpora=None, length=None, mixable=False, layouts=("blocks", "
         optional |= {"bos": st.booleans(), "eos": st.booleans()}
 
     length = length or draw(st.integers(4, 48) if tokenized else st.integers(1, 9))
-    return Source(corpus, layout, length, draw(st.fixed_dictionaries({}, optional=optional)))
+    return Source(corpus, layout, length, draw(st.fixed_dictionaries(required, optional=optional)))
 
 
 @st.composite

@@ -78,9 +78,7 @@ def test_every_rank_takes_the_same_steps():
         assert len(seen) == len(set(seen)) == (count if last == "pad" else 8)
 
 
-def test_rows_that_are_dropped_are_reported():
-    with pytest.warns(ad.DataWarning, match="leaves out 1 of the 9 rows"):
-        ad.Batches(numbered_rows(9), 4, last="drop")
+def test_dropping_every_row_is_refused():
     with pytest.raises(ad.DataError, match="3 rows, too few for a batch of 4"):
         ad.Batches(numbered_rows(3), 4, last="drop")
 
@@ -121,8 +119,7 @@ def test_a_state_goes_on_past_steps_that_are_newly_skipped():
     plain = ad.Batches(numbered_rows(40), 4)
     iterator = iter(plain)
     list(itertools.islice(iterator, 3))
-    with pytest.warns(ad.DataWarning, match="leaves out 4 steps"):
-        resumed = iter(ad.Batches(plain.rows, 4, skip=[range(3, 5), (4, 6), (8, 9)]))
+    resumed = iter(ad.Batches(plain.rows, 4, skip=[range(3, 5), (4, 6), (8, 9)]))
     resumed.set_state(iterator.get_state())
     assert numbers(resumed) == [numbers(plain)[step] for step in (6, 7, 9)]
 

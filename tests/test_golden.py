@@ -67,7 +67,8 @@ def test_framed(name, from_text):
         ids = [[params["bos"], *one, params["eos"]] for one in right] if "double_specials" in golden.quirks else right
     chunks = ad.Corpus.from_tokens(ids, bos=params["bos"], eos=params["eos"], pad=params["pad"]).chunk(params["chunk"])
     lengths = iter(chunks.lengths)
-    ours = golden.ours(ad.pad(chunks, params["chunk"] + 2), width="longest")
+    doubled = {"bos": True, "eos": True} if "double_specials" in golden.quirks else {}
+    ours = golden.ours(ad.pad(chunks, params["chunk"] + 2, **doubled), width="longest")
     for batch, expected in zip(ours, golden.batches(), strict=True):
         np.testing.assert_array_equal(batch["input_ids"][:, :-1], expected["input_tokens"])
         np.testing.assert_array_equal(batch["targets"][:, :-1], expected["target_tokens"])
@@ -90,7 +91,7 @@ def test_windows(name, from_text):
         with pytest.raises(ad.DataError, match=f"has {len(golden.stored('train')[0])} tokens.*length 64 needs 65"):
             ad.blocks(corpus, params["length"])
         return
-    rows = ad.blocks(corpus, params["length"], stride=params["stride"] or params["length"] // 2)
+    rows = ad.blocks(corpus, params["length"], stride=params["stride"] or params["length"] // 2, tail="drop")
     for batch, expected in zip(golden.ours(rows), golden.batches(), strict=True):
         np.testing.assert_array_equal([batch["input_ids"], batch["targets"]], [expected["x"], expected["y"]])
 
@@ -112,7 +113,7 @@ def test_blocks(name, stream, from_text):
         with pytest.raises(ad.DataError, match=f"has {corpus.num_tokens} tokens.*needs {length + 1}"):
             ad.blocks(corpus, length, stride=length + 1, eos=False)
         return
-    rows = ad.blocks(corpus, length, stride=length + 1, eos=False)
+    rows = ad.blocks(corpus, length, stride=length + 1, tail="drop", eos=False)
     for batch, expected in zip(golden.ours(rows), golden.batches(stream), strict=True):
         np.testing.assert_array_equal(np.hstack([batch["input_ids"], batch["targets"][:, -1:]]), expected["input_ids"])
 
@@ -128,7 +129,13 @@ def test_conditional(name, from_text):
     if not from_text:
         corpus = ad.Corpus.from_tokens(targets, conditions=conditions)
     rows = ad.pad(
-        corpus, params["length"], max_prompt=params["max_condition"], pad_id=params["pad"], bos=False, eos=False
+        corpus,
+        params["length"],
+        overflow="truncate",
+        max_prompt=params["max_condition"],
+        pad_id=params["pad"],
+        bos=False,
+        eos=False,
     )
     ours = {
         indices[document]: {name: array[at] for name, array in batch.items()}

@@ -1,6 +1,6 @@
 import pickle
-import warnings
 from collections import Counter
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -99,13 +99,9 @@ def test_a_corpus_shorter_than_a_row_gives_the_numbers():
         ad.blocks(ad.Corpus.from_tokens([[1, 2, 3]], eos=9), 64)
 
 
-def test_a_layout_that_loses_nothing_says_nothing_and_empty_documents_are_counted():
-    with warnings.catch_warnings(action="error"):
-        ad.pack(random_corpus(), 8)
-    with pytest.warns(ad.DataWarning, match="skipped 2 empty documents"):
-        assert whole(ad.blocks(ad.Corpus.from_tokens([[], [5], [], [6]], eos=1), 3))["input_ids"].tolist() == [
-            [5, 1, 6]
-        ]
+def test_empty_documents_get_no_eos_and_are_counted():
+    rows = ad.blocks(ad.Corpus.from_tokens([[], [5], [], [6]], eos=1), 3)
+    assert (whole(rows)["input_ids"].tolist(), rows.stats.documents_empty) == ([[5, 1, 6]], 2)
 
 
 @pytest.mark.parametrize(
@@ -142,6 +138,9 @@ def test_packing_in_windows_keeps_every_document_near_its_neighbours():
 @pytest.mark.parametrize("layout", [ad.blocks, ad.pack, ad.pad])
 def test_a_large_plan_is_written_once_and_mapped(layout, tmp_path, cache, monkeypatch):
     corpus = random_corpus(300, pairs=True)
+    layout = partial(
+        layout, **({"isolate": False, "tail": "drop"} if layout is ad.blocks else {"overflow": "truncate"})
+    )
     expected = list(ad.Batches(layout(corpus, 16), 64))
     monkeypatch.setattr("agnostic_data.store.writer.PART_DOCUMENTS", 1)
     monkeypatch.setattr("agnostic_data.store.table._TOKENS_AT_ONCE", 500)

@@ -13,8 +13,8 @@ from agnostic_data.adapting import batch_spec, for_evaluation
 
 SCHEDULE = {0: 2, 2: 4, 3: 8}
 LAYOUTS = {
-    "blocks": lambda corpus: ad.blocks(corpus, 8),
-    "isolated blocks": lambda corpus: ad.blocks(corpus, 8, isolate=True),
+    "blocks": lambda corpus: ad.blocks(corpus, 8, tail="drop"),
+    "isolated blocks": lambda corpus: ad.blocks(corpus, 8, isolate=True, tail="drop"),
     "pack": lambda corpus: ad.pack(corpus, 8),
     "pad": lambda corpus: ad.pad(corpus, 8),
     "left pad": lambda corpus: ad.pad(corpus, 8, side="left"),
@@ -120,8 +120,7 @@ def test_a_transform_checks_each_length():
 
 
 def test_steps_count_as_a_ramps_do():
-    with pytest.warns(ad.DataWarning, match="skip"):
-        batches = ad.Batches(LAYOUTS["pad"](corpus_of()), {0: 1, 3: 3}, length=SCHEDULE, skip=[(0, 1)])
+    batches = ad.Batches(LAYOUTS["pad"](corpus_of()), {0: 1, 3: 3}, length=SCHEDULE, skip=[(0, 1)])
     assert [batches[step]["input_ids"].shape for step in range(3)] == [(4, 2), (2, 4), (3, 8)]
     spec = batch_spec(batches)
     assert (spec.batch_sizes, spec.row_counts, spec.widths) == ((1, 3), (2, 3, 4), (2, 4, 8))
@@ -191,18 +190,13 @@ def test_a_schedule_that_cannot_work_is_refused(options, says):
         ad.Batches(LAYOUTS["pad"](corpus_of()), 2, **options)
 
 
-def test_preferences_and_prompts_are_refused_and_pairs_are_told():
+def test_preferences_and_prompts_are_refused():
     preferences = ad.tokenize([{"prompt": "a", "chosen": "b", "rejected": "c"}], "bytes")
     for rows in (ad.pad(preferences, 8), ad.pack(preferences, 8)):
         with pytest.raises(ad.DataError, match="preferences"):
             ad.Batches(rows, 1, length=4)
     with pytest.raises(ad.DataError, match="prompts"):
         ad.Batches(ad.pad(ad.tokenize([{"prompt": "a"}], "bytes", schema=ad.Prompt()), 8), 1, length=4)
-    pairs = ad.pad(ad.tokenize([{"question": "abcde", "answer": "f"}], "bytes"), 8)
-    with pytest.warns(ad.DataWarning, match="without its prompt") as told:
-        cut = ad.Batches(pairs, 1, length=4)
-    assert len(told) == 1
-    assert as_lists(cut[0]) == plainly_cut(ad.Batches(pairs, 1, length=8)[0], 4)
 
 
 def test_the_torch_loader_resumes_across_the_change():

@@ -49,8 +49,7 @@ def test_a_small_source_repeats_or_ends_the_mixture():
     rows = drawn(ad.mix(SOURCES, {"small": 1, "large": 1}), 20)
     assert sorted(rows[::2]) == list(range(200, 210))
     assert all(sorted(rows[at : at + 4][1::2]) == [100, 101] for at in range(0, 20, 4))
-    with pytest.warns(ad.DataWarning, match="ends after 5 rows, when 'small' runs out. 7 rows are unused"):
-        stopping = ad.mix(SOURCES, {"small": 1, "large": 1}, when_exhausted="stop")
+    stopping = ad.mix(SOURCES, {"small": 1, "large": 1}, when_exhausted="stop")
     assert len(stopping) == len(set(drawn(stopping, 8))) == 5
 
 
@@ -122,13 +121,6 @@ def test_a_source_with_no_tokenizer_hides_no_difference_between_the_others():
     for order in itertools.permutations(rows):
         with pytest.raises(ad.DataError, match="differ in tokenizer"):
             ad.mix(dict(zip("abc", order, strict=True)))
-
-
-@pytest.mark.parametrize(("ids", "eos", "sign"), [([900], None, "ids up to 900"), ([5], 2, "the EOS 2")])
-def test_ids_that_seem_to_come_from_another_tokenizer_are_told(ids, eos, sign):
-    corpora = {"ids": ad.Corpus.from_tokens([ids], eos=eos), "text": ad.tokenize([{"text": "a"}], "bytes")}
-    with pytest.warns(ad.DataWarning, match=f"'ids' has {sign}"):
-        ad.mix({name: ad.pad(corpus, 4, pad_id=0) for name, corpus in corpora.items()})
 
 
 def test_an_encoder_needs_every_source_framed_alike():

@@ -4,7 +4,6 @@ import itertools
 import json
 import pickle
 import shutil
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +15,7 @@ import agnostic_data as ad
 from agnostic_data.adapting import Run, batch_spec, for_evaluation
 from agnostic_data.preparing.streaming.eras import Eras
 from agnostic_data.preparing.streaming.keeper import Keeper
-from agnostic_data.schemas import leftovers
+from agnostic_data.schemas import unused_fields
 
 FIXTURE = Path(__file__).parent / "fixtures" / "stream-state-1.json"
 SIZES = (9, 4, 13, 7, 10)  # The records in each file.
@@ -239,11 +238,13 @@ def test_a_stream_with_too_few_rows_says_so_at_its_end(stream):
         next(iter(ad.Batches(ad.pad(stream, 4), 50, last="drop")))
 
 
-def test_losses_are_told_once(stream):
-    with warnings.catch_warnings(record=True) as told:
-        warnings.simplefilter("always")
-        list(ad.Batches(ad.pad(stream, 2, overflow="truncate"), 4, epochs=2))
-    assert len(told) == 1 and "pad cut" in str(told[0].message) and "in era 0 of the stream" in str(told[0].message)
+def test_a_loss_by_default_is_told_once(tmp_path):
+    for number in range(3):
+        write_jsonl(tmp_path / f"{number}.jsonl", [{"prompt": "a", "completion": "bcdef"}] * 4)
+    stream = ad.stream(tmp_path / "*.jsonl", "bytes", cache_dir=tmp_path / "cache", era_bytes=100)
+    with pytest.warns(ad.DataWarning, match="In era 0 of the stream, pad cut") as told:
+        list(ad.Batches(ad.pad(stream, 4), 4, epochs=2))
+    assert len(told) == 1
 
 
 @pytest.mark.parametrize("edit", [lambda text: text + text, lambda text: text.replace("[1", "[9")])
@@ -319,15 +320,8 @@ def test_the_advice_for_mixing_a_stream_works(stream):
     assert len(taken(ad.Batches(mixture(stream, num_rows=8), 4, shuffle="local"))) == 2
 
 
-def test_a_format_tells_once_of_what_it_does_to_any_era(source, tmp_path):
-    stream = stream_of(source, tmp_path, map=lambda record: {**record, "label": 1}, columns=["label"], map_version=1)
-    with pytest.warns(ad.DataWarning, match="a label to each piece") as told:
-        list(ad.Batches(ad.pad(stream, 2), 4, format="classification"))
-    assert len(told) == 1
-
-
 def test_a_saved_state_still_loads_when_we_learn_more_names_of_fields(source, tmp_path, monkeypatch):
-    monkeypatch.setitem(leftovers.BEARINGS, "anewname", leftovers.Bearing.WEIGHT)
+    monkeypatch.setitem(unused_fields.BEARINGS, "anewname", unused_fields.Bearing.WEIGHT)
     monkeypatch.setattr(ad.Text, "_usual_keys", ("text", "another_new_name"))
     saved = json.loads(FIXTURE.read_text())
     batches = ad.Batches(ad.pad(stream_of(source, tmp_path), 4), 8, seed=3, epochs=2)

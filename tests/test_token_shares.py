@@ -10,8 +10,6 @@ import pytest
 import agnostic_data as ad
 from helpers import assert_same, numbered_rows
 
-pytestmark = pytest.mark.filterwarnings("ignore:skip leaves out")
-
 
 def sources():
     """Source 1 has 40 tokens in 20 rows, and source 2 has 160 in 20."""
@@ -87,7 +85,6 @@ def test_state_at_is_the_state_of_a_run_that_got_there(options, mixed):
             batches.state_at(len(batches) + 1)
 
 
-@pytest.mark.parametrize(("skip", "said"), [((3, 100), "2 steps.*past the last step, 4"), ((3, 5), "2 steps.*for.$")])
-def test_a_skip_counts_only_steps_that_exist(skip, said):
-    with pytest.warns(ad.DataWarning, match=f"skip leaves out {said}"):
-        assert len(ad.Batches(numbered_rows(9), 2, skip=[skip])) == 3
+@pytest.mark.parametrize("skip", [(3, 100), (3, 5)])
+def test_a_skip_counts_only_steps_that_exist(skip):
+    assert len(ad.Batches(numbered_rows(9), 2, skip=[skip])) == 3

@@ -1,6 +1,5 @@
 import pickle
 
-import numpy as np
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
@@ -107,19 +106,3 @@ def test_the_advice_for_no_rows_works(layout):
     assert_same(
         [whole(layout(corpus, 3, cut="start"))], [whole(layout(ad.Corpus.from_tokens([[7]], conditions=[[5, 6]]), 3))]
     )
-
-
-@pytest.mark.filterwarnings("error:.*already:agnostic_data.DataWarning")
-@pytest.mark.parametrize("layout", [ad.pad, ad.pack, ad.blocks])
-def test_a_doubled_bos_or_eos_is_told_until_the_advice_is_followed(layout, tmp_path):
-    np.array([1, 2, 9, 3, 4, 9], np.uint16).tofile(tmp_path / "a.bin")
-    cases = [
-        (ad.open_corpus(tmp_path / "a.bin", dtype="uint16", separator=9, eos=9), "eos", "2 of 2 documents"),
-        (ad.Corpus.from_tokens([[1, 5, 6], [5, 6]], bos=1), "bos", "1 of 2 documents"),
-        (ad.Corpus.from_tokens([[5, 2]] * 20_000, eos=2), "eos", "2,048 of 2,048 sampled"),
-    ]
-    for corpus, role, count in cases:
-        with pytest.warns(ad.DataWarning) as told:
-            layout(corpus, 4)
-        assert sum(count in str(one.message) and f"{role}=False" in str(one.message) for one in told) == 1
-        layout(corpus, 4, **{role: False})

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from agnostic_data.batches import locating, tracing
 from agnostic_data.batches.builder import Builder
-from agnostic_data.batches.lengths import checked_lengths, report_cut_prompts
+from agnostic_data.batches.lengths import checked_lengths
 from agnostic_data.batches.run import Run
 from agnostic_data.batches.shards import Shards
 from agnostic_data.errors import DataError, check_choice, check_index, check_int, counted
@@ -19,6 +19,7 @@ from agnostic_data.order.order import Order, Shuffle
 from agnostic_data.order.ramp import Cursor, Ramp, check_fills_a_batch
 from agnostic_data.order.schedule import Schedule
 from agnostic_data.order.skips import Skips, checked_skip, rows_of
+from agnostic_data.output.classification import one_row_each
 from agnostic_data.output.finishing import Finisher
 from agnostic_data.output.transforms import Transform
 from agnostic_data.preparing.streaming.stream import needs_whole_corpus
@@ -85,13 +86,14 @@ class Batches:
         pool = None if group_by_length is None else check_int("group_by_length", group_by_length, 2)
         accumulate = None if accumulate is None else check_int("accumulate", accumulate)
         self._epochs = None if epochs is None else check_int("epochs", epochs)
+        if format == "classification":
+            rows = one_row_each(rows)
         order = Order(rows, seed, shuffle, pool, self._epochs)
         sizes = _checked_sizes(batch_size, accumulate or 1)
         sources = dict(zip(order.names, order.layouts, strict=True))
         widths = _checked_widths(width, order.layouts[0].length)
         lengths = checked_lengths(length, order.layouts, widths)
         finisher = Finisher(sources, seed, transform, format, accumulate, extras, lengths.distinct)
-        report_cut_prompts(lengths, order.layouts)
         if order.num_rows is None and not order.lone_stream:
             self._epochs = None
         elif last == "drop" and order.num_rows is not None:

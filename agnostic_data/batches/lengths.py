@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from agnostic_data.errors import DataError, check_int, warn
+from agnostic_data.errors import DataError, check_int
 from agnostic_data.kernel.burst import Fields
 from agnostic_data.kernel.short_rows import ShortRows
 from agnostic_data.layouts.layout import Layout
@@ -75,16 +75,6 @@ def checked_lengths(length: Any, layouts: list[Layout], widths: str | Sequence[i
     return lengths
 
 
-def report_cut_prompts(lengths: Lengths, layouts: list[Layout]) -> None:
-    """Warn if a cut can come between a prompt and its response."""
-    if lengths.cuts_rows and any(layout.table.parts.corpus_type.kind != "text" for layout in layouts):
-        warn(
-            f"length cuts rows of {lengths.whole:,} into rows of {lengths.distinct[0]:,}, wherever their documents "
-            "lie. A response that comes after a cut is learned without its prompt. To keep them together, take length "
-            "out of the batches' settings, and choose the length in the layout."
-        )
-
-
 def _check_divides(length: int, whole: int) -> None:
     if whole % length == 0:
         return
@@ -102,5 +92,11 @@ def _check_can_be_cut(layouts: list[Layout], widths: str | Sequence[int]) -> Non
             raise DataError(f"length would cut preferences, whose two sides are compared as wholes. {remedy}")
         if corpus_type.kind == "prompt":
             raise DataError(f"length would cut prompts, which a model must see whole to answer. {remedy}")
+        if corpus_type.kind != "text" and layout.name != "blocks":  # With blocks, the user has chosen to cut them.
+            raise DataError(
+                f"length would cut {corpus_type.kind}s anywhere, so some responses would be learned without their "
+                f"prompts. {remedy} Give the length to ad.pack, which keeps them whole. "
+                "To cut them anyway, use ad.blocks with isolate=True."
+            )
     if widths not in ("fixed", [layouts[0].length]):
         raise DataError('length cuts rows of one width into equal parts, and width lets it vary. Pass width="fixed".')

@@ -11,6 +11,7 @@ import numpy as np
 from agnostic_data.corpus.corpus import Corpus
 from agnostic_data.errors import DataError, check_choice, check_int, counted
 from agnostic_data.layouts.frame import Auto, Frame, Intervals, frame_for
+from agnostic_data.layouts.held import Held
 from agnostic_data.layouts.layout import PARTS_TOGETHER, Layout, Pieces, Rows, Stats
 from agnostic_data.layouts.losses import Cause, Losses, where
 from agnostic_data.layouts.making import checked_rows, checked_table_and_length
@@ -29,7 +30,7 @@ def blocks(
     stride: int | None = None,
     overlap: Literal["learn", "context"] = "learn",
     reshuffle: bool = False,
-    isolate: bool = False,
+    isolate: bool | None = None,
     tail: Literal["drop", "pad"] | None = None,
     bos: Auto = "auto",
     eos: Auto = "auto",
@@ -47,11 +48,14 @@ def blocks(
             weight 0 in the later one, so that each target is scored once.
         reshuffle: Whether the documents are joined in a new order in each epoch, drawn from the seed of `Batches`.
             In a stream, documents move only within their era. With ``shuffle="local"``, only within their part.
-        isolate: Whether each document in a row is a segment of its own, which doesn't attend to the others.
+        isolate: Whether each document in a row is a segment of its own, which doesn't attend to the others. By
+            default it is not. Pairs and chats need True or False, since a row may start between prompt and response.
         tail: What happens to the tokens after the last full row. "drop" drops and counts them, and "pad" gives them a
             row with padding. By default they are dropped, with a warning if they are 1% of the tokens or more.
-        bos: Whether each document starts with BOS. "auto" adds it if the tokenizer itself would, but not to chats.
-        eos: Whether each document ends with EOS. "auto" adds it if there is one, but not to chats or prompts.
+        bos: Whether to add BOS to each document. "auto" adds it if the tokenizer itself would, but not to chats, nor
+            to a document that starts with one.
+        eos: Whether to add EOS to each document. "auto" adds it if there is one, but not to chats or prompts, nor to a
+            document that ends with one.
         pad_id: The id that fills unused slots. It defaults to the tokenizer's, else to EOS, else to 0.
 
     >>> import agnostic_data as ad
@@ -62,14 +66,19 @@ def blocks(
     table, length = checked_table_and_length(corpus, length)
     check_choice("overlap", overlap, ("learn", "context"))
     check_choice("reshuffle", reshuffle, (False, True))
-    check_choice("isolate", isolate, (False, True))
+    check_choice("isolate", isolate, (None, False, True))
     check_choice("tail", tail, (None, "drop", "pad"))
     if table.parts.corpus_type.sides == 2 or table.parts.corpus_type.kind == "prompt":
         raise DataError("blocks cuts documents anywhere, and preferences and prompts must stay whole. Use ad.pad.")
+    if isolate is None and (kind := table.parts.corpus_type.kind) != "text":
+        raise DataError(
+            f"blocks cuts {kind}s anywhere, so some responses would be learned without their "
+            "prompts. Use ad.pack, which keeps them whole. To cut them anyway, pass isolate=True or isolate=False."
+        )
     stride = length if stride is None else check_int("stride", stride, 1, sys.maxsize)
     frame = frame_for(table, bos, eos, pad_id)
-    layout = Blocks(table, length, frame, stride, isolate, tail or "drop", overlap, bool(reshuffle))
-    return checked_rows(corpus, layout, warns=tail is None)
+    layout = Blocks(table, length, frame, stride, isolate or False, tail or "drop", overlap, bool(reshuffle))
+    return checked_rows(corpus, layout, by_default=tail is None)
 
 
 class Blocks(Layout):
@@ -98,7 +107,6 @@ class Blocks(Layout):
         self._tail = tail
         self.isolate = isolate
         self.packed = isolate
-        self._num_special = frame.num_bos + frame.num_eos
         plan, counts = planned(table, self._plan_name(), self._plan_windows)
         self._starts = plan["starts"]  # The offset of each document, and then the size of them all.
         self._size = int(self._starts[-1])
@@ -107,7 +115,14 @@ class Blocks(Layout):
 
     def _plan_name(self) -> str:
         """The plan's key in the cache. Blocks of any length and stride share one plan."""
-        return f"stream {self._num_special}"
+        frame = self.frame
+        held = self.held.roles and f" {frame.bos} {frame.eos}{self.held.roles} {self.isolate or self.reshuffle}"
+        return f"stream {frame.num_bos + frame.num_eos}{held}"
+
+    def _num_added(self, places: np.ndarray) -> tuple[np.ndarray | int, np.ndarray | int]:
+        """How many BOS and how many EOS are added to the documents at these places."""
+        flags = self.held.flags
+        return self.frame.num_added(0 if flags is None else flags[self.documents_at(places)])
 
     def documents_at(self, places: np.ndarray) -> np.ndarray:
         """The documents at these places of the order in which they are joined."""
@@ -115,8 +130,8 @@ class Blocks(Layout):
 
     def _sizes_by_window(self) -> Iterator[np.ndarray]:
         """How many slots each document takes, in the order in which they are joined."""
-        for _, lengths in windows(self.table):
-            yield lengths + (lengths > 0) * self._num_special
+        for documents, lengths in windows(self.table):
+            yield lengths + (lengths > 0) * np.add(*self._num_added(documents))
 
     def _plan_windows(self) -> Iterator[Plan]:
         num_slots = 0
@@ -149,8 +164,9 @@ class Blocks(Layout):
         first_at_risk = 0 if stride > row_slots else self._starts.searchsorted(covered_end, "right") - 1
         starts = self._starts[first_at_risk:]
         nonempty = starts[1:] > starts[:-1]
-        token_starts = starts[:-1][nonempty] + self.frame.num_bos
-        token_stops = starts[1:][nonempty] - self.frame.num_eos
+        num_bos, num_eos = self._num_added(first_at_risk + np.flatnonzero(nonempty))
+        token_starts = starts[:-1][nonempty] + num_bos
+        token_stops = starts[1:][nonempty] - num_eos
         kept = covered_before(token_stops) - covered_before(token_starts)
         lost = token_stops - token_starts - kept
         dropped = kept == 0
@@ -168,7 +184,7 @@ class Blocks(Layout):
         )
 
     def stand_for_any_table(self) -> None:
-        self.stats = Stats(fill=float(self._tail == "drop"))
+        self.stats, self.held = Stats(fill=float(self._tail == "drop")), Held()
 
     def _documents_in(self, sequences: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The first document of each sequence, and how many documents it has."""
@@ -212,8 +228,9 @@ class Blocks(Layout):
 
     def losses(self, documents: np.ndarray, lengths: np.ndarray) -> Losses:
         places = documents  # With `reshuffle`, other documents stand at these places, and have other lengths.
-        firsts = self._starts[places] + self.frame.num_bos  # Where each document's own tokens start.
-        lengths = np.maximum(self._starts[places + 1] - self.frame.num_eos - firsts, 0)
+        num_bos, num_eos = self._num_added(places)
+        firsts = self._starts[places] + num_bos  # Where each document's own tokens start.
+        lengths = np.maximum(self._starts[places + 1] - num_eos - firsts, 0)
         stride, row_slots, num_rows = self._stride, self.length + 1, self.num_rows
 
         # A row's gap lies between its end and where the next row would start.

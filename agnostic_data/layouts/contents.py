@@ -56,7 +56,7 @@ class Contents:
         """
         framed = self._framed
         firsts = self.pieces.starts + num_passed - framed.num_bos
-        after_cut = firsts >= (framed.seam or 0)
+        after_cut = firsts >= (0 if framed.seam is None else framed.seam)
         return np.clip(firsts + after_cut * framed.cut, 0, framed.lengths - 1)
 
     def conditions(self, widths: np.ndarray) -> Intervals:

@@ -7,6 +7,7 @@ import numpy as np
 
 from agnostic_data.errors import DataError, check_choice, counted
 from agnostic_data.layouts.frame import Frame, Framed, Intervals
+from agnostic_data.layouts.held import Held
 from agnostic_data.layouts.layout import Layout, Stats
 from agnostic_data.layouts.losses import Cause, Losses, where
 from agnostic_data.layouts.trimming import NO_TRIM, Trim, prompt_lengths
@@ -66,7 +67,7 @@ class WholeDocuments(Layout):
         counts = _count(framed, sizes, self.length)
         counts["too_long"] = num_too_long
         if self.trim.max_response is not None:
-            with_own_bos = sizes - framed.condition_stops() + framed.num_bos
+            with_own_bos = sizes - framed.condition_stops() + self.frame.num_bos
             counts["wide_responses"] = int(np.count_nonzero(with_own_bos > self.trim.max_response))
         if not counts["documents_split"]:
             kept = np.flatnonzero(sizes)
@@ -124,7 +125,7 @@ class WholeDocuments(Layout):
         # This takes the same decisions as `fit`, and also notes the cause of each.
         table = self.table
         framed = self.framed(documents, lengths)
-        uncut = Framed(table, self.frame._replace(max_prompt=None), documents, lengths)
+        uncut = Framed(table, self.frame._replace(max_prompt=None), documents, lengths, self.held.flags)
         sizes = self._sizes_that_fit(framed, documents)
         can_learn, learns = lengths > 0, sizes > 0
         if table.parts.corpus_type.kind in ("pair", "chat"):
@@ -153,10 +154,10 @@ class WholeDocuments(Layout):
     ) -> dict[Cause, Intervals]:
         """What is cut from the documents that are `kept`, each with `sizes` slots."""
         table, lengths = self.table, framed.lengths
-        seam, cut = framed.seam or 0, np.broadcast_to(framed.cut, lengths.shape)
+        seam, cut = 0 if framed.seam is None else framed.seam, np.broadcast_to(framed.cut, lengths.shape)
         # Two options may cut one prompt. `length` is blamed for what it would cut alone, and `max_prompt` for the rest.
         frame = self.frame._replace(max_prompt=None)
-        for_length = self.trim.framed(table, frame, documents, lengths, self.length, self.packed).cut
+        for_length = self.trim.framed(table, frame, documents, lengths, self.length, self.packed, self.held.flags).cut
         capped = self.trim.sizes(table, framed)
         num_kept, num_capped = (np.clip(slots - framed.num_bos, 0, lengths - cut) for slots in (sizes, capped))
 
@@ -182,7 +183,7 @@ class WholeDocuments(Layout):
         length_cuts = self._overflow != "split" or self.trim.cut == "start"
         wanted = {
             "length": (slots, self.length if length_cuts else None),
-            "max_prompt": (self._over_sides(np.maximum, prompts), self.frame.max_prompt),
+            "max_prompt": (self._over_sides(np.maximum, prompts - uncut.own_bos), self.frame.max_prompt),
             "max_response": (self._over_sides(np.maximum, responses), self.trim.max_response),
         }
         return {name: values * (values > limit) for name, (values, limit) in wanted.items() if limit is not None}
@@ -203,7 +204,7 @@ class WholeDocuments(Layout):
         self._num_too_long = counts["too_long"]
 
     def stand_for_any_table(self) -> None:
-        self.stats = Stats()
+        self.stats, self.held = Stats(), Held()
         self.continues = self._overflow == "split"
         self.num_wide_responses = 0
 

@@ -12,6 +12,7 @@ from agnostic_data.schemas.documents import MAX_ID, PLAIN
 from agnostic_data.store.table import Table
 
 Auto = bool | Literal["auto"]
+HOLDS_BOS, HOLDS_EOS = 1, 2  # The bits that say which special tokens a document holds already.
 
 
 class Frame(NamedTuple):
@@ -21,6 +22,9 @@ class Frame(NamedTuple):
     eos: int | None
     pad: int
     max_prompt: int | None = None  # How many of a prompt's tokens are kept.
+    # Whether each is added only to the documents that lack it. Saved state leaves these two out.
+    auto_bos: bool = False
+    auto_eos: bool = False
 
     @property
     def num_bos(self) -> int:
@@ -31,6 +35,10 @@ class Frame(NamedTuple):
     def num_eos(self) -> int:
         """How many slots come after a document's own tokens: 0 or 1."""
         return int(self.eos is not None)
+
+    def num_added(self, flags: np.ndarray | int) -> tuple[np.ndarray | int, np.ndarray | int]:
+        """How many BOS and how many EOS go to documents that have these `HOLDS_BOS` and `HOLDS_EOS`."""
+        return self.num_bos - (flags & HOLDS_BOS), self.num_eos - flags // HOLDS_EOS
 
 
 class Intervals(NamedTuple):
@@ -67,7 +75,8 @@ def frame_for(
             raise DataError(
                 'max_prompt would cut through the chat template. To keep each prompt\'s end, pass cut="start".'
             )
-    return Frame(bos_id, eos_id, check_int("pad_id", pad_id, 0, MAX_ID), max_prompt)
+    auto = bos == "auto" and bos_id is not None, eos == "auto" and eos_id is not None
+    return Frame(bos_id, eos_id, check_int("pad_id", pad_id, 0, MAX_ID), max_prompt, *auto)
 
 
 def _special_id(role: str, wanted: Auto, token: int | None, by_default: bool) -> int | None:
@@ -86,19 +95,25 @@ class Framed:
     """Some documents as they are once BOS and EOS are added and their prompts are cut to `max_prompt`.
 
     Arrays are ``[documents]``. Slots are numbered from a document's BOS, or from its first token if it has no BOS.
+    `held` has the `HOLDS_BOS` and `HOLDS_EOS` of all the table's documents, if any has one.
     """
 
-    def __init__(self, table: Table, frame: Frame, documents: np.ndarray, lengths: np.ndarray) -> None:
+    def __init__(
+        self, table: Table, frame: Frame, documents: np.ndarray, lengths: np.ndarray, held: np.ndarray | None = None
+    ) -> None:
         self._table = table
-        self.lengths = lengths  # As stored: without BOS and EOS, and before any cut.
+        self.lengths = lengths  # As stored: without the BOS and EOS that are added, and before any cut.
         self.masks = table.masks(documents)
-        self.num_bos = frame.num_bos
-        self.num_eos = frame.num_eos
+        # These three are 0 or 1: how many of each are added, and whether the first stored token is the BOS.
+        flags = 0 if held is None else held[documents]
+        self.num_bos, self.num_eos = frame.num_added(flags)
+        self.own_bos = flags & HOLDS_BOS
         # A document keeps its first `seam` tokens, and then `cut` tokens are left out. `seam` is None without a cut.
-        self.seam = frame.max_prompt
+        self.seam: np.ndarray | int | None = None
         self.cut: np.ndarray | int = 0
         if frame.max_prompt is not None and self.masks is not None:
-            self.cut = np.maximum(self.masks.conditions - frame.max_prompt, 0)
+            self.seam = min(frame.max_prompt, table.num_tokens) + self.own_bos
+            self.cut = np.maximum(self.masks.conditions - self.seam, 0)
 
     @cached_property
     def sizes(self) -> np.ndarray:
@@ -108,9 +123,8 @@ class Framed:
     def _slots(self, tokens: np.ndarray, documents: np.ndarray | slice) -> np.ndarray:
         """The slots of the stored tokens at these indices. A token that was cut gets the first slot after the cut."""
         if self.seam is not None:
-            cuts = np.broadcast_to(self.cut, self.lengths.shape)[documents]
-            tokens = tokens - np.clip(tokens - self.seam, 0, cuts)
-        return tokens + self.num_bos
+            tokens = tokens - np.clip(tokens - _of(self.seam, documents), 0, _of(self.cut, documents))
+        return tokens + _of(self.num_bos, documents)
 
     def slots_of(self, starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The slots of a range of each document's stored tokens. They are empty if the whole range was cut."""
@@ -131,9 +145,14 @@ class Framed:
         starts, stops = masks.spans.T
         is_plain = masks.conditions[documents] == PLAIN  # Plain text is learned from its first slot, BOS included.
         reaches_end = stops == self.lengths[documents]
-        num_learned_eos = 0 if self._table.parts.corpus_type.kind == "prompt" else self.num_eos
+        num_learned_eos = 0 if self._table.parts.corpus_type.kind == "prompt" else _of(self.num_eos, documents)
         return Intervals(
             documents,
             np.where(is_plain, 0, self._slots(starts, documents)),
             self._slots(stops, documents) + num_learned_eos * reaches_end,
         )
+
+
+def _of(values: np.ndarray | int, documents: np.ndarray | slice) -> np.ndarray | int:
+    """Some documents' values, where a single number stands for all."""
+    return values[documents] if isinstance(values, np.ndarray) else values

@@ -1,6 +1,7 @@
 """What every layout must provide, and the `Rows` that users hold."""
 
 from abc import ABC, abstractmethod
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import msgspec
@@ -10,6 +11,7 @@ from agnostic_data.corpus.corpus import Corpus
 from agnostic_data.errors import counted
 from agnostic_data.layouts.exportable import Exportable
 from agnostic_data.layouts.frame import Frame, Framed, Intervals
+from agnostic_data.layouts.held import Held, find_held
 from agnostic_data.layouts.losses import Losses
 from agnostic_data.layouts.trimming import NO_TRIM
 from agnostic_data.store.table import Table
@@ -19,7 +21,7 @@ PARTS_TOGETHER = 4  # How many parts a local shuffle mixes at a time.
 
 
 class Stats(msgspec.Struct, frozen=True):
-    """What a layout did with a corpus. Counts of tokens leave out BOS and EOS.
+    """What a layout did with a corpus. Counts of tokens leave out the BOS and EOS that it adds.
 
     The tokens kept, cut and dropped add up to the corpus's tokens. The documents kept, dropped and empty add up to its
     documents. A document that was cut or split also counts as kept.
@@ -51,7 +53,7 @@ class Pieces(NamedTuple):
 
 
 class Layout(ABC):
-    """A plan of which pieces go in which sequence. It is made from the documents' lengths, and reads no tokens.
+    """A plan of which pieces go in which sequence. It is made from the documents' lengths, and from `held`.
 
     A sequence is a row, or one side of a padded preference.
 
@@ -83,11 +85,26 @@ class Layout(ABC):
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.table, self.length, self.frame, *self._options)
 
+    @cached_property
+    def held(self) -> Held:
+        """The documents that get no BOS or EOS, since they hold one already."""
+        return find_held(self.table, self.frame, joined=not (self.isolate or self.reshuffle))
+
     @property
     def description(self) -> str:
         """The layout's name and options. Saved state holds this text, so its form can't change."""
-        options = msgspec.json.encode([*self._options, self.frame._asdict()]).decode()
-        return f"{self.name} {self.length} {options}"
+        frame = {name: getattr(self.frame, name) for name in ("bos", "eos", "pad", "max_prompt")}
+        options = msgspec.json.encode([*self._options, frame]).decode()
+        return f"{self.name} {self.length} {options}{self._own_specials}"
+
+    @property
+    def content(self) -> str:
+        """For a stream's saved state: what an era holds, which the stream's one `description` can't know."""
+        return self.table.fingerprint + self._own_specials
+
+    @property
+    def _own_specials(self) -> str:
+        return self.held.roles and f" with own{self.held.roles}"
 
     def over(self, table: Table) -> "Layout":
         """The same layout, planned for other documents."""
@@ -107,7 +124,7 @@ class Layout(ABC):
 
     def framed(self, documents: np.ndarray, lengths: np.ndarray) -> Framed:
         """These documents as the rows hold them. `lengths` are those that are stored."""
-        return self.trim.framed(self.table, self.frame, documents, lengths, self.length, self.packed)
+        return self.trim.framed(self.table, self.frame, documents, lengths, self.length, self.packed, self.held.flags)
 
     def sequences_of(self, rows: np.ndarray) -> np.ndarray:
         """The numbers of these rows' sequences, ``[rows * sequences_per_row]``."""
@@ -166,6 +183,7 @@ class Rows(Exportable):
 
     Args:
         layout: The plan itself. Call `blocks`, `pack` or `pad` to get rows; don't construct this class.
+        by_default: Whether `overflow` or `tail` was left to its default.
 
     >>> import agnostic_data as ad
     >>> rows = ad.pack(ad.Corpus.from_tokens([[1, 2, 3], [4], [5, 6]]), 4)
@@ -173,8 +191,9 @@ class Rows(Exportable):
     (2, 4, 0.75)
     """
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, by_default: bool = False) -> None:
         self._layout = layout
+        self._by_default = by_default
 
     def __len__(self) -> int:
         return self._layout.num_rows

@@ -16,12 +16,12 @@ def checked_table_and_length(corpus: Corpus | Stream, length: int) -> tuple[Tabl
     return table, check_int("length", length, 1, MAX_LENGTH)
 
 
-def checked_rows(corpus: Corpus | Stream, layout: Layout, *, warns: bool) -> Rows:
-    """The layout as `Rows`. An empty plan is an error. `warns` is whether `overflow` or `tail` was left out."""
+def checked_rows(corpus: Corpus | Stream, layout: Layout, *, by_default: bool) -> Rows:
+    """The layout as `Rows`. An empty plan is an error. Only a loss `by_default` gets a warning."""
     if isinstance(corpus, Stream):
-        return StreamRows(corpus, layout, warns)
+        return StreamRows(corpus, layout, by_default)
     if not layout.num_rows:
         raise DataError(f"{layout.table.parts.name}: {layout.name} gives no rows. {layout.why_no_rows()}")
-    if warns and (loss := layout.describe_loss()):
+    if by_default and (loss := layout.describe_loss()):
         warn(loss)
-    return Rows(layout)
+    return Rows(layout, by_default)

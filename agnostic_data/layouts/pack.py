@@ -44,8 +44,10 @@ def pack(
             `overflow` then applies if it still doesn't fit. A chat's prompt is all before its last reply.
             With "end", prompts are left as they are, and only `overflow` applies.
         max_response: The most tokens that a response may have, EOS included. A response that is cut gets no EOS.
-        bos: Whether each document starts with BOS. "auto" adds it if the tokenizer itself would, but not to chats.
-        eos: Whether each document ends with EOS. "auto" adds it if there is one, but not to chats or prompts.
+        bos: Whether to add BOS to each document. "auto" adds it if the tokenizer itself would, but not to chats, nor
+            to a document that starts with one.
+        eos: Whether to add EOS to each document. "auto" adds it if there is one, but not to chats or prompts, nor to a
+            document that ends with one.
         pad_id: The id that fills unused slots. It defaults to the tokenizer's, else to EOS, else to 0.
         window: How many consecutive documents are packed at a time. A row's documents all come from one window.
 
@@ -56,12 +58,12 @@ def pack(
     """
     table, length = checked_table_and_length(corpus, length)
     if table.parts.corpus_type.kind == "prompt":
-        raise DataError('Generation needs a row for each prompt. Use ad.pad(corpus, length, side="left").')
+        raise DataError("Generation needs a row for each prompt. Use ad.pad.")
     window = check_int("window", window, 2, WINDOW) // 2 * 2  # Even, so that a preference's sides share a window.
     frame = frame_for(table, bos, eos, pad_id)
     trim = trim_for(table, cut, max_response)
     layout = Pack(table, length, frame, overflow_for(table, overflow), window, trim)
-    return checked_rows(corpus, layout, warns=overflow is None)
+    return checked_rows(corpus, layout, by_default=overflow is None)
 
 
 class Pack(WholeDocuments):

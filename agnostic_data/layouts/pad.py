@@ -26,7 +26,7 @@ def pad(
     cut: Cut = "end",
     max_response: int | None = None,
     train_on_padding: bool = False,
-    side: Literal["right", "left"] = "right",
+    side: Literal["right", "left"] | None = None,
     bos: Auto = "auto",
     eos: Auto = "auto",
     pad_id: int | None = None,
@@ -47,9 +47,11 @@ def pad(
             With "end", only `max_prompt` and `overflow` apply.
         max_response: The most tokens that a response may have, EOS included. A response that is cut gets no EOS.
         train_on_padding: Whether the padding counts as part of the response, so that it is attended to and learned.
-        side: Where the padding goes. Generation needs "left".
-        bos: Whether each document starts with BOS. "auto" adds it if the tokenizer itself would, but not to chats.
-        eos: Whether each document ends with EOS. "auto" adds it if there is one, but not to chats or prompts.
+        side: Where the padding goes. By default it is "left" for prompts, as generation needs, and else "right".
+        bos: Whether to add BOS to each document. "auto" adds it if the tokenizer itself would, but not to chats, nor
+            to a document that starts with one.
+        eos: Whether to add EOS to each document. "auto" adds it if there is one, but not to chats or prompts, nor to a
+            document that ends with one.
         pad_id: The id that fills unused slots. It defaults to the tokenizer's, else to EOS, else to 0.
 
     >>> import agnostic_data as ad
@@ -58,14 +60,15 @@ def pad(
     ([[5, 6, 7, 8, 2, 2]], [[0.0, 1.0, 1.0, 1.0, 0.0, 0.0]])
     """
     table, length = checked_table_and_length(corpus, length)
-    check_choice("side", side, ("right", "left"))
+    check_choice("side", side, (None, "right", "left"))
+    side = side or ("left" if table.parts.corpus_type.kind == "prompt" else "right")
     check_choice("train_on_padding", train_on_padding, (False, True))
     if train_on_padding and (side == "left" or table.parts.corpus_type.kind == "prompt"):
         raise DataError('train_on_padding needs padding that follows a response. Use side="right", and pairs or text.')
     trim = trim_for(table, cut, max_response)
     frame = frame_for(table, bos, eos, pad_id, max_prompt, cut)
     layout = Pad(table, length, frame, overflow_for(table, overflow), side, train_on_padding, trim)
-    return checked_rows(corpus, layout, warns=overflow is None)
+    return checked_rows(corpus, layout, by_default=overflow is None)
 
 
 class Pad(WholeDocuments):

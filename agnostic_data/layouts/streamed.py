@@ -7,7 +7,7 @@ from agnostic_data.errors import DataError, counted, warn
 from agnostic_data.layouts.layout import Layout, Rows
 from agnostic_data.preparing.streaming.stream import Stream, needs_whole_corpus
 
-_FACTS_VERSION = 1  # Raise it if a layout comes to give another number of rows, since each era's is cached.
+_FACTS_VERSION = 2  # Raise it if a layout comes to give another number of rows, since each era's is cached.
 
 
 class UnknownLengthError(DataError, TypeError):
@@ -18,23 +18,25 @@ class EraFacts(NamedTuple):
     """What is kept of an era after its tokens are evicted."""
 
     num_rows: int
-    content: str  # The fingerprint of its documents.
+    content: str  # Its layout's `content`.
 
 
 class StreamRows(Rows):
     """The `Rows` of a stream. `_layout` has the options that all eras share, but not their documents or counts."""
 
-    def __init__(self, stream: Stream, prototype: Layout, warns: bool) -> None:
-        super().__init__(prototype)
+    def __init__(self, stream: Stream, prototype: Layout, by_default: bool) -> None:
+        super().__init__(prototype, by_default)
         prototype.stand_for_any_table()
         self._stream = stream
-        self._key = f"rows {_FACTS_VERSION} {prototype.description}"
+        frame = prototype.frame
+        self._key = f"rows {_FACTS_VERSION} {prototype.description} {frame.auto_bos} {frame.auto_eos}"
         self._facts: dict[int, EraFacts] = {}
-        self._warns = warns  # Only the first era with a loss warns.
+        self._warns = by_default  # Only the first era with a loss warns.
         self._in_use: weakref.WeakValueDictionary[int, Layout] = weakref.WeakValueDictionary()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._stream, self._layout, self._warns), {"_facts": self._facts.copy()}
+        learned = {"_facts": self._facts.copy(), "_warns": self._warns}
+        return type(self), (self._stream, self._layout, self._by_default), learned
 
     def __len__(self) -> NoReturn:
         raise UnknownLengthError(needs_whole_corpus("len(rows)"))
@@ -68,7 +70,7 @@ class StreamRows(Rows):
             return layout
         layout = self._layout.over(self._stream._keeper.get(era))
         layout.era, layout.num_eras = era, len(self._stream._eras)
-        self._learn(era, EraFacts(layout.num_rows, layout.table.fingerprint))
+        self._learn(era, EraFacts(layout.num_rows, layout.content))
         if self._warns and (loss := layout.describe_loss()):
             self._warns = False
             warn(f"In era {era} of the stream, {loss}")

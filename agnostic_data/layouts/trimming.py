@@ -24,30 +24,37 @@ class Trim(NamedTuple):
     num_protected: int = 0  # How many of a prompt's first tokens are never cut: 1 if a template writes BOS there.
 
     def framed(
-        self, table: Table, frame: Frame, documents: np.ndarray, lengths: np.ndarray, length: int, packed: bool
+        self,
+        table: Table,
+        frame: Frame,
+        documents: np.ndarray,
+        lengths: np.ndarray,
+        length: int,
+        packed: bool,
+        held: np.ndarray | None = None,
     ) -> Framed:
         """These documents, with their prompts cut for rows of this `length`."""
-        framed = Framed(table, frame, documents, lengths)
+        framed = Framed(table, frame, documents, lengths, held)
         if self.cut == "end":
             return framed
         sides = [framed]
         if table.parts.corpus_type.sides == 2:  # Both sides of a preference must be left with the same prompt.
             others = documents ^ 1
-            sides.append(Framed(table, frame, others, table.locate(others)[1]))
+            sides.append(Framed(table, frame, others, table.locate(others)[1], held))
         own_prompts = [prompt_lengths(table, side.masks) for side in sides]
         prompts = np.minimum.reduce(own_prompts)  # What one side's prompt has beyond this counts with its response.
         responses = [
-            own - prompts + np.minimum(side.lengths - own + frame.num_eos, self.max_response or length)
+            own - prompts + np.minimum(side.lengths - own + side.num_eos, self.max_response or length)
             for side, own in zip(sides, own_prompts, strict=True)
         ]
         copies = len(sides) if packed else 1  # How many times a row holds the prompt.
         # The prompt gets the slots that the responses leave, but no fewer than `least`.
         taken = np.add.reduce(responses) if packed else np.maximum.reduce(responses)
         least = max(length // copies // _LEAST_PROMPT_SHARE, self.num_protected + 1)
-        kept = np.maximum((length - taken) // copies - frame.num_bos, least)
+        kept = np.maximum((length - taken) // copies - framed.num_bos, least + framed.own_bos)
         if frame.max_prompt is not None:
-            kept = np.minimum(kept, max(frame.max_prompt, self.num_protected))
-        framed.seam, framed.cut = self.num_protected, np.maximum(prompts - kept, 0)
+            kept = np.minimum(kept, max(min(frame.max_prompt, table.num_tokens), self.num_protected) + framed.own_bos)
+        framed.seam, framed.cut = self.num_protected + framed.own_bos, np.maximum(prompts - kept, 0)
         return framed
 
     def sizes(self, table: Table, framed: Framed) -> np.ndarray:

@@ -145,7 +145,7 @@ class EraOrder:
         if (facts := self.rows._known_facts(era)) is not None:
             return facts
         layout = self.enter(epoch, turn)
-        return EraFacts(layout.num_rows, layout.table.fingerprint)
+        return EraFacts(layout.num_rows, layout.content)
 
     def contradicts(self, epoch: int, turn: int, start: int, num_rows: int | None) -> bool:
         """Whether our own counts disagree with a saved state on where a turn starts, or on how long an epoch is."""

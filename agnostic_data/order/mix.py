@@ -1,19 +1,24 @@
 """Several sets of rows, interleaved in exact shares."""
 
 import bisect
-import itertools
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from fractions import Fraction
+from functools import partial
 from typing import Any, Literal
 
-from agnostic_data.errors import DataError, check_choice, check_int, check_number, counted, listing, suggest, warn
+import numpy as np
+
+from agnostic_data.errors import DataError, check_choice, check_int, check_number, counted, listing, suggest
 from agnostic_data.layouts.exportable import Exportable
 from agnostic_data.layouts.layout import Layout, Rows
 from agnostic_data.layouts.streamed import StreamRows
 from agnostic_data.order.interleaving import Interleaving
 from agnostic_data.preparing.streaming.stream import Stream, needs_whole_corpus
+from agnostic_data.store.table import Table
 
+_FEW_TOKENS = 1 << 24
+_NUM_SAMPLES, _SAMPLE_TOKENS = 64, 4096
 _MOST_ROWS = 1 << 60  # Where the search for a mixture's end gives up.
 
 
@@ -28,6 +33,7 @@ class Mix(Exportable):
         num_rows: How many rows an epoch has, or None if the mixture is endless.
         repeats: Whether a source that runs out starts again.
         by: What the user's weights were shares of.
+        remake: Makes the same mixture of other sources.
     """
 
     def __init__(
@@ -36,13 +42,15 @@ class Mix(Exportable):
         interleaving: Interleaving,
         num_rows: int | None,
         repeats: bool,
-        by: str = "rows",
+        by: str,
+        remake: Callable[[Mapping[str, Rows]], "Mix"],
     ) -> None:
         self._sources = sources
         self._interleaving = interleaving
         self._num_rows = num_rows
         self._repeats = repeats
         self._by = by
+        self._remake = remake
 
     @property
     def names(self) -> list[str]:
@@ -105,6 +113,9 @@ def mix(
     check_choice("by", by, ("rows", "tokens"))
     if not check_number("temperature", temperature):
         raise DataError("temperature is 0. Pass a number above 0; 1 leaves the weights as they are.")
+    remake = partial(
+        mix, weights=weights, num_rows=num_rows, temperature=temperature, when_exhausted=when_exhausted, by=by
+    )
     sorted_sources = _checked_sources(sources)
     _check_sizes_known(sorted_sources, weights, when_exhausted, by)
     per_row = {name: _per_row(rows, by) for name, rows in sorted_sources.items()}
@@ -115,7 +126,7 @@ def mix(
     num_rows = None if num_rows is None else check_int("num_rows", num_rows, 1, sys.maxsize)
     if when_exhausted == "stop":
         num_rows = _until_exhausted(sorted_sources, interleaving, num_rows)
-    return Mix(sorted_sources, interleaving, num_rows, repeats=when_exhausted == "repeat", by=by)
+    return Mix(sorted_sources, interleaving, num_rows, when_exhausted == "repeat", by, remake)
 
 
 def _check_sizes_known(sources: Mapping[str, Rows], weights: Any, when_exhausted: str, by: str) -> None:
@@ -178,24 +189,40 @@ def _checked_sources(sources: Mapping[str, Rows]) -> dict[str, Rows]:
                     f"The sources {first_name!r} and {name!r} differ in {aspect}: {expected} and {value}. "
                     "Rows that share a batch must agree in that."
                 )
-    _report_foreign_ids(sources)
+    for name, rows in sources.items():
+        if not isinstance(rows, StreamRows):  # A stream's eras are checked as they are reached.
+            check_ids(sources, name, rows._layout.table)
     return dict(sorted(sources.items()))
 
 
-def _report_foreign_ids(sources: Mapping[str, Rows]) -> None:
-    """A source that came as ids has no tokenizer to compare. Warn if its ids suggest that it had another."""
-    parts = {name: rows._layout.table.parts for name, rows in sources.items()}
-    as_ids = [name for name in parts if parts[name].tokenizer_hash is None]
-    for name, other in itertools.product(as_ids, parts):
-        own, theirs = parts[name].vocabulary, parts[other].vocabulary
-        if parts[other].tokenizer_hash and own.size and theirs.size and own.size > theirs.size:
-            sign = f"ids up to {own.size - 1:,}, and the tokenizer of {other!r} ends at {theirs.size - 1:,}"
-        elif None not in (own.special.eos, theirs.special.eos) and own.special.eos != theirs.special.eos:
-            sign = f"the EOS {own.special.eos}, and {other!r} has {theirs.special.eos}"
-        else:
-            continue
-        warn(f"The source {name!r} has {sign}. Check that one tokenizer made them both.")
+def check_ids(sources: Mapping[str, Rows], name: str, table: Table) -> None:
+    """Refuse a source that came as ids, with no tokenizer, if they lie beyond the tokenizer of the other sources."""
+    if table.parts.tokenizer_hash:
         return
+    for other, rows in sources.items():
+        parts = rows._layout.table.parts
+        if parts.tokenizer_hash and (size := parts.vocabulary.size) and (largest := _largest_id(table)) >= size:
+            raise DataError(
+                f"{table.parts.name}: the source {name!r} has the id {largest:,}, and the tokenizer of {other!r} ends "
+                f"at {size - 1:,}. Make every source with one tokenizer, or leave one of the two out."
+            )
+
+
+def _largest_id(table: Table) -> int:
+    """Token files don't say how large their ids are, so they are read. Of large ones, only some stretches are."""
+    vocabulary = table.parts.vocabulary
+    if vocabulary.size or not table.num_tokens:
+        return (vocabulary.size or 0) - 1
+    added = max(vocabulary.special.bos or 0, vocabulary.special.eos or 0)
+    if table.num_tokens <= _FEW_TOKENS:
+        return max(added, *(int(documents.tokens.ids.max(initial=0)) for _, documents in table.scan()))
+    documents = np.linspace(0, table.num_documents - 1, _NUM_SAMPLES, dtype=np.int64)
+    addresses, lengths = table.locate(documents)
+    counts = np.minimum(lengths, _SAMPLE_TOKENS)
+    addresses = addresses + (lengths - counts) * np.arange(_NUM_SAMPLES) // (_NUM_SAMPLES - 1)
+    places = np.arange(_NUM_SAMPLES) * _SAMPLE_TOKENS
+    ids = table.parts.gather(addresses, counts, places, _NUM_SAMPLES * _SAMPLE_TOKENS, scattered=True)
+    return max(added, int(ids.max()))
 
 
 def _must_agree(layout: Layout) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from agnostic_data.layouts.streamed import StreamRows
 from agnostic_data.order.eras import EraOrder
 from agnostic_data.order.interleaving import Phase
 from agnostic_data.order.locality import warn_if_scattered
-from agnostic_data.order.mix import Mix
+from agnostic_data.order.mix import Mix, check_ids
 from agnostic_data.order.ramp import Cursor
 from agnostic_data.order.reshuffling import reshuffled
 from agnostic_data.order.shuffle import ORDER_VERSION, permute, permute_locally, unpermute, unpermute_locally
@@ -60,6 +60,7 @@ class Order:
             if isinstance(source, StreamRows)
         }
         self.lone_stream = None if self._mix else self.streams.get(0)  # A stream that is not in a mixture.
+        self._checked_eras: set[tuple[int, int]] = set()  # Each after its source's number.
         self.num_anchors = 0  # How often a loaded state has told a stream where it stands.
         # The rows in an epoch. None for an endless mixture and for a lone stream.
         self.num_rows = rows._num_rows if isinstance(rows, Mix) else None if self.streams else len(rows)
@@ -163,6 +164,9 @@ class Order:
                 yield source, self.in_epoch(self.layouts[source], source, epoch), in_edition, rows[in_edition]
                 continue
             for layout, indices, own in self.streams[source].by_era(rows[in_edition]):
+                if self._mix is not None and (source, layout.era) not in self._checked_eras:
+                    check_ids(self._mix._sources, self.names[source], layout.table)
+                    self._checked_eras.add((source, layout.era))
                 yield source, self.in_epoch(layout, source, epoch), in_edition[indices], own
 
     def _edition(self, source: int, epoch: int) -> int:

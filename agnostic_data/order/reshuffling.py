@@ -31,6 +31,7 @@ class Reshuffled(Blocks):
         self._key = key
         self._edges = table.part_starts() if within_parts else np.array([0, table.num_documents])
         self._unshuffled_starts = blocks._starts
+        self.held = blocks.held
         self.era, self.num_eras = blocks.era, blocks.num_eras
         super().__init__(table, blocks.length, blocks.frame, *blocks._options)
 
