@@ -63,7 +63,7 @@ def served(corpus):
 
 
 def use_every_kind_of_file(source, remote):
-    trained = ad.train_tokenizer(IN_MEMORY, 270)
+    trained = ad.train_tokenizer(IN_MEMORY, 266)
     corpus, in_memory = ad.tokenize(source, "bytes"), ad.tokenize(IN_MEMORY, trained)
     stored_tokenizer = ad.open_corpus(in_memory.path).decode(in_memory[3])
     records = [corpus.record(599), in_memory.record(7), corpus.origin(599).line, stored_tokenizer]

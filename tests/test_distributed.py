@@ -22,7 +22,7 @@ from workers import pipeline
 
 WORKERS = ROOT / "tests" / "workers"
 UNBROKEN = [batch["input_ids"].tolist() for batch in pipeline.batches()]
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "error::agnostic_data.DataWarning")
 
 
 def joined(ranks, key):

@@ -112,7 +112,6 @@ def skeleton(text):
     return "".join(filter(str.isalnum, unicodedata.normalize("NFKD", text).lower()))
 
 
-@pytest.mark.filterwarnings("ignore::agnostic_data.DataWarning")
 @pytest.mark.parametrize("name", [*EXACT, *LOSSY])
 def test_it_agrees_with_a_plain_search_of_the_source(name, monkeypatch):
     random = np.random.default_rng(0)

@@ -18,7 +18,9 @@ from helpers import ROBERTA, ROOT, hub_file, texts
 EXAMPLES = ROOT / "examples"
 SHARDS = EXAMPLES / "data" / "shards"
 EOS = 256
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning", "ignore::FutureWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::UserWarning", "ignore::DeprecationWarning", "ignore::FutureWarning", "error::agnostic_data.DataWarning"
+)
 
 
 @pytest.fixture

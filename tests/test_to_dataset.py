@@ -40,8 +40,8 @@ ROWS = {
     "packed": lambda: ad.pack(chats(), 400),
     "split": lambda: ad.pack(texts(), 24, overflow="split"),
     "blocks": lambda: ad.blocks(texts(), 24, tail="pad"),
-    "isolated blocks": lambda: ad.blocks(texts(), 24, isolate=True),
-    "mixed": lambda: ad.mix({"a": ad.pack(texts(), 64), "b": ad.blocks(texts(), 64)}, num_rows=7),
+    "isolated blocks": lambda: ad.blocks(texts(), 24, isolate=True, tail="drop"),
+    "mixed": lambda: ad.mix({"a": ad.pack(texts(), 64), "b": ad.blocks(texts(), 64, tail="drop")}, num_rows=7),
 }
 
 
