@@ -99,7 +99,7 @@ def test_text_beside_the_ids_does_not_hide_their_mask(written):
     [
         {"attention_mask": [1] * 4, "token_type_ids": [0, 0, 1, 1], "special_tokens_mask": [1, 0, 0, 1]},
         {"offset_mapping": [[0, 1]] * 4, "word_ids": [None, 0, 0, None], "tokens": list("abcd"), "length": 4},
-        {"labels": 1, "label": 0, "reward": 0.5, "seq_lengths": 4},
+        {"labels": 0, "label": 2, "reward": 0.5, "seq_lengths": 4},
         {"labels": ["news", "sport"], "tags": list("abcd"), "span": [1, 3]},
         {"response_mask": [1] * 4, "targets": IDS, "prompt_length": 0},
     ],
