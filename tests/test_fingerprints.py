@@ -60,7 +60,7 @@ def described(kind, folder):
     manifest = json.loads(Path(corpus.path, "manifest.json").read_text())
     return {
         "documents in each part": [part["num_documents"] for part in manifest["parts"]],
-        "state": iter(ad.Batches(ad.blocks(corpus, 64), 2)).get_state()["corpus"],
+        "state": iter(ad.Batches(ad.blocks(corpus, 64, isolate=False, tail="drop"), 2)).get_state()["corpus"],
     }
 
 

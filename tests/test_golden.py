@@ -59,11 +59,12 @@ def test_framed(name, from_text):
     params, ids = golden.params, golden.stored("train")
     if from_text:
         strings = [path.read_text(encoding="utf-8") for path in golden.files()]
-        right = documents(ad.tokenize(golden.files(), golden.tokenizer))
+        schema = ad.Text(allow_special=True)
+        right = documents(ad.tokenize(golden.files(), golden.tokenizer, schema=schema))
         assert right == [golden.reference.encode(text, add_special_tokens=False).ids for text in strings]
         if "line_join" in golden.quirks:  # Make the original's mistakes, and its ids come out.
             joined = [{"text": text[:-1].replace("\n", "\n ") + text[-1:]} for text in strings]
-            right = documents(ad.tokenize(joined, golden.tokenizer))
+            right = documents(ad.tokenize(joined, golden.tokenizer, schema=schema))
         ids = [[params["bos"], *one, params["eos"]] for one in right] if "double_specials" in golden.quirks else right
     chunks = ad.Corpus.from_tokens(ids, bos=params["bos"], eos=params["eos"], pad=params["pad"]).chunk(params["chunk"])
     lengths = iter(chunks.lengths)
@@ -86,7 +87,7 @@ def test_windows(name, from_text):
         text = golden.folder / params["tokenizer_trained_on"]
         trained = ad.train_tokenizer(text, params["vocab_size"], pre_tokenizer="whitespace")
         assert trained.get_vocab() == golden.reference.get_vocab()
-        corpus = ad.tokenize(golden.files(), trained)
+        corpus = ad.tokenize(golden.files(), trained, max_unknown=1)
     if "short_window" in golden.quirks:
         with pytest.raises(ad.DataError, match=f"has {len(golden.stored('train')[0])} tokens.*length 64 needs 65"):
             ad.blocks(corpus, params["length"])
@@ -123,7 +124,8 @@ def test_blocks(name, stream, from_text):
 def test_conditional(name, from_text):
     golden = Golden(f"conditional_{name}")
     params, targets = golden.params, golden.stored("target")
-    corpus = ad.tokenize(golden.files(), golden.tokenizer, schema=ad.Pair(params["input_key"], params["output_key"]))
+    schema = ad.Pair(params["input_key"], params["output_key"], allow_special=True)
+    corpus = ad.tokenize(golden.files(), golden.tokenizer, schema=schema)
     indices = [corpus.origin(document).line - 1 for document in range(len(corpus))]
     conditions = golden.stored("condition") if params["input_key"] else [[] for _ in targets]
     if not from_text:

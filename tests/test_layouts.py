@@ -174,7 +174,7 @@ def test_padded_preferences_have_a_set_of_fields_for_each_side():
 
 @pytest.mark.parametrize("length", [9, 14, 64])
 def test_the_sides_of_a_packed_preference_are_neighbours_and_never_parted(length):
-    rows = ad.pack(ad.tokenize(PREFERENCES, "bytes"), length, window=15)
+    rows = ad.pack(ad.tokenize(PREFERENCES, "bytes"), length, overflow="truncate", window=15)
     batches = ad.Batches(rows, 64)
     traces = batches.explain(0)
     assert len(traces) == rows.stats.documents_kept == 80 - rows.stats.documents_dropped

@@ -10,8 +10,6 @@ from agnostic_data.layouts import plans
 from agnostic_data.order import reshuffling
 from helpers import assert_same, write_jsonl
 
-pytestmark = pytest.mark.filterwarnings("ignore::agnostic_data.DataWarning")
-
 
 def counting(sizes, first=1):
     """Documents in which no id occurs twice."""
@@ -78,10 +76,8 @@ def test_formats_and_datasets_score_each_target_once():
             ad.Batches(rows, 4, format=format)
 
 
-def test_noise_tells_that_it_scores_shared_tokens_again():
+def test_noise_scores_each_token_once_where_rows_share_none():
     corpus, noise = ad.Corpus.from_tokens(DOCUMENTS), ad.MaskedLM(200, 201, probability=1.0)
-    with pytest.warns(ad.DataWarning, match="may be scored again.*leave stride= out"):
-        ad.Batches(ad.blocks(corpus, 8, stride=3, overlap="context"), 4, transform=noise)[0]
     found = scored(ad.Batches(ad.blocks(corpus, 8, overlap="context", tail="pad"), 4, transform=noise))
     assert sorted(found) == list(range(1, NUM_TOKENS + 1))
 
@@ -135,11 +131,11 @@ def test_a_far_step_plans_only_its_own_epoch():
 
 def test_a_state_names_the_options_only_if_they_are_set():
     corpus = ad.Corpus.from_tokens(DOCUMENTS)
-    state = ad.Batches(ad.blocks(corpus, 8, stride=4), 4).state_at(1)
+    state = ad.Batches(ad.blocks(corpus, 8, tail="drop", stride=4), 4).state_at(1)
     assert state["layout"] == 'blocks 8 [4,false,"drop",{"bos":null,"eos":null,"pad":0,"max_prompt":null}]'
     for options in ({"overlap": "context"}, {"reshuffle": True}):
         with pytest.raises(ad.DataError, match="saved for other data: layout"):
-            iter(ad.Batches(ad.blocks(corpus, 8, stride=4, **options), 4)).set_state(state)
+            iter(ad.Batches(ad.blocks(corpus, 8, tail="drop", stride=4, **options), 4)).set_state(state)
 
 
 @pytest.fixture
@@ -187,9 +183,8 @@ def test_a_stream_is_reshuffled_too(files, tmp_path):
     assert_same(run, found[20:])
 
 
-def test_a_dataset_tells_that_it_is_reshuffled_once():
-    with pytest.warns(ad.DataWarning, match="reshuffled only once"):
-        rows = list(reshuffled_rows().to_dataset()["input_ids"])
+def test_a_dataset_is_reshuffled_once():
+    rows = list(reshuffled_rows().to_dataset()["input_ids"])
     order = order_in(rows[0][:1] + [token for row in rows for token in row[1:]])
     assert order != sorted(order)
 

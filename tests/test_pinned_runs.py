@@ -79,11 +79,13 @@ def mixed(rows, **options):
 
 # Each takes an empty folder.
 RUNS = {
-    "reshuffled blocks": lambda _: run(ad.blocks(corpus(), 8, reshuffle=True)),
+    "reshuffled blocks": lambda _: run(ad.blocks(corpus(), 8, reshuffle=True, tail="drop")),
     "reshuffled blocks, local shuffle": lambda _: run(
-        ad.blocks(ad.concat([corpus(5), corpus(5, first=30)]), 6, reshuffle=True), shuffle="local"
+        ad.blocks(ad.concat([corpus(5), corpus(5, first=30)]), 6, reshuffle=True, tail="drop"), shuffle="local"
     ),
-    "reshuffled blocks in a mixture": lambda _: run(mixed(ad.blocks(corpus(6), 6, reshuffle=True), num_rows=9), 3),
+    "reshuffled blocks in a mixture": lambda _: run(
+        mixed(ad.blocks(corpus(6), 6, reshuffle=True, tail="drop"), num_rows=9), 3
+    ),
     "overlap as context": lambda _: run(ad.blocks(counting(12), 4, stride=3, overlap="context", tail="pad")),
     "length schedule": lambda _: run(ad.pack(corpus(), 8), length={0: 2, 1: 4, 3: 8}),
     "length schedule with noise": lambda _: run(
@@ -106,7 +108,7 @@ RUNS = {
     "mixture by tokens": lambda _: run(mixed(ad.pack(corpus(), 8), by="tokens", num_rows=9), 3, epochs=1),
     "mixture sorted by length": lambda _: run(mixed(ad.pad(corpus(), 6), num_rows=7), group_by_length=8, epochs=1),
     "stream, packed": lambda folder: run(ad.pack(stream(folder), 8), 3),
-    "stream, reshuffled blocks": lambda folder: run(ad.blocks(stream(folder), 6, reshuffle=True), 3),
+    "stream, reshuffled blocks": lambda folder: run(ad.blocks(stream(folder), 6, reshuffle=True, tail="drop"), 3),
     "stream, local shuffle": lambda folder: run(ad.pack(stream(folder), 8), 3, shuffle="local", epochs=1),
     "stream of many files": lambda folder: run(ad.pack(stream(folder, 36), 8), 3, epochs=1),
     "stream in a mixture": lambda folder: run(mixed(ad.pad(stream(folder), 3, pad_id=2), num_rows=66), 11, epochs=1),
@@ -122,7 +124,7 @@ RUNS = {
     ),
     "SpanCorruption": lambda _: run(ad.blocks(counting(48), 12), transform=ad.SpanCorruption(SENTINELS, 2, 0.4, 2)),
     "SpanCorruption around EOS": lambda _: run(
-        ad.blocks(corpus(), 12), transform=ad.SpanCorruption(SENTINELS, 2, 0.4, 2)
+        ad.blocks(corpus(), 12, tail="drop"), transform=ad.SpanCorruption(SENTINELS, 2, 0.4, 2)
     ),
     "SpanCorruption's mixture": lambda _: run(
         ad.blocks(counting(48), 12), transform=ad.SpanCorruption(SENTINELS, 2, settings=DENOISERS)
@@ -168,12 +170,13 @@ def test_a_saved_concat_keeps_its_origins_its_splits_and_its_state(opened):
 
 
 def described(corpus):
+    splits = {None: "chunk", "record": "record", "content": "chunk_content"}
     return {
         "texts": texts(corpus),
         "lines": [corpus.origin(document).line for document in range(len(corpus))],
         "records": [corpus.record(document)["text"] for document in range(len(corpus))],
         "column": corpus.column("n").tolist(),
-        **{f"split by {by}": documents(corpus.split(HALVES, by=by)["a"]) for by in (None, "record", "content")},
+        **{f"split by {name}": documents(corpus.split(HALVES, by=by)["a"]) for name, by in splits.items()},
     }
 
 

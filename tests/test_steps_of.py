@@ -17,8 +17,6 @@ from agnostic_data.order.ramp import Cursor, StepPlaces
 from agnostic_data.order.shuffle import permute, permute_locally, unpermute, unpermute_locally
 from tests import strategies
 
-pytestmark = pytest.mark.filterwarnings("ignore::agnostic_data.DataWarning")
-
 SIZES = st.sampled_from([4, 8, {0: 4, 2: 8}, {0: 8, 1: 4, 3: 8}])
 SHUFFLES = st.sampled_from([True, False, "local"])
 
@@ -165,7 +163,7 @@ def test_a_range_of_tokens_is_found_in_the_steps_whose_inputs_hold_any(lengths, 
         st.sampled_from(
             [
                 (ad.blocks, plain, {"stride": 3, "reshuffle": True, "tail": "pad"}),
-                (ad.blocks, plain, {}),
+                (ad.blocks, plain, {"tail": "drop"}),
                 (ad.pack, plain, {"window": 4}),
                 (ad.pack, pairs, {"cut": "start", "max_response": 3}),
                 (ad.pad, plain, {"overflow": "truncate", "side": "left"}),
@@ -192,7 +190,7 @@ def test_chunks_and_rows_that_length_cuts_are_found():
 
 
 @pytest.mark.parametrize(
-    ("layout", "options"), [(ad.pack, {"window": 6}), (ad.pad, {}), (ad.blocks, {"reshuffle": True})]
+    ("layout", "options"), [(ad.pack, {"window": 6}), (ad.pad, {}), (ad.blocks, {"reshuffle": True, "tail": "drop"})]
 )
 def test_a_cached_plan_is_undone_too(layout, options, cache, monkeypatch):
     monkeypatch.setattr(plans, "SMALL", 4)
@@ -202,7 +200,9 @@ def test_a_cached_plan_is_undone_too(layout, options, cache, monkeypatch):
 
 
 @pytest.mark.parametrize("shuffle", [True, "local"])
-@pytest.mark.parametrize("layout", [ad.pack, ad.pad, lambda corpus, length: ad.blocks(corpus, length, reshuffle=True)])
+@pytest.mark.parametrize(
+    "layout", [ad.pack, ad.pad, lambda corpus, length: ad.blocks(corpus, length, reshuffle=True, tail="drop")]
+)
 def test_orders_too_large_to_be_built_are_undone(layout, shuffle, monkeypatch):
     monkeypatch.setattr(order, "_PLACES_TO_SORT", 1000)
     corpus = numbered(np.random.default_rng(0).integers(1, 9, 6000))
@@ -243,7 +243,9 @@ def test_a_dropped_an_empty_and_a_skipped_document_have_no_steps():
     assert steps_of_each(batches, []) == steps_of_each(batches, [], tokens=[]) == []
 
 
-@pytest.mark.parametrize("layout", [ad.pad, lambda corpus, length: ad.blocks(corpus, length, reshuffle=True)])
+@pytest.mark.parametrize(
+    "layout", [ad.pad, lambda corpus, length: ad.blocks(corpus, length, reshuffle=True, tail="drop")]
+)
 def test_a_far_epoch_is_as_near_as_the_first(layout):
     batches = ad.Batches(layout(numbered([3] * 9), 3), 1, epochs=None)
     steps = batches.steps_of(4, 2**63 - 1)

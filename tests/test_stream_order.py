@@ -16,6 +16,7 @@ from agnostic_data.adapting import Run, batch_spec, for_evaluation
 from agnostic_data.preparing.streaming.eras import Eras
 from agnostic_data.preparing.streaming.keeper import Keeper
 from agnostic_data.schemas import unused_fields
+from helpers import write_jsonl
 
 FIXTURE = Path(__file__).parent / "fixtures" / "stream-state-1.json"
 SIZES = (9, 4, 13, 7, 10)  # The records in each file.

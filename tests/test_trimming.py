@@ -38,7 +38,7 @@ def test_trimming_keeps_what_a_slow_reference_keeps(sizes, length, layout, cut, 
             expected.append((start + kept + end)[:length])
     assume(expected)
     corpus = ad.Corpus.from_tokens(responses, conditions=prompts, bos=bos, eos=2)
-    rows = layout(corpus, length, cut=cut, max_response=max_response)
+    rows = layout(corpus, length, overflow="truncate", cut=cut, max_response=max_response)
     batch = whole(pickle.loads(pickle.dumps(rows)))
     assert sorted(segments(batch)) == sorted(expected)
     tokens = [token for row in expected for token in row]
@@ -70,9 +70,9 @@ def test_both_sides_of_a_preference_keep_the_same_prompt():
 
 def test_cutting_the_start_drops_no_real_preference():
     corpus = ad.tokenize(shared("data/sharegpt_dpo_en.json"), hub(SMOL))
-    assert len(ad.pad(corpus, 512)) < 70
-    assert len(ad.pad(corpus, 512, cut="start")) == 100
-    assert ad.pack(corpus, 512, cut="start").stats.documents_dropped == 0
+    assert len(ad.pad(corpus, 512, overflow="truncate")) < 70
+    assert len(ad.pad(corpus, 512, overflow="truncate", cut="start")) == 100
+    assert ad.pack(corpus, 512, overflow="truncate", cut="start").stats.documents_dropped == 0
 
 
 def test_prompts_for_generation_keep_their_end():
@@ -94,8 +94,7 @@ def test_max_response_is_the_width_of_the_labels():
     batch = whole(ad.pad(corpus, 8, max_response=3, bos=False), format="encoder_decoder")
     assert batch["labels"].tolist() == [[7, 2, -100], [7, 8, 9]]
     rows = ad.pad(corpus, 8, max_response=3)
-    with pytest.warns(ad.DataWarning, match="cuts the end off 1 response"):
-        assert whole(rows, format="encoder_decoder")["labels"].tolist() == [[1, 7, 2], [1, 7, 8]]
+    assert whole(rows, format="encoder_decoder")["labels"].tolist() == [[1, 7, 2], [1, 7, 8]]
 
 
 @pytest.mark.parametrize("layout", [ad.pad, ad.pack])

@@ -20,7 +20,9 @@ def test_wide_blocks_are_stretches_of_the_stream(seed):
     bos, eos, length = seed % 2, seed // 2 % 2, 2 * SPILL + seed
     stride = [length, 100, 3 * SPILL][seed % 3]
     stream = [token for ids in documents if ids for token in [1] * bos + ids + [2] * eos]
-    rows = ad.blocks(corpus, length, stride=stride, bos=bool(bos), eos=bool(eos), pad_id=70_000 * (seed % 5 == 0))
+    rows = ad.blocks(
+        corpus, length, stride=stride, tail="drop", bos=bool(bos), eos=bool(eos), pad_id=70_000 * (seed % 5 == 0)
+    )
     expected = [stream[start : start + length + 1] for start in range(0, len(stream) - length, stride)]
 
     found = [
