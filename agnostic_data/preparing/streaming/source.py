@@ -1,4 +1,4 @@
-"""`stream`: from a source to a stream, by listing its files and reading one record."""
+"""`stream`: from a source to a stream, by listing its files and reading its first records."""
 
 import itertools
 import os
@@ -58,7 +58,7 @@ def stream(
     """Return a `Stream`, which tokenizes a source a little at a time while you train on it.
 
     Use it in place of `tokenize` when the source is too large to wait for or to keep on disk, and pass the result to
-    `blocks`, `pack` or `pad`. This call only lists the files and reads the first record. The files are cut into slices,
+    `blocks`, `pack` or `pad`. This call only lists the files and reads the first records. Files are cut into slices,
     which are put in a random order and grouped into *eras*. Each era is tokenized in the background while the one
     before it is in use. Rows are shuffled only within an era.
 
