@@ -68,7 +68,7 @@ def restore_anchors(order: Order, cursor: Cursor, anchors: Mapping[EraOrder, Anc
         era = eras.era_at(epoch, turn) if turn < eras.num_eras else None
         if era != anchor.era or turn > eras.num_eras or bool(epoch) != bool(anchor.epoch_rows):
             raise DataError(_DAMAGED)
-        if era is not None and anchor.content and eras.enter(epoch, turn).table.fingerprint != anchor.content:
+        if era is not None and anchor.content and eras.enter(epoch, turn).content != anchor.content:
             raise DataError(
                 f"{eras.rows._files_of(era)}: the stream's era {era} has other documents than when this state was "
                 f"saved. {_START_AGAIN}{upgrade_steps(['corpus', 'layout'])}"

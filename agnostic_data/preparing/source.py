@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from agnostic_data.errors import DataError, Doubt, RecordError
 from agnostic_data.files.folder import Folder
 from agnostic_data.hashing import digest
-from agnostic_data.preparing.columns import Column, settle_columns
+from agnostic_data.preparing.columns import Column, past_nulls, settle_columns
 from agnostic_data.preparing.filters import Filters, filters_key
 from agnostic_data.preparing.map_outline import settled_once
 from agnostic_data.preparing.mapping import ALL_DROPPED, Mapper
@@ -119,7 +119,7 @@ def settle_source(
         # A detected schema reads with the options of the same one spelled out, so that the two share a cache entry.
         options = read_options_for(settled, user_options)
         kinds = of_first(functools.partial(settle_columns, columns), options) if columns else ()
-    return ScannedSource(data_files, scans, options, encoder, None, filters, mapper, kinds, max_unknown)
+    return past_nulls(ScannedSource(data_files, scans, options, encoder, None, filters, mapper, kinds, max_unknown))
 
 
 def may_be_stray(file: SourceFile) -> bool:

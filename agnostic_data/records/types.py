@@ -18,8 +18,19 @@ EVERY_COLUMN = "*"  # In `ReadOptions.extra_columns`, it stands for them all.
 NUMBER_LISTS = "[]"  # There, it stands for each column of lists of numbers, other than `TOKENIZER_LISTS`.
 # What a tokenizer gives beside the ids, as `plain_name` spells it. None of it says what to learn.
 TOKENIZER_LISTS = frozenset(
-    "attentionmask tokentypeids typeids specialtokensmask offsetmapping offsets wordids sequenceids tokens "
-    "overflowingtokens overflowtosamplemapping".split()
+    [
+        "attentionmask",
+        "tokentypeids",
+        "typeids",
+        "specialtokensmask",
+        "offsetmapping",
+        "offsets",
+        "wordids",
+        "sequenceids",
+        "tokens",
+        "overflowingtokens",
+        "overflowtosamplemapping",
+    ]
 )
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from agnostic_data.errors import Doubt
-from agnostic_data.records.types import ReadOptions, plain_name
+from agnostic_data.records.types import NUMBER_LISTS, ReadOptions, plain_name
 from agnostic_data.schemas.chat.schema import Chat
 from agnostic_data.schemas.fields import unclear
 from agnostic_data.schemas.pair import Pair, PairEncoder
@@ -50,6 +50,8 @@ def read_options_for(schema: Schema | None, options: ReadOptions) -> ReadOptions
     """Tell the readers what the schema will look for, so that they can find a header and skip other columns."""
     if schema is not None:
         options = schema._read_options(options)
+    else:  # The records may be ids, which `Tokens` compares with their other lists.
+        options = replace(options, extra_columns=(*options.extra_columns, NUMBER_LISTS))
     if needs_a_record(schema):
         usual_keys = {key for kind in SCHEMAS.values() for key in kind._usual_keys}
         options = replace(options, columns=tuple(sorted({*options.columns, *usual_keys})))

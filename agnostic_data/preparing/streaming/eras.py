@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from agnostic_data.errors import DataError, warn
+from agnostic_data.errors import DataError, listing
 from agnostic_data.files.folder import Folder
 from agnostic_data.hashing import digest
 from agnostic_data.preparing.build import RULES_VERSION
@@ -128,13 +128,12 @@ class Eras:
     def _settle_columns(self, store: Store, era: int) -> None:
         """Give columns the stream's types, even in an era that has only whole numbers, or no documents."""
         for name, usual in self.prototype.column_types.items():
-            store.column_types[name] = np.promote_types(usual, store.column_types.get(name, usual))
-            if store.column_types[name] != usual and f"column {name}" not in self._told:
-                self._told.add(f"column {name}")
-                warn(
-                    f"{self.files(era)[0]}: the column {name!r} starts with a whole number, but era {era} has "
-                    "fractions, so its type changes between batches. Make every value a float, with map=."
+            if np.promote_types(usual, store.column_types.get(name, usual)) != usual:
+                raise DataError(
+                    f"{listing(self.files(era), 3)}: the column {name!r} has floats in era {era}, but the stream's "
+                    "first values are whole numbers. Make each value a float, in the records or with map=."
                 )
+            store.column_types[name] = usual
 
     def _build_of(self, era: int, folder: Folder) -> EraBuild:
         return EraBuild(

@@ -17,6 +17,7 @@ from agnostic_data.schemas.chat.encoder import ChatEncoder
 from agnostic_data.schemas.pair import PairEncoder
 from agnostic_data.schemas.schema import Encoder
 from agnostic_data.schemas.sides import INSTRUCTION, choose_sides
+from agnostic_data.schemas.tokens import TokensEncoder
 from agnostic_data.schemas.unused_fields import BEARINGS
 
 
@@ -34,6 +35,8 @@ def _encoders(encoder: Encoder) -> Iterator[Encoder]:
     if not encoder.fields_were_named:
         return
     yield (detected := replace(encoder, fields_were_named=False))
+    if isinstance(detected, TokensEncoder) and detected.labels == detected.companions.get("labels"):
+        yield replace(detected, labels=None)
     if isinstance(detected, PairEncoder | ChatEncoder) and isinstance(prompt := detected.sides.prompt, str):
         name, responses = detected.sides.schema_name, detected.sides.responses
         sides = choose_sides(name, {}, None, prompt, responses)

@@ -6,7 +6,7 @@ import numpy as np
 
 from agnostic_data.corpus.memory import InMemory
 from agnostic_data.hashing import Hasher
-from agnostic_data.preparing.columns import as_arrays, values_of
+from agnostic_data.preparing.columns import as_arrays, values_of, with_floats
 from agnostic_data.preparing.running import named_fields
 from agnostic_data.preparing.source import ScannedSource, first_result
 from agnostic_data.schemas.documents import PLAIN, CorpusType
@@ -20,10 +20,11 @@ from agnostic_data.tokenizers.tokenizer import Definition, Tokenizer, Vocabulary
 
 
 class Prototype(InMemory):
-    """A table of one made-up record. Its corpus type and column types are those of the source's first record."""
+    """A table of one made-up record. Its corpus type and column types are those of the source's first records."""
 
     def __init__(self, source: ScannedSource, tokenizer: Tokenizer | None, skipping: bool, fingerprint: str) -> None:
-        corpus_type, self._values = _traits(source, tokenizer, skipping)
+        corpus_type, first_values = _traits(source, tokenizer, skipping)
+        self._values = with_floats(source, first_values)
         ids = [[0]] * corpus_type.sides
         super().__init__(ids, None if corpus_type.kind == "text" else ids)
         self.name, self.fingerprint, self.corpus_type = source.files[0].label, fingerprint, corpus_type

@@ -117,9 +117,9 @@ def stream(
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     _ = pathlib.Path(folder, "play.txt").write_text("to be or not to be")
     ...     plays = ad.stream(folder, "bytes")
-    ...     batch = ad.Batches(ad.blocks(plays, 5), batch_size=2)[0]
+    ...     batch = ad.Batches(ad.pack(plays, 16), batch_size=2)[0]
     >>> batch["input_ids"].shape
-    (2, 5)
+    (2, 16)
     """
     seed, era_bytes = check_int("seed", seed, 0), check_int("era_bytes", era_bytes, maximum=1 << 60)
     check_int("max_cache_bytes", max_cache_bytes)

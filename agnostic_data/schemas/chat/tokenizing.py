@@ -42,7 +42,7 @@ class ChatTokenizer:
         self._any_special = any_of(self._special_ids)  # Without placeholders, the search is much quicker.
         self._in_rendered_text = any_of([*self._special_ids, *self._special_text.hidden])
 
-    def hide_special_text(self, conversation: Conversation, notices: Notices, *_: str) -> tuple[Conversation, bool]:
+    def hide_special_text(self, conversation: Conversation, notices: Notices) -> tuple[Conversation, bool]:
         """The conversation with a placeholder wherever it spells a special token, and whether there were any."""
         if len(conversation.messages) > MAX_MESSAGES:
             raise RecordError(f"this conversation has over {MAX_MESSAGES:,} messages. Split it.")
