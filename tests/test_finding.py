@@ -5,7 +5,6 @@ import http.server
 import json
 import os
 import random
-import warnings
 import zipfile
 from pathlib import Path
 
@@ -48,25 +47,22 @@ def root(request, tmp_path):
     return f"{tmp_path}/d" if request.param == "local" else f"memory://{tmp_path.name}/d"
 
 
-def test_several_splits_are_told_and_split_picks(root):
+def test_several_splits_are_refused_and_split_picks(root):
     names = ["test-0.jsonl", "train-0.jsonl"]
     listed = [f"{fill(root, *names)}/{name}" for name in names]
     for source in (root, f"{root}/*.jsonl"):
-        with pytest.warns(ad.DataWarning, match="splits 'train', 'test'.*split=\"train\"") as told:
-            assert read(source) == names
-        assert len(told) == 1
-    with warnings.catch_warnings(action="error"):
-        assert read(listed) == names
-        for source in (root, f"{root}/*.jsonl", listed):
-            assert read(source, split="train") == ["train-0.jsonl"]
+        with pytest.raises(ad.DataError, match="splits 'train', 'test'.*split=\"train\""):
+            read(source)
+    assert read(listed) == names
+    for source in (root, f"{root}/*.jsonl", listed):
+        assert read(source, split="train") == ["train-0.jsonl"]
     with pytest.raises(ad.DataError, match="no split 'tset'. Did you mean 'test'"):
         read(root, split="tset")
 
 
-def test_a_list_of_folders_is_split_by_their_names_and_strays_are_told(root):
+def test_a_list_of_folders_is_split_by_their_names(root):
     fill(root, "train/a.jsonl", "dev/a.jsonl", "more/a.jsonl")
-    with pytest.warns(ad.DataWarning, match="1 file in no split.*more/a.jsonl"):
-        assert read([f"{root}/{name}" for name in ("train", "dev", "more")], split="validation") == ["dev/a.jsonl"]
+    assert read([f"{root}/{name}" for name in ("train", "dev", "more")], split="validation") == ["dev/a.jsonl"]
 
 
 def test_splits_are_those_of_datasets(tmp_path):
@@ -94,9 +90,8 @@ def test_a_readme_declares_subsets_as_for_datasets(tmp_path):
     for subset in (None, "fr"):
         for split, paths in datasets.load_dataset_builder(root, subset).config.data_files.items():
             assert found(root, str(split), subset) == [path.removeprefix(f"{root}/") for path in paths]
-    with pytest.warns(ad.DataWarning) as told:
-        assert len(found(root)) == 5
-    assert 'Pass subset="en"' in str(told[-1].message)
+    with pytest.raises(ad.DataError, match='Pass subset="en"'):
+        found(root)
 
 
 def test_a_jobs_output_is_what_pyarrow_reads(tmp_path):
@@ -121,27 +116,31 @@ def resumed(corpus, fingerprint):
     """The second batch, by way of the state that the first release saved after one."""
     layout = 'blocks 4 [4,false,"drop",{"bos":null,"eos":256,"pad":258,"max_prompt":null}]'
     state = {"version": 1, "epoch": 0, "rows": 1, "order": 1, "mixture": "", "seed": 0, "shuffle": "True"}
-    batches = iter(ad.Batches(ad.blocks(corpus, 4), 1, seed=0))
+    batches = iter(ad.Batches(ad.blocks(corpus, 4, tail="drop"), 1, seed=0))
     batches.set_state(state | {"corpus": fingerprint, "layout": layout})
     return next(batches)["input_ids"].tolist()
 
 
-def test_a_first_release_run_on_a_folder_of_splits_resumes(tmp_path):
-    corpus = ad.tokenize(fill(tmp_path, "test-0.jsonl", "train-0.jsonl"), "bytes")
+def test_a_first_release_run_on_a_folder_of_splits_resumes_from_the_list_of_files(tmp_path):
+    fill(tmp_path, "test-0.jsonl", "train-0.jsonl")
+    corpus = ad.tokenize(sorted(tmp_path.iterdir()), "bytes")
     assert resumed(corpus, "64b0682ec25dc43e8a3a19755ecd4a15") == [[256, 116, 114, 97]]
 
 
 def test_a_first_release_run_that_read_markers_resumes_from_the_list_of_files(tmp_path):
     root, fingerprint = fill(tmp_path, "p.jsonl", "_temporary/0/p.jsonl"), "06df5ef5654b6dda387a2c3d162a8e68"
     Path(root, "_SUCCESS").touch()
-    with pytest.raises(ad.DataError, match="pass the sorted list of them all"):
+    with pytest.raises(ad.DataError, match="saved for other data"):
         resumed(ad.tokenize(root, "bytes"), fingerprint)
     files = sorted(str(path) for path in tmp_path.rglob("*") if path.is_file())
     assert resumed(ad.tokenize(files, "bytes"), fingerprint) == [[115, 111, 110, 108]]
 
 
 def test_underscores_in_a_folder_of_text_are_data(tmp_path):
-    assert found(fill(tmp_path, "__init__.py", "_posts/a.md")) == ["__init__.py", "_posts/a.md"]
+    (tmp_path / "_posts").mkdir()
+    for name in (names := ["__init__.py", "_posts/a.md"]):
+        (tmp_path / name).write_text("text")
+    assert found(str(tmp_path)) == names
 
 
 def test_a_name_that_exists_is_no_pattern(root):
@@ -222,7 +221,7 @@ def test_a_url_keeps_its_account_and_query(path):
     fsspec.register_implementation("accounts", Accounts, clobber=True)
     fill("memory://box", "d/a.jsonl")
     corpus = ad.tokenize(f"accounts://box@me.net{path}?sig=a/", "bytes")
-    assert (texts(corpus), str(corpus.origin(0))) == (["d/a.jsonl"], "accounts://box@me.net/d/a.jsonl?sig=a/:1")
+    assert (texts(corpus), str(corpus.origin(0))) == (["d/a.jsonl"], "accounts://box@me.net/d/a.jsonl:1")
 
 
 class Compressing(http.server.BaseHTTPRequestHandler):

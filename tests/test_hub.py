@@ -94,7 +94,7 @@ def test_a_revision_picks_the_data_and_its_splits_are_listed(hub):
     commit = hub.push("o/d", {"train.jsonl": jsonl("old")}, "refs/pr/1")
     assert texts("hf://o/d", revision="refs/pr/1") == texts(f"hf://o/d@{commit}") == ["old"]
     assert texts("hf://datasets/o/d@refs/pr/1/train.jsonl") == ["old"]
-    with pytest.warns(ad.DataWarning, match="has the splits .*train.*test"):
+    with pytest.raises(ad.DataError, match="has the splits .*train.*test"):
         texts("hf://datasets/o/d@main")
     with pytest.raises(ad.DataError, match="no such revision"):
         texts("hf://o/d@v9")

@@ -188,8 +188,7 @@ def test_types_may_vary_except_in_the_field_that_is_used(tmp_path, cache):
     with pytest.raises(ad.DataError, match=f"^{tmp_path}/a.jsonl:3: the field 'text' is null.*on_error"):
         read(tmp_path, "a.jsonl", lines)
     for _ in ("built", "from the cache"):
-        with pytest.warns(ad.DataWarning, match="Skipped 2 bad records"):
-            corpus = read(tmp_path, "a.jsonl", lines, on_error="skip")
+        corpus = read(tmp_path, "a.jsonl", lines, on_error="skip")
         assert texts(corpus) == ["a", "b"]
         assert [(one.line, one.reason[:24]) for one in corpus.skipped] == [
             (3, "the field 'text' is null"),
@@ -251,9 +250,8 @@ def test_a_title_above_a_table_with_no_header_is_not_taken_for_a_record(tmp_path
         read(tmp_path, "a.tsv", "My report!\t\nYes!\tOui !\nNo!\tNon !\n", schema=ad.Pair(prompt=0, response=1))
 
 
-def test_a_title_above_the_header_is_passed_over_and_reported(tmp_path):
-    with pytest.warns(ad.DataWarning, match="a.csv:1: a line above the header"):
-        corpus = read(tmp_path, "a.csv", "Exported pairs\n\n" + table(ROWS), schema=PAIR)
+def test_a_title_above_the_header_is_passed_over(tmp_path):
+    corpus = read(tmp_path, "a.csv", "Exported pairs\n\n" + table(ROWS), schema=PAIR)
     assert (texts(corpus), [corpus.origin(at).line for at in range(3)]) == (joined(), [4, 5, 7])
 
 
@@ -287,14 +285,12 @@ def test_the_record_limit_is_adjustable_and_a_large_record_can_be_skipped(tmp_pa
     assert (texts(corpus), corpus.skipped[0].line, corpus.origin(1).line) == (["a", "c"], 2, 3)
 
 
-def test_a_folder_is_read_in_order_and_what_is_passed_over_is_said(tmp_path):
+def test_a_folder_is_read_in_order_without_what_is_not_data(tmp_path):
     files = {"b.txt": b"b", "a/z.txt": b"az", ".hidden": b"h", ".git/x": b"g", "README.md": b"r", "c.png": b"\x89PNG\0"}
     for name, data in files.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_bytes(data)
-    with pytest.warns(ad.DataWarning) as said:
-        assert texts(ad.tokenize(tmp_path, "bytes")) == ["az", "b"]
-    assert ["README.md" in str(said[0].message), "c.png" in str(said[1].message)] == [True, True]
+    assert texts(ad.tokenize(tmp_path, "bytes")) == ["az", "b"]
     assert texts(ad.tokenize(f"{tmp_path}/**/*.txt", "bytes")) == ["az", "b"]
     assert texts(ad.tokenize([tmp_path / "b.txt", tmp_path / "a"], "bytes")) == ["b", "az"]
 
@@ -346,8 +342,7 @@ def test_joined_archives_are_read_whole_and_a_damaged_later_one_is_an_error(tmp_
 )
 def test_a_byte_that_is_not_utf8_spoils_only_its_own_record(tmp_path, name, start, line, schema):
     data = start + line % b"ok" * 5000 + line % b"caf\xe9" + line % b"last"
-    with pytest.warns(ad.DataWarning, match="Skipped 1 bad record"):
-        corpus = read(tmp_path, name, data, schema=schema, on_error="skip")
+    corpus = read(tmp_path, name, data, schema=schema, on_error="skip")
     assert texts(corpus) == ["ok"] * 5000 + ["last"]
     assert corpus.skipped[0].line == 5001 + start.count(b"\n")
 

@@ -133,8 +133,9 @@ def test_a_map_is_an_object_and_a_date_is_text(tmp_path):
 def test_bytes_are_text_if_they_are_utf8_and_else_a_bad_record(tmp_path, record, schema, expected):
     records = [{**record(data), "thumbnail": b"\xff"} for data in ("hé".encode(), b"h\xe9")]
     for source in (records, *holders(pa.Table.from_pylist(records), tmp_path)):
-        with pytest.warns(ad.DataWarning, match=r"Skipped 1 bad record.*:2: .* bytes that are not valid UTF-8"):
-            assert read(source, schema, on_error="skip") == [expected]
+        assert read(source, schema, on_error="skip") == [expected]
+        with pytest.raises(ad.DataError, match=":2: .* bytes that are not valid UTF-8"):
+            read(source, schema)
 
 
 def test_a_dataset_is_copied_as_arrow_gives_it_so_that_its_parts_end_where_they_did():

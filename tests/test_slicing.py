@@ -3,7 +3,6 @@
 import json
 import sys
 import tempfile
-import warnings
 from pathlib import Path
 
 import pyarrow
@@ -54,12 +53,10 @@ def write_columnar(format, table, path, rows):
 
 
 def outcome(path, cache, **options):
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", ad.DataWarning)
-        try:
-            corpus = ad.tokenize(path, "bytes", cache_dir=cache, on_error="skip", **options)
-        except ad.DataError as error:
-            return str(error)
+    try:
+        corpus = ad.tokenize(path, "bytes", cache_dir=cache, on_error="skip", **options)
+    except ad.DataError as error:
+        return str(error)
     return texts(corpus), [corpus.origin(at).line for at in range(len(corpus))], corpus.skipped
 
 

@@ -76,7 +76,7 @@ def test_bad_records_are_named_or_skipped(tmp_path, kind):
 def test_damage_never_changes_the_records_in_silence(tmp_path, kind):
     (folder := tmp_path / "c4").mkdir()
     write(folder, kind, C4, "sound")
-    path = write(folder, kind, C4)
+    path = write(folder, kind, C4, f"c4-train.{kind}-00000-of-00001")
     data = path.read_bytes()
     places = [at for at in range(len(data)) if any(data[at : at + 4])]  # Most of an ArrayRecord is padding.
     refused = 0
@@ -134,5 +134,4 @@ def test_the_files_that_describe_a_tfds_folder_are_not_data(tmp_path):
         (folder / name).write_text('{"text": "about"}')
     (folder / "other").mkdir()
     (folder / "other" / "features.json").write_text('{"text": "data"}')
-    with pytest.warns(ad.DataWarning, match="Skipped 3 files as not data"):
-        assert texts(ad.tokenize(folder, "bytes", schema=ad.Text("text"))) == [*TEXTS, "data"]
+    assert texts(ad.tokenize(folder, "bytes", schema=ad.Text("text"))) == [*TEXTS, "data"]

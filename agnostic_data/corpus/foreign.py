@@ -16,6 +16,7 @@ from agnostic_data.files.folder import Folder
 from agnostic_data.files.locations import is_remote, stamp
 from agnostic_data.files.maps import Map, cached_map
 from agnostic_data.files.patterns import local_matches
+from agnostic_data.files.pointers import refuse_pointer
 from agnostic_data.hashing import Hasher, digest
 from agnostic_data.ragged import offsets_of
 from agnostic_data.schemas.documents import MAX_ID
@@ -34,6 +35,7 @@ _RAW_TYPES = (None, "uint8", "uint16", "int32", "uint32", "int64")
 _NUM_SAMPLES = 16  # How many places in a file go into its fingerprint.
 _SAMPLE_BYTES = 4096
 _FIRST_IDS = 4096  # How many ids of each file are compared with the tokenizer when it is opened.
+_HIGH_HALF = 32  # No vocabulary has an id whose upper 16 bits reach this.
 _SCAN_TOKENS = 1 << 24  # How many tokens are searched for separators at a time.
 
 
@@ -183,10 +185,11 @@ def _describe(path: str, dtype: str | None) -> _File:
     if os.path.exists(index := f"{os.path.splitext(path)[0]}.idx"):
         return _describe_megatron(path, index, size)
     with open(path, "rb") as file:
-        head = file.read(12)
+        head = file.read(_SAMPLE_BYTES)
+    refuse_pointer(path, head)
     if head.startswith(b"\x93NUMPY"):
         return _describe_npy(path, size)
-    magic, version, count = struct.unpack("<iii", head.ljust(12, b"\0"))
+    magic, version, count = struct.unpack("<iii", head[:12].ljust(12, b"\0"))
     for name, (known_magic, known_version) in LLMC_KINDS.items():
         if magic == known_magic:
             if version != known_version:
@@ -196,12 +199,30 @@ def _describe(path: str, dtype: str | None) -> _File:
     if dtype is None:
         raise DataError(
             f"{path}: this file has no header and no .idx beside it, so its token type is unknown. "
-            'Pass it, as in dtype="uint16" for nanoGPT\'s files.'
+            'Pass dtype="uint16" if the vocabulary has at most 65,536 ids, as in nanoGPT\'s files, or else '
+            'dtype="uint32", as in OLMo\'s.'
         )
     count, rest = divmod(size, np.dtype(dtype).itemsize)
     if rest:
         raise _broken(path, f"its {size:,} bytes are no whole number of {dtype} tokens")
+    _check_width(path, np.frombuffer(head, dtype), size)
     return _File(path, np.dtype(dtype), 0, np.array([0, count]))
+
+
+def _check_width(path: str, ids: np.ndarray, size: int) -> None:
+    """Refuse a raw file whose first ids look like halves of wider ones, or like pairs of narrower ones."""
+    low, high = ids[::2], ids[1::2]
+    has_enough = len(high) >= 8 or (len(high) >= 2 and low.max() > 255)
+    if has_enough and not size % (2 * ids.itemsize) and high.max() < _HIGH_HALF and np.mean(low >= _HIGH_HALF) > 1 / 3:
+        fault, likely = "every second id is 0 or nearly so", {1: "uint16", 2: "uint32"}.get(ids.itemsize, "int64")
+    elif len(ids) >= 4 and ids.itemsize > 2 and np.mean(ids.view(f"u{ids.itemsize}") >= _HIGH_HALF << 16) > 1 / 2:
+        fault, likely = "most ids are in the millions", "uint16" if ids.itemsize == 4 else "uint32"
+    else:
+        return
+    raise DataError(
+        f"{path}: read as {ids.dtype}, it starts {', '.join(map(str, ids[:4]))}, and {fault}. "
+        f'Pass dtype="{likely}". If the ids really are {ids.dtype}, save them with np.save, which records the type.'
+    )
 
 
 def _describe_npy(path: str, size: int) -> _File:

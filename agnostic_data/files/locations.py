@@ -1,12 +1,13 @@
 """One way to name, stat and open a file, whether it is on a disk or at an fsspec URL."""
 
+import contextlib
 import io
 import os
 import time
 from typing import IO, Any, NamedTuple
 
 from agnostic_data.errors import DataError, excerpt
-from agnostic_data.files.credentials import options_for, without_secrets
+from agnostic_data.files.credentials import concealed, options_for, revealed, without_secrets
 from agnostic_data.files.fetched import BLOCK_BYTES, FETCHED, Fetched
 from agnostic_data.files.retrying import with_retries
 from agnostic_data.files.snapshots import pinned
@@ -33,7 +34,7 @@ def check_location(name: str, value: Any) -> str:
 
 
 def absolute(location: Location, folder: str = "") -> str:
-    """A location in its one standard form: an absolute path, or a URL whose path has no slash at its end.
+    """A location in its one standard form: an absolute path, or a URL with no secrets and no slash at its end.
 
     A relative path starts from `folder`, or else from the working directory. So does that of an archive in a URL.
     """
@@ -43,7 +44,7 @@ def absolute(location: Location, folder: str = "") -> str:
     url = Url.parse(text)
     if url.container:
         url = url._replace(container=f"::{absolute(url.container.removeprefix('::'), folder)}")
-    return url.at(url.address)
+    return str(concealed(Url.parse(url.at(url.address))))
 
 
 def inside(folder: str, name: str) -> str:
@@ -53,12 +54,22 @@ def inside(folder: str, name: str) -> str:
 
 def cache_location(cache_dir: Location | None) -> str:
     """The cache's folder: `cache_dir`, or else $AGNOSTIC_DATA_CACHE, or else one in the user's own cache."""
-    return cache_locations(cache_dir)[0]
+    return _chosen(cache_locations(cache_dir))
 
 
 def local_cache_location(cache_dir: Location | None) -> str:
     """Like `cache_location`, but never a URL. Plans and copies of remote parts go here, so they can be mapped."""
-    return next(location for location in cache_locations(cache_dir) if not is_remote(location))
+    return _chosen([location for location in cache_locations(cache_dir) if not is_remote(location)])
+
+
+def _chosen(caches: list[str]) -> str:
+    """The first cache. If that is the default, it is closed to other users, since the sources may be private."""
+    if len(caches) == 1:
+        with contextlib.suppress(OSError):  # Whatever writes there says why it can't.
+            os.makedirs(caches[0], 0o700, exist_ok=True)
+            if (mode := os.stat(caches[0]).st_mode) & 0o077:
+                os.chmod(caches[0], mode & 0o7700)
+    return caches[0]
 
 
 def cache_locations(cache_dir: Location | None) -> list[str]:
@@ -77,16 +88,32 @@ def filesystem(url: str) -> tuple[Any, str]:
         from agnostic_data.files.snapshot_system import SnapshotSystem
 
         return SnapshotSystem(found[0]), found[1]
+    if (parts := Url.parse(url)).archive:
+        from agnostic_data.files.archives import archive_at
+
+        system = archive_at(*parts.archive).system
+        return system, system._strip_protocol(parts.address + parts.query)
     try:
-        system, path = fsspec.core.url_to_fs(url, **options_for(url))
+        system, path = fsspec.core.url_to_fs(revealed(url), **options_for(url))
+        system.invalidate_cache()  # A remembered listing would hide what other machines wrote.
+        return system, path
     except (ImportError, ValueError) as error:
-        cause = without_secrets(error)
-        raise DataError(f"{url}: {cause}. Check the URL, and install the fsspec package for its protocol.") from None
+        fault = f"{without_secrets(error)}. Check the URL, and install the fsspec package for its protocol."
     except Exception as error:  # An archive is opened at once, and each kind has error types of its own.
-        cause = f"{type(error).__name__}: {without_secrets(error)}"
-        raise DataError(f"{url}: can't be opened ({cause}). Check the URL.") from None
-    system.invalidate_cache()  # A remembered listing would hide what other machines wrote.
-    return system, path
+        fault = f"can't be opened ({type(error).__name__}: {without_secrets(error)}). Check the URL."
+    raise DataError(f"{url}: {fault}")  # Out here it has no context, which would quote the URL's secrets.
+
+
+def look_afresh(url: str) -> None:
+    """Drop whatever this process holds of a file, or of the archive around it, that may have changed since."""
+    parts = Url.parse(url)
+    if parts.is_on_the_web:
+        FETCHED.forget(url)
+    if parts.archive:
+        from agnostic_data.files.archives import archive_at
+
+        look_afresh(parts.archive[1])
+        archive_at(*parts.archive, fresh=True)
 
 
 class Stamp(NamedTuple):
@@ -170,6 +197,11 @@ class _RemoteFile(io.RawIOBase):
         self._next_block, self._blocks_ahead = -1, 1
         info = with_retries(url, lambda: self._system.info(self._path))
         versions, settled = _remote_stamp(info)
+        if archive := Url.parse(url).archive:
+            from agnostic_data.files.archives import archive_at
+
+            _, version, settled = archive_at(*archive).stamp
+            versions = [version]
         self._size = info.get("size")
         self._key = (url, f"{self._size} {versions}", settled)
         self._whole = fetched.copy(self._key)
@@ -229,9 +261,12 @@ class _RemoteFile(io.RawIOBase):
     def _read_range(self, start: int, stop: int) -> bytes:
         url = Url.parse(self._url)
         if url.container:  # An archive's member stays open, or it would be decompressed from its start for each range.
-            member, self._member = self._member or self._system.open(self._path, "rb"), None
-            member.seek(start)
-            data = member.read(stop - start)
+            from agnostic_data.files.archives import reading
+
+            with reading(self._url) if url.archive else contextlib.nullcontext():
+                member, self._member = self._member or self._system.open(self._path, "rb"), None
+                member.seek(start)
+                data = member.read(stop - start)
             self._member = member  # One that failed is not used again.
             return data
         if url.is_on_the_web and not url.wrappers:  # The range must count the file's own bytes, not compressed ones.

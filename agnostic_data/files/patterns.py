@@ -5,13 +5,18 @@ A name that exists is never a pattern. So brackets in the working directory, or 
 
 import glob
 import os
+import re
+import stat
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from agnostic_data.errors import DataError, warn
+from agnostic_data.errors import DataError
+from agnostic_data.files.credentials import revealed
 from agnostic_data.files.locations import filesystem, inside, is_remote
 from agnostic_data.files.retrying import with_retries
 from agnostic_data.files.urls import Url
+
+ARCHIVE = re.compile(r"\.(?i:zip|tar|tgz|tbz2?|txz|tar\.(?:gz|bz2|xz|zst))")
 
 
 class Listing(NamedTuple):
@@ -34,7 +39,22 @@ def list_files(location: str) -> Listing:
 def local_matches(location: str, recursive: bool = False) -> list[str]:
     """The files and folders that an absolute pattern matches, sorted."""
     root, pattern = _split_pattern(location, os.path.isdir)
+    parts = pattern.split("/")
+    # glob passes over a folder that it can't enter, and over a broken link, which is a folder's if it has no suffix.
+    for count in range(len(parts)):
+        for path in glob.glob("/".join([glob.escape(root), *parts[:count]]) or "/", recursive=recursive):
+            if os.path.isdir(path) and glob.has_magic(parts[count]):
+                _entries(path)
+            elif os.path.isdir(path) or not (os.path.exists(path) or re.search(r"\.[a-z]\w*\Z", path)):
+                _check_can_enter(path)
     return sorted(glob.glob(f"{glob.escape(root)}/{pattern}", recursive=recursive))
+
+
+def as_folder(location: str) -> str | None:
+    """The URL of an archive's inside, or None if the location is not named as an archive."""
+    path = Url.parse(location).address if is_remote(location) else location
+    ending = re.search(rf"{ARCHIVE.pattern}\Z", path)
+    return ending and f"{'zip' if ending[0].lower() == '.zip' else 'tar'}://::{location}"
 
 
 def in_each_archive(location: str) -> list[str]:
@@ -63,10 +83,10 @@ def _list_local(location: str) -> Listing:
         root, _, name = location.rpartition("/")
         return Listing(root, [name], name, is_file=True)
     if os.path.exists(location):
-        raise DataError(f"{location}: this is a pipe or a device, which can't be read twice. Save it to a file first.")
+        raise _not_a_file(location)
     paths: set[str] = set()  # A recursive pattern may match a folder, and the files in it too.
     for match in local_matches(location, recursive=True):
-        paths.update(_walk(match.rstrip("/"), ()) if os.path.isdir(match) else [match])
+        paths.update(_walk(match.rstrip("/"), ()) if os.path.isdir(match) else _as_file(match))
     root, pattern = _split_pattern(location, os.path.isdir)
     return Listing(root, sorted(path[len(root) + 1 :] for path in paths), pattern)
 
@@ -75,17 +95,45 @@ def _walk(folder: str, above: tuple[str, ...]) -> Iterator[str]:
     """Yield the files under a folder, but no hidden ones. `above` has the real paths of the folders that led here."""
     if (real := os.path.realpath(folder)) in above:  # A link leads back up the tree, and following it would never end.
         return
-    try:
-        entries = [entry for entry in os.scandir(folder) if not entry.name.startswith(".")]
-    except OSError as error:
-        raise DataError(f"{folder}: can't be listed ({error.strerror}). Fix its permissions.") from None
-    for entry in entries:
+    for entry in _entries(folder):
         if entry.is_dir():
             yield from _walk(entry.path, (*above, real))
-        elif entry.is_file() or entry.is_symlink():  # A broken link is reported when it is read.
-            yield entry.path
         else:
-            warn(f"Skipped {entry.path!r} as not data: it is a pipe or a device. To read it, save it to a file first.")
+            yield from [entry.path] if entry.is_file() else _as_file(entry.path)
+
+
+def _entries(folder: str) -> list[os.DirEntry[str]]:
+    try:
+        return [entry for entry in os.scandir(folder) if not entry.name.startswith(".")]
+    except OSError as error:
+        raise _closed(folder, error) from None
+
+
+def _check_can_enter(folder: str) -> None:
+    try:
+        os.stat(f"{folder}/.")
+    except OSError as error:
+        raise _closed(folder, error) from None
+
+
+def _closed(folder: str, error: OSError) -> DataError:
+    remedy = "Mend or remove this link" if os.path.islink(folder) else "Fix its permissions"
+    return DataError(f"{folder}: can't be listed ({error.strerror}). {remedy}, or pass a glob that leaves it out.")
+
+
+def _as_file(path: str) -> list[str]:
+    """The path, unless it is a socket, which holds no data. A broken link is reported when it is read."""
+    if os.path.isfile(path) or not os.path.exists(path):
+        return [path]
+    if stat.S_ISSOCK(os.stat(path).st_mode):
+        return []
+    raise _not_a_file(path)
+
+
+def _not_a_file(path: str) -> DataError:
+    return DataError(
+        f"{path}: this is a pipe or a device, which can't be read twice. Save it to a file first, or leave it out."
+    )
 
 
 def _list_remote(location: str) -> Listing:
@@ -97,7 +145,7 @@ def _list_remote(location: str) -> Listing:
     system, path = filesystem(location)
     if "*" not in path and with_retries(location, lambda: system.isfile(path)):
         return one_file
-    path = path.removesuffix(url.query)
+    path = path.removesuffix(Url.parse(revealed(location)).query)
 
     def is_folder(path: str) -> bool:
         return "*" not in path and (not path or with_retries(location, lambda: system.isdir(path)))

@@ -1,5 +1,7 @@
 """Make a remote request, and try again if the failure may be temporary."""
 
+import errno
+import os
 import re
 import time
 from collections.abc import Callable, Mapping
@@ -29,7 +31,8 @@ def with_retries(url: str, action: Callable[[], T]) -> T:
         except Exception as error:  # Each fsspec backend has error types of its own.
             status, headers = reply_of(error)
             if isinstance(error, FileNotFoundError) and status in (None, 404) and not _client_failed(error):
-                raise
+                failure: Exception = FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), url)
+                break
             if status in (429, 503) and asked_waits < _MOST_ASKED_WAITS and (wait := _asked_wait(headers)) is not None:
                 asked_waits += 1
                 time.sleep(min(wait, _LONGEST_WAIT))
@@ -37,10 +40,12 @@ def with_retries(url: str, action: Callable[[], T]) -> T:
                 time.sleep(waits.pop(0))
             else:
                 cause = " ".join(without_secrets(error.__cause__ or error).split())
-                raise DataError(
+                failure = DataError(
                     f"{url}: the request keeps failing ({type(error).__name__}: {cause}). "
                     "Check the server, the connection and your credentials, then run again."
-                ) from None
+                )
+                break
+    raise failure  # Out here it has no context. The library's own error quotes the URL with its secrets.
 
 
 def reply_of(error: BaseException | None) -> tuple[int | None, Mapping[str, str]]:

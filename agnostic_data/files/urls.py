@@ -35,6 +35,12 @@ class Url(NamedTuple):
     def is_on_the_web(self) -> bool:
         return self.address.startswith(_WEB)
 
+    @property
+    def archive(self) -> tuple[str, str] | None:
+        """The kind and the location of the zip or tar archive that the path leads into, if it does."""
+        is_inside = self.container and not self.wrappers and self.address.startswith(("zip://", "tar://"))
+        return (self.address[:3], self.container.removeprefix("::")) if is_inside else None
+
     def at(self, address: str) -> str:
         """This URL with another address. A slash at its end is dropped, unless it is the protocol's."""
         protocol, mark, path = address.partition("://")

@@ -8,6 +8,7 @@ from typing import IO, Any
 
 from agnostic_data.errors import DataError, require
 from agnostic_data.files.locations import open_binary
+from agnostic_data.files.pointers import POINTER_BYTES, refuse_pointer
 from agnostic_data.records.decoding import compression_of, raw_chunks, unreadable
 from agnostic_data.records.restoring import column_shapes, restorer
 from agnostic_data.records.types import (
@@ -182,7 +183,8 @@ def _opened(file: SourceFile, format: str) -> Iterator[IO[bytes]]:
     try:
         with contextlib.ExitStack() as stack:
             stream = stack.enter_context(open_binary(file.location, _REQUEST_BYTES))
-            if compression_of(stream.read(16)):  # pyarrow needs to seek, so decompress to a temporary file first.
+            refuse_pointer(file.label, head := stream.read(POINTER_BYTES.stop))
+            if compression_of(head):  # pyarrow needs to seek, so decompress to a temporary file first.
                 stream = stack.enter_context(tempfile.TemporaryFile())
                 stream.writelines(raw_chunks(file))
             stream.seek(0)

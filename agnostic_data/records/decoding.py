@@ -16,6 +16,7 @@ from typing import IO, Any
 
 from agnostic_data.errors import DataError
 from agnostic_data.files.locations import REQUEST_BYTES, open_binary
+from agnostic_data.files.pointers import POINTER_BYTES, refuse_pointer
 from agnostic_data.records.types import Slice, SourceFile, not_utf8
 
 CHUNK_BYTES = 1 << 19
@@ -78,12 +79,13 @@ def raw_chunks(file: SourceFile, start: int = 0, stop: int | None = None) -> Gen
     size = REQUEST_BYTES if stop is None else max(stop - start, 1)
     try:
         with open_binary(file.location, math.ceil(size / math.ceil(size / REQUEST_BYTES)), until=stop) as stream:
-            head = b"" if start else stream.read(16)
+            head = b"" if start else stream.read(POINTER_BYTES.stop)
+            refuse_pointer(file.label, head)
             stream.seek(start)
             if compression := compression_of(head):
                 yield from _decompress(file, stream, compression)
                 return
-            if not start and len(head) < 6 and file.location.lower().endswith(COMPRESSED_SUFFIXES):
+            if not start and len(head) < 6 and file.location.partition("::")[0].lower().endswith(COMPRESSED_SUFFIXES):
                 raise DataError(f"{file.label}: this archive is cut short, at {len(head)} bytes. Fetch it again.")
             left = sys.maxsize if stop is None else stop - start
             while chunk := stream.read(min(CHUNK_BYTES, left)):
@@ -128,6 +130,22 @@ def _decompress(file: SourceFile, stream: IO[bytes], compression: str) -> Iterat
         raise DataError(
             f"{file.label}: this {compression} archive is cut short or damaged ({error}). Fetch it again."
         ) from None
+
+
+def inflate(file: SourceFile, chunks: Iterator[bytes]) -> Iterator[bytes]:
+    """Undo zlib's compression. Text may start as such a stream does, so only a reader can tell that it is one."""
+    import zlib
+
+    decompressor = zlib.decompressobj()
+    try:
+        for chunk in chunks:
+            yield decompressor.decompress(chunk, CHUNK_BYTES)
+            while data := decompressor.decompress(decompressor.unconsumed_tail, CHUNK_BYTES):
+                yield data
+        if not decompressor.eof or decompressor.unused_data:
+            raise zlib.error("it does not end where its stream does")
+    except zlib.error as error:
+        raise DataError(f"{file.label}: this zlib archive is cut short or damaged ({error}). Fetch it again.") from None
 
 
 def _decompress_members(stream: IO[bytes], new_decompressor: Callable[[], Any]) -> Iterator[bytes]:

@@ -11,6 +11,7 @@ from agnostic_data.records.types import ReadOptions, SourceFile, fold
 
 _DELIMITERS = ",\t;|"
 _TITLE_ROWS = 20  # The header is looked for among this many rows.
+_TITLES_OF_ONE_COLUMN = 3
 _NAME = re.compile(r"[^\W\d][\w -]{0,30}", re.ASCII)  # A cell that could be a column's name.
 QUOTED_CELL = re.compile(r'"(?:[^"]|"")*""(?:[^"]|"")*"')  # A cell in quote marks, with a doubled one inside it.
 _ALL_QUOTED = re.compile(r'\s*+(?:"(?:[^"]++|"")*+"[\t\n]\s*+)++')  # TSV in which every cell is in quote marks.
@@ -129,6 +130,12 @@ def _find_header(file: SourceFile, rows: list[list[str]], options: ReadOptions) 
     if options.header is False or not rows:
         return None
     if (at := _row_naming_a_column(rows, options)) is not None:
+        # In a table of one column, nothing but their number tells titles from records.
+        if options.header is None and len(rows[at]) == 1 and at > _TITLES_OF_ONE_COLUMN:
+            raise DataError(
+                f"{file.label}:1: {at} rows stand above {rows[at][0]!r}, which may be a header or a record. Pass "
+                "header=True to leave them out, or header=False and schema=ad.Text(0) to read every row."
+            )
         return at
     usual_width = Counter(map(count_filled, rows)).most_common(1)[0][0]
     if options.header or not options.numbered:

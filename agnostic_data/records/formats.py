@@ -7,14 +7,22 @@ import re
 from typing import Any
 
 from agnostic_data.errors import DataError
+from agnostic_data.files.locations import open_binary
 from agnostic_data.records.array_record import ARRAY_RECORD
 from agnostic_data.records.columnar import ARROW, PARQUET
-from agnostic_data.records.decoding import raw_chunks, unix_newlines, utf8_chunks
+from agnostic_data.records.decoding import (
+    compression_of,
+    raw_chunks,
+    unix_newlines,
+    unreadable,
+    utf8_chunks,
+    wide_encoding_of,
+)
 from agnostic_data.records.json_files import JSON, may_be_cut_short
 from agnostic_data.records.jsonl import JSONL
 from agnostic_data.records.plain_text import TEXT
 from agnostic_data.records.tables import CSV, TSV
-from agnostic_data.records.tfrecord import TFRECORD
+from agnostic_data.records.tfrecord import TFRECORD, inflated_start
 from agnostic_data.records.types import NOT_RECORDS, FileFormat, ReadOptions, Records, Slice, SourceFile
 
 # To add a format, make a `FileFormat` in a file of its own and list it here.
@@ -27,6 +35,15 @@ _PLAIN_HEAD_BYTES = 2 * _HEAD_BYTES + 4  # Enough for a head, even after a byte-
 _SHORTEST_BINARY_BYTES = 8
 _OPENS_JSON_RECORDS = re.compile(rb'\[?\s*\{\s*"(?:[^"\\\n]|\\.)*"\s*:')  # `{"key":` or `[{"key":`.
 _OPENS_JSON_ARRAY = re.compile(rb"\[\s*(\{|\]|$)")  # An array of objects, or one that may prove to be.
+_UNREAD = {
+    rb"PK\x03\x04.*(xl/|opendocument\.spreadsheet)": ("a spreadsheet (xlsx or ods)", "Save it as CSV"),
+    rb"PK\x03\x04.*(word/|opendocument\.text|epub\+zip)": ("a document (docx, odt or epub)", "Save it as text"),
+    rb"\xd0\xcf\x11\xe0": ("an Excel or Word file (xls or doc)", "Save it as CSV or as text"),
+    rb"%PDF-\d": ("a PDF file", "Extract its text first"),
+    rb"7z\xbc\xaf|Rar!\x1a|\x04\x22\x4d\x18": ("a 7z, rar or lz4 archive", "Unpack it first"),
+    rb"PK\x03\x04": ("a zip archive that is not named as one", "To read its files, pass 'zip://::{}'"),
+    rb".{257}ustar[\0 ][0 ]": ("a tar archive that is not named as one", "To read its files, pass 'tar://::{}'"),
+}
 
 
 def read_slice(file: SourceFile, slice: Slice, options: ReadOptions, format: str) -> Records:
@@ -48,7 +65,21 @@ def _first_records(records: Records, count: int) -> Records:
 
 def format_by_magic(head: bytes) -> FileFormat | None:
     """The format whose magic bytes start `head`, if there is one."""
+    if TFRECORD.magic and TFRECORD.magic.match(inflated_start(head)):
+        return TFRECORD
     return next((format for format in FORMATS.values() if format.magic and format.magic.match(head)), None)
+
+
+def is_stray(file: SourceFile) -> bool:
+    """Whether this is a binary file, such as an image, that was found in a folder."""
+    if not file.optional or file.suffix in DATA_SUFFIXES:
+        return False
+    try:
+        with open_binary(file.location, 1 << 14) as stream:
+            head = stream.read(1024)
+    except OSError as error:
+        raise unreadable(file, error) from None
+    return b"\0" in head and not (format_by_magic(head) or compression_of(head) or wide_encoding_of(head))
 
 
 def format_of(file: SourceFile, options: ReadOptions, is_plain: bool = False) -> str:
@@ -68,8 +99,9 @@ def _detect(file: SourceFile, options: ReadOptions, stop: int | None) -> FileFor
             return by_magic
         if by_suffix.binary and by_suffix.magic is None:
             return by_suffix
-        if by_suffix in (TFRECORD, ARRAY_RECORD) and (not raw_head or b"\0" in raw_head):
+        if by_suffix in (TFRECORD, ARRAY_RECORD) and (not raw_head or b"\0" in raw_head + inflated_start(raw_head)):
             return by_suffix  # It is empty, damaged at its start, or holds something other than Examples.
+        _refuse_unread(file, raw_head)
         utf8 = utf8_chunks(file, itertools.chain([raw_head], chunks), options.encoding)
         start = next(unix_newlines(utf8), b"")[:_HEAD_BYTES]
         head = start.lstrip()
@@ -86,7 +118,7 @@ def _detect(file: SourceFile, options: ReadOptions, stop: int | None) -> FileFor
             )
         raise DataError(
             f"{file.label}:1: this file holds zero bytes, so it is not UTF-8 text, Parquet or Arrow. If it is UTF-16, "
-            'pass encoding="utf-16-le" or "utf-16-be". If it is a zip or tar archive, unpack it. '
+            'pass encoding="utf-16-le" or "utf-16-be". '
             'To read it as it is, name its format, as in format="text" or "csv".'
         )
     if by_suffix.binary and len(raw_head) < _SHORTEST_BINARY_BYTES:
@@ -99,6 +131,13 @@ def _detect(file: SourceFile, options: ReadOptions, stop: int | None) -> FileFor
         return by_suffix
     # The name says nothing. If the schema needs fields, or a delimiter was given, the file must be a table.
     return TEXT if options.plain_text and not options.delimiter else TSV
+
+
+def _refuse_unread(file: SourceFile, head: bytes) -> None:
+    """Name the kinds of file that hold text, but that no reader takes."""
+    for magic, (kind, remedy) in _UNREAD.items():
+        if re.match(magic, head, re.DOTALL):
+            raise DataError(f"{file.label}: this is {kind}. {remedy.format(file.location)}.")
 
 
 def _is_past_a_line_of_utf8(before: bytes) -> bool:

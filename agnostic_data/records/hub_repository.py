@@ -12,15 +12,20 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from agnostic_data.errors import DataError, require
+from agnostic_data.errors import DataError, listing, require
 from agnostic_data.files.credentials import without_secrets
 from agnostic_data.files.folder import work_lock
 from agnostic_data.files.snapshots import Snapshot, pinned
 from agnostic_data.records.hub import choose_split, dump_files
+from agnostic_data.records.types import ReadOptions
 
 _DESCRIPTIONS = ("README.md", ".huggingface.yaml", "dataset_infos.json")
 _DUMP_MARKERS = ("dataset_dict.json", "state.json")
 _DOWNLOADS_AT_ONCE = 8
+# The settings of a `datasets` builder that don't change its records, and the values of others that our readers follow.
+_HARMLESS = {"name", "version", "description", "data_dir", "data_files", "default", "batch_size", "chunksize"}
+_DELIMITERS = (",", ";", "\t")
+_UNITS = {"line": "line", "paragraph": "paragraph", "document": "file"}
 
 
 def download(locations: list[str]) -> list[str]:
@@ -39,20 +44,50 @@ def dumped_files(snapshot: Snapshot, split: str | None, subset: str | None) -> l
     return dump_files(snapshot.url(subset or ""), split)
 
 
-def split_files(location: str, snapshot: Snapshot, split: str | None, subset: str | None) -> tuple[str, list[str]]:
-    """The name of the chosen split, and the URLs of its files. None of them is fetched."""
+def _split_files(
+    location: str, snapshot: Snapshot, split: str | None, subset: str | None
+) -> tuple[str, list[str], Any]:
+    """The name of the chosen split, the URLs of its files, and the builder that reads them. No file is fetched."""
     with _loading(location):
         outline = _outline(snapshot)
-        splits = require("datasets", "hf").load_dataset_builder(outline, subset).config.data_files
+        builder = require("datasets", "hf").load_dataset_builder(outline, subset)
+    splits = builder.config.data_files
     chosen = choose_split(location, [str(name) for name in splits], split)
-    return chosen, [path if "://" in path else snapshot.url(os.path.relpath(path, outline)) for path in splits[chosen]]
+    urls = [path if "://" in path else snapshot.url(os.path.relpath(path, outline)) for path in splits[chosen]]
+    return chosen, urls, builder
+
+
+def files_to_stream(
+    location: str, snapshot: Snapshot, split: str | None, subset: str | None, options: ReadOptions
+) -> list[str]:
+    """The URLs of a split's files, if our own readers make of them the records that `datasets` does."""
+    _, urls, builder = _split_files(location, snapshot, split, subset)
+    kind, config = builder.info.builder_name, builder.config
+    usual = vars(type(config)())
+    asked = {key: value for key, value in vars(config).items() if not _is_same(value, usual.get(key))}
+    followed = {"sep": _DELIMITERS, "delimiter": _DELIMITERS, "encoding": [options.encoding], "sample_by": _UNITS}
+    unfollowed = sorted(key for key in asked.keys() - _HARMLESS if asked[key] not in followed.get(key, ()))
+    as_they_are = f"To stream the files as they are, name them, as in {urls[0]!r}."
+    if unfollowed or kind not in ("parquet", "arrow", "json", "csv", "text"):
+        fault = f"its card sets {listing(unfollowed)}" if unfollowed else f"it is of the kind {kind!r}"
+        raise DataError(f"{location}: {fault}, which a stream can't follow. Use ad.tokenize. {as_they_are}")
+    if kind == "text" and (options.per, options.separator) != (per := _UNITS[config.sample_by], None):
+        raise DataError(
+            f"{location}: each {per} of this data set's text files is a record. "
+            f'Pass schema=ad.Text(per="{per}"). {as_they_are}'
+        )
+    return urls
+
+
+def _is_same(value: Any, usual: Any) -> bool:
+    return type(value) is type(usual) and value == usual
 
 
 def arrow_files(
     location: str, snapshot: Snapshot, split: str | None, subset: str | None, limit: int | None
 ) -> list[str]:
     """Download a split, or as many of its files as hold `limit` records, and return its local Arrow files."""
-    chosen, urls = split_files(location, snapshot, split, subset)
+    chosen, urls, _ = _split_files(location, snapshot, split, subset)
 
     def load(urls: list[str]) -> Any:
         files = {chosen: [path if "://" in path else glob.escape(path) for path in download(urls)]}

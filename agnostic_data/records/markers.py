@@ -4,19 +4,29 @@ import os
 import re
 from collections.abc import Sequence
 
-from agnostic_data.errors import DataError, counted, listing, warn
+from agnostic_data.errors import DataError
 from agnostic_data.files.locations import is_remote
 from agnostic_data.files.patterns import Listing
+from agnostic_data.records.formats import DATA_SUFFIXES
 
 # What Spark, Hadoop and their kin write to track a job. These files hold no records.
 _MARKER = re.compile(r"_(SUCCESS|FAILURE|(common_)?metadata|(started|committed)_\w+)|.*(\.crc|_\$folder\$)")
 # Their folders for unfinished output and for logs.
 _WORK_FOLDERS = {"_temporary", "_delta_log", "_spark_metadata", "_logs"}
 _PROSE = re.compile(r"(readme|licen[cs]e|copying|notice)(\.(md|txt|rst))?", re.IGNORECASE)
+# Beside records these are surely no data. Among texts they may be.
+_NOTES = re.compile(
+    r"((readme|licen[cs]e|citation|changelog|changes|authors|datasheet|data_?(set_?)?card)([._-].*)?"
+    r"|(md5|sha\d+|check)sums?(\.txt)?|.+\.(md5|sha\d+)|desktop\.ini)",
+    re.IGNORECASE,
+)
 _DESCRIPTION = re.compile(r"(dataset_(infos?|dict)|config)\.json|dummy_data\.zip", re.IGNORECASE)
 # What TensorFlow Datasets writes beside its shards. Anywhere else, a file of such a name may be data.
 _TFDS_DESCRIPTION = re.compile(r"(features|metadata)\.json|.+\.labels\.txt")
 _TFDS_SHARD = re.compile(r".+\.(tfrecord|array_record|parquet)-\d+-of-\d+")
+# What `datasets` keeps beside the shards of `save_to_disk`: their list, and the results of `map`.
+_DUMP_DESCRIPTION = re.compile(r"state\.json|(cache-[0-9a-f]{16}.*|indices)\.arrow")
+_DUMP_SHARD = re.compile(r"(data-\d+-of-\d+|dataset)\.arrow")
 # What we write in a cache: stores, streams, and the folders that store/cache.py lists as derived.
 _CACHE_ENTRY = re.compile(
     r"[0-9a-f]{16}-[0-9a-f]{16}(/|\.lock)|stream-[0-9a-f]{16}/"
@@ -25,7 +35,7 @@ _CACHE_ENTRY = re.compile(
 
 
 def data_names(found: Listing, caches: Sequence[str]) -> list[str]:
-    """The names of a listing that may hold data. The user is told of any other that might have held some."""
+    """The names of a listing that may hold data."""
     if found.is_file:
         return found.names
     names = _outside_caches(found, caches)
@@ -39,22 +49,18 @@ def data_names(found: Listing, caches: Sequence[str]) -> list[str]:
     # for the kinds of folder that it is made for, and a folder of code keeps its __init__.py.
     is_table = bool(markers) or any(name.endswith(".parquet") and not _has_part(name, "_") for name in names)
     skipped = {name for name in names if name.startswith(stores) or _is_paperwork(_base(name), found)}
-    skipped.update(_tfds_descriptions(names))
+    skipped.update(_beside(names, _TFDS_SHARD, _TFDS_DESCRIPTION), _beside(names, _DUMP_SHARD, _DUMP_DESCRIPTION))
+    if not _base(found.pattern).strip("*") and any(_has_records(name) for name in names if name not in skipped):
+        skipped.update(name for name in names if _NOTES.fullmatch(_base(name)) and not _has_records(name))
     if _spells(found, "_"):
         markers = set()
     else:
         skipped.update(name for name in names if _is_in_work_folder(name) or (is_table and _has_part(name, "_")))
-    report_passed_over([found.path(name) for name in sorted(skipped - markers)])
     return [name for name in names if name not in skipped and name not in markers]
 
 
-def report_passed_over(paths: list[str]) -> None:
-    """Warn that these files, found in a folder, were not read."""
-    if paths:
-        warn(
-            f"Skipped {counted(len(paths), 'file')} as not data: {listing(paths, 5)}. "
-            "To read them, or to resume a run that did, pass a list of all the files as the source."
-        )
+def _has_records(name: str) -> bool:
+    return any(f".{ending}" in DATA_SUFFIXES and ending != "txt" for ending in _base(name).lower().split(".")[1:])
 
 
 def _base(name: str) -> str:
@@ -81,11 +87,11 @@ def _is_paperwork(base: str, found: Listing) -> bool:
     return bool(_PROSE.fullmatch(base) and not asked.strip("*")) or bool(_DESCRIPTION.fullmatch(base) and base != asked)
 
 
-def _tfds_descriptions(names: list[str]) -> list[str]:
-    """The files that describe the shards of TensorFlow Datasets in the same folder."""
-    folders = {name.removesuffix(_base(name)) for name in names if _TFDS_SHARD.fullmatch(_base(name))}
+def _beside(names: list[str], shard: re.Pattern[str], description: re.Pattern[str]) -> list[str]:
+    """The files that describe the shards in the same folder."""
+    folders = {name.removesuffix(_base(name)) for name in names if shard.fullmatch(_base(name))}
     beside_shards = [name for name in names if name.removesuffix(_base(name)) in folders]
-    return [name for name in beside_shards if _TFDS_DESCRIPTION.fullmatch(_base(name))]
+    return [name for name in beside_shards if description.fullmatch(_base(name))]
 
 
 def _stores(names: list[str]) -> tuple[str, ...]:

@@ -1,5 +1,6 @@
 """Which files make up each split and subset of a folder, by the rules that `datasets` follows."""
 
+import itertools
 import posixpath
 import re
 from typing import NamedTuple, TypeVar
@@ -19,22 +20,34 @@ _KEYWORDS = {
     "validation": "validation|valid|dev|val",
     "test": "test|testing|eval|evaluation",
 }
+HELD_OUT = {"validation", "test"}
 _GAP = "[-._ 0-9]"
 _IN_FOLDER_NAME = {split: re.compile(rf"(^|/|{_GAP})({words})({_GAP}[^/]*)?/") for split, words in _KEYWORDS.items()}
 _IN_FILE_NAME = {split: re.compile(rf"(^|/|{_GAP})({words}){_GAP}[^/]*\Z") for split, words in _KEYWORDS.items()}
+_ANY_KEYWORD = re.compile("|".join(_KEYWORDS.values()), re.IGNORECASE)
+_ONLY_A_SPLIT = re.compile(rf"(^|/)({_ANY_KEYWORD.pattern})({_GAP}|of)*(/|(\.\w+)+\Z)", re.IGNORECASE)
 _SHARD = re.compile(r"([^/]+)-[0-9]{5}-of-[0-9]{5}[^/]*\.[^/]*")
 _FRONT_MATTER = re.compile(rb"(?:\xef\xbb\xbf)?\s*---[ \t]*[\r\n](.*?)[\r\n]---", re.DOTALL)
 
 
 def named_splits(names: list[str]) -> Splits:
-    """The splits that these paths spell. Shards under data/ come first, then folders' names, then files' names."""
-    if shards := sharded_splits([name for name in names if posixpath.dirname(name) == "data"]):
-        return shards
-    for rule in (_IN_FOLDER_NAME, _IN_FILE_NAME):
-        splits = {split: list(filter(pattern.search, names)) for split, pattern in rule.items()}
-        if any(splits.values()):
-            return {split: files for split, files in splits.items() if files}
-    return {}
+    """The splits that these paths spell. Shards under data/ come first, then folders' names, then files' names.
+
+    `datasets` stops at the first rule that fits. We go on with the other files, in any letter case, for more splits.
+    """
+    splits = sharded_splits([name for name in names if posixpath.dirname(name) == "data"])
+    for spell, rule in itertools.product((str, str.lower), (_IN_FOLDER_NAME, _IN_FILE_NAME)):
+        placed = {name for files in splits.values() for name in files}
+        names = [name for name in names if name not in placed and _ANY_KEYWORD.search(name)]
+        for split, pattern in rule.items():
+            if files := [name for name in names if pattern.search(spell(name))]:
+                splits.setdefault(split, files)
+    return splits
+
+
+def is_only_a_split(name: str) -> bool:
+    """Whether a file or its folder is called by a split's name and nothing else, as dev-2.txt is."""
+    return bool(_ONLY_A_SPLIT.search(name))
 
 
 def sharded_splits(names: list[str]) -> Splits:

@@ -7,10 +7,11 @@ these ourselves, since the readers that do without TensorFlow skip the checksums
 import contextlib
 import itertools
 import re
+import zlib
 from collections.abc import Iterator
 
 from agnostic_data.errors import DataError, RecordError
-from agnostic_data.records.decoding import CHUNK_BYTES, raw_chunks
+from agnostic_data.records.decoding import CHUNK_BYTES, inflate, raw_chunks
 from agnostic_data.records.tf_examples import Parser, require_for
 from agnostic_data.records.types import FileFormat, Note, ReadOptions, Records, Slice, SourceFile, too_large
 
@@ -25,7 +26,10 @@ def _read_tfrecord(file: SourceFile, slice: Slice, options: ReadOptions) -> Reco
         return masked == int.from_bytes(checksum, "little")
 
     with contextlib.closing(raw_chunks(file)) as chunks:
-        stream = _Stream(chunks)
+        head = next(chunks, b"")
+        whole = itertools.chain([head], chunks)
+        is_packed = not is_sound(head[:8], head[8:12]) and inflated_start(head)
+        stream = _Stream(inflate(file, whole) if is_packed else whole)
         if not stream.has(1):
             yield 1, Note("this TFRecord file is empty.")
         for line in itertools.count(1):
@@ -55,6 +59,14 @@ TFRECORD = FileFormat(
     # The format has no signature. This is a length under 4 GiB, a checksum, and the way that an Example starts.
     magic=re.compile(rb".{4}\0{4}.{4}\n[\x80-\xff]{0,4}[\0-\x7f]\n", re.DOTALL),
 )
+
+
+def inflated_start(head: bytes) -> bytes:
+    """The first bytes of a file that was written with ``compression_type="ZLIB"``. It is empty for any other."""
+    try:
+        return zlib.decompressobj().decompress(head, 32)
+    except zlib.error:
+        return b""
 
 
 def _damaged(file: SourceFile, line: int, cause: str) -> DataError:

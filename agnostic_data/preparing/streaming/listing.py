@@ -1,6 +1,8 @@
 """A stream's files as they were first listed, and how to name those that have changed since."""
 
 import collections
+import contextlib
+import itertools
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -8,15 +10,19 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from agnostic_data.errors import DataError, counted, listing
+from agnostic_data.files.credentials import revealed
 from agnostic_data.files.locations import Stamp, is_remote, listed_stamps
+from agnostic_data.files.pointers import POINTER_BYTES
 from agnostic_data.files.urls import Url
 from agnostic_data.hashing import digest, random_key
+from agnostic_data.records.decoding import raw_chunks
 from agnostic_data.records.scanning import stamp_file
 from agnostic_data.records.types import SourceFile
 
 _COMMIT = re.compile(r"^(hf://[^@]+)@([0-9a-f]{40})/")
 _FEW_FILES = 4  # These are looked up one by one, since their folder may hold a great many others.
 _REQUESTS_AT_ONCE = 16
+_MOST_POINTERS_SOUGHT = 16
 _MOST_NAMED = 32  # A summary lists up to this many files in full.
 # More files are summed up in buckets. Each file counts in one bucket of each row, so a changed one stands out.
 _ROWS, _BUCKETS = 3, 32
@@ -48,6 +54,11 @@ def list_source(files: list[SourceFile]) -> list[ListedFile]:
     """Look up sizes and versions. That takes a request for each remote folder, or on the web for each file."""
     known = _remote_stamps([file for file in files if is_remote(file.location) and not _COMMIT.match(file.location)])
     stamps = [known.get(file.location) or stamp_file(file) for file in files]
+    # An era may first read a file hours into a run, so those with a pointer's size are looked at now.
+    small = (file for file, stamp in zip(files, stamps, strict=True) if stamp.size in POINTER_BYTES)
+    for file in itertools.islice(small, _MOST_POINTERS_SOUGHT):
+        with contextlib.closing(raw_chunks(file)) as chunks:
+            next(chunks, None)
     return [
         ListedFile(file, name, stamp.size, stamp.version)
         for file, name, stamp in zip(files, _relative_names(files), stamps, strict=True)
@@ -65,7 +76,7 @@ def _remote_stamps(files: list[SourceFile]) -> dict[str, Stamp]:
 
 def _is_in_a_folder(location: str) -> bool:
     url = Url.parse(location)
-    return not (url.is_on_the_web or url.container or url.query)
+    return not (url.is_on_the_web or url.container or url.query) and revealed(location) == location
 
 
 def _relative_names(files: list[SourceFile]) -> list[str]:

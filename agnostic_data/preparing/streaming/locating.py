@@ -8,12 +8,11 @@ from typing import IO
 
 from agnostic_data.files.locations import open_binary
 from agnostic_data.hashing import digest
-from agnostic_data.preparing.source import may_be_stray
 from agnostic_data.preparing.streaming.slices import Share
 from agnostic_data.records.cutting import can_split
 from agnostic_data.records.decoding import compression_of, unreadable, wide_encoding_of
-from agnostic_data.records.formats import FORMATS, format_by_magic, format_of
-from agnostic_data.records.types import ReadOptions, Slice, SourceFile
+from agnostic_data.records.formats import FORMATS, format_of, is_stray
+from agnostic_data.records.types import ReadOptions, Slice
 
 STRAY = "stray"  # In place of a format: the file merely lies in the same folder as the data.
 _PEEK_BYTES = 1 << 14  # Small, since whatever is fetched here is fetched again with the records.
@@ -46,18 +45,6 @@ def locate(options: ReadOptions, share: Share) -> tuple[Slice | None, str | None
             return Slice(key, stop - start, start, stop, version=version, uncounted=start > 0), format
     except OSError as error:
         raise unreadable(file, error) from None
-
-
-def is_stray(file: SourceFile) -> bool:
-    """Whether this is a binary file, such as an image, that was found in a folder."""
-    if not may_be_stray(file):
-        return False
-    try:
-        with open_binary(file.location, _PEEK_BYTES) as stream:
-            head = stream.read(1024)
-    except OSError as error:
-        raise unreadable(file, error) from None
-    return b"\0" in head and not (format_by_magic(head) or compression_of(head) or wide_encoding_of(head))
 
 
 def _next_line(stream: IO[bytes], start: int, stop: int) -> int:
