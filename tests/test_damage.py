@@ -57,7 +57,7 @@ def large(monkeypatch):
 
 
 def served(corpus):
-    layouts = [ad.pack(corpus, 64), ad.blocks(corpus, 64, tail="pad")]
+    layouts = [ad.pack(corpus, 64), ad.blocks(corpus, 64, tail="pad", isolate=False)]
     batches = [batch for rows in layouts for batch in ad.Batches(rows, min(len(rows), 256))]
     return [batch[key].tolist() for batch in batches for key in ("input_ids", "loss_weights")]
 

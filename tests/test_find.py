@@ -97,14 +97,20 @@ def tokenizer(name):
     return (EXACT | LOSSY)[name]()
 
 
-def corpus_of(texts, name="bytes"):
-    return ad.tokenize([{"text": text} for text in texts], tokenizer(name))
+def corpus_of(texts, name="bytes", allow_special=True):
+    schema = ad.Text(allow_special=allow_special)
+    return ad.tokenize([{"text": text} for text in texts], tokenizer(name), schema=schema, max_unknown=1)
 
 
 def found_and_told(corpus, text):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        return corpus.find(text).tolist(), " ".join(str(warning.message) for warning in caught)
+        try:
+            found = corpus.find(text).tolist()
+        except ad.DataError as error:
+            assert "does not know all" in str(error)
+            return None, str(error)
+        return found, " ".join(str(warning.message) for warning in caught)
 
 
 def skeleton(text):
@@ -186,13 +192,23 @@ def test_unknown_words_are_told():
     corpus = corpus_of(["a cat", "cat😀", "the"], "wordpiece")
     with pytest.warns(ad.DataWarning, match="could also be in 1 other document,"):
         assert corpus.find("cat").tolist() == [0]
-    with pytest.warns(ad.DataWarning, match="does not know all of"):
-        assert corpus.find("cat😀").tolist() == [1]
+    with pytest.raises(ad.DataError, match="does not know all of"):
+        corpus.find("cat😀")
 
 
-def test_a_text_that_the_normalizer_joins_to_its_neighbour_is_told():
-    with pytest.warns(ad.DataWarning, match="by what stands beside it"):
-        corpus_of(["cafe\u0301s"], "normalizers").find("\u0301s")
+def test_a_text_that_the_normalizer_joins_to_its_neighbour_is_refused():
+    corpus = corpus_of(["cafe\u0301s"], "normalizers")
+    with pytest.raises(ad.DataError, match="by what stands beside it"):
+        corpus.find("\u0301s")
+    assert corpus.find("cafe\u0301s").tolist() == [0]
+
+
+@pytest.mark.parametrize("allow_special", [True, False])
+@pytest.mark.parametrize(
+    ("name", "spelling"), [("gpt2", "<|endoftext|>"), ("roberta", "<mask>"), ("wordpiece", "[SEP]")]
+)
+def test_a_special_tokens_spelling_is_found_as_a_token_or_as_text(name, spelling, allow_special):
+    assert corpus_of(["the", f"a {spelling} the"], name, allow_special).find(spelling).tolist() == [1]
 
 
 def test_views_joins_and_remote_stores_count_their_own_documents():

@@ -97,7 +97,7 @@ def test_columns_that_all_members_have_are_kept():
 def test_corpora_that_disagree_are_refused():
     other = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0}, "?"))
     for says, member in {
-        "differ in tokenizer": ad.tokenize([{"text": "a"}], other),
+        "differ in tokenizer": ad.tokenize([{"text": "a"}], other, max_unknown=1),
         "differ in EOS id": ad.Corpus.from_tokens([[1]], eos=0),
         "has the id 9,000": ad.Corpus.from_tokens([[9000]]),
         "text documents and pair documents.*ad.mix": ad.Corpus.from_tokens([[1]], conditions=[[2]]),

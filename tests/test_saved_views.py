@@ -147,7 +147,7 @@ def test_lines_within_a_long_text_are_kept_though_the_tokenizer_drops_newlines(t
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0}, "?"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     (tmp_path / "long.txt").write_text(("word" * 10 + " and\n") * 26_000)
-    live = ad.tokenize(tmp_path / "long.txt", tokenizer).chunk(9000)
+    live = ad.tokenize(tmp_path / "long.txt", tokenizer, max_unknown=1).chunk(9000)
     saved = reopened(reopened(live, tmp_path).chunk(5000), tmp_path)
     places = [(at, token) for at in range(len(saved) - 1) for token in (0, 1500, 3999)]
     lines = [saved.origin(*place).line for place in places]

@@ -16,7 +16,7 @@ from helpers import assert_same, chat, documents, files_in, learned, random_corp
 
 def word_tokenizer(path, vocabulary):
     path.parent.mkdir(exist_ok=True)
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "a"))
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "?"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     tokenizer.save(str(path))
     return path
