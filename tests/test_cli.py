@@ -13,7 +13,7 @@ import agnostic_data as ad
 from agnostic_data.cli.main import app
 from agnostic_data.showing.text import print_table
 from agnostic_data.store.table import Parts
-from helpers import GPT2, MARKERS, ROBERTA, ROOT, T5, absent, chat, cli, hub, run_python, texts, write_jsonl
+from helpers import GPT2, MARKERS, ROOT, T5, absent, chat, cli, hub, run_python, texts, write_jsonl
 
 HOSTILE = (
     "a[bold red]x[/] \x1b[2J\x1b]0;t\x07 \u202e "
@@ -91,8 +91,10 @@ def test_prepare_writes_a_store_and_cache_lists_and_removes_it(pairs, tmp_path, 
 @pytest.mark.parametrize("tokenizer", ["bytes", GPT2])
 def test_the_totals_are_those_of_the_batches(pairs, layout, tokenizer):
     corpus = ad.tokenize(pairs, tokenizer if tokenizer == "bytes" else hub(tokenizer))
-    shown = list(ad.Batches(getattr(ad, layout)(corpus, 24), 4).shard(1, 2))[1:4]
+    more = {"isolate": False, "tail": "drop"} if layout == "blocks" else {}
+    shown = list(ad.Batches(getattr(ad, layout)(corpus, 24, **more), 4).shard(1, 2))[1:4]
     options = [
+        *(f"--set=layout.{key}={value}" for key, value in more.items()),
         "--layout",
         layout,
         "--length",
@@ -227,25 +229,24 @@ def test_stats_gives_each_layouts_own_numbers(pairs):
     (found,) = json.loads(invoke("stats", pairs, "--tokenizer", "bytes", "--length", 16, "--json"))["sources"]
     corpus = ad.tokenize(pairs, "bytes")
     assert (found["percentiles"]["100"], sum(count for *_, count in found["histogram"])) == (corpus.lengths.max(), 45)
-    for one in found["layouts"]:
-        stats = getattr(ad, one["layout"])(corpus, 16).stats
+    refused, *layouts = found["layouts"]
+    assert "blocks cuts pairs" in refused["error"] and len(layouts) == 2
+    for one in layouts:
+        stats = getattr(ad, one["layout"])(corpus, 16, overflow="truncate").stats
         assert (one["fill"], one["tokens_cut"], one["tokens_dropped"]) == (
             stats.fill,
             stats.tokens_cut,
             stats.tokens_dropped,
         )
-    assert [text[:22] for text in found["warnings"]] == ["At length 16, 24 of 45", "In 45 of 45 documents "]
-    spaced = ("--schema", "{kind: pair, prompt: '{question} '}")
-    assert "No likely mistakes" in invoke("stats", pairs, "--tokenizer", "bytes", "--vocab-size", 260, *spaced)
+    assert [text[:22] for text in found["warnings"]] == ["At length 16, 24 of 45"]
+    assert "No likely mistakes" in invoke("stats", pairs, "--tokenizer", "bytes", "--vocab-size", 260)
 
 
 @pytest.mark.parametrize(
     ("text", "model", "options", "warning"),
     [
-        ("<s>hello", ROBERTA, [], "two BOS"),
-        ("hello</s>", ROBERTA, [], "two EOS"),
         ("hello", GPT2, ["--set", "layout={kind: pack, length: 8, eos: false}"], "have no EOS"),
-        ("吾輩は猫である", T5, [], "tokens are unknown"),
+        ("hello " * 30 + "猫", T5, [], "tokens are unknown"),
         ("hello", GPT2, ["--vocab-size", 50256], "The id 50,256 is beyond"),
     ],
 )
@@ -307,15 +308,6 @@ def test_a_missing_extra_names_the_install_command(pairs, backend):
         done.stderr
         == f'error: {backend} is not installed. In your clone of agnostic-data, run: pip install ".[{backend}]"\n'
     )
-
-
-def test_stats_gives_no_all_clear_after_a_warning_about_the_records(tmp_path):
-    path = tmp_path / "a.jsonl"
-    path.write_text('{"input_ids": [5, 6, 7], "response_mask": [0, 0, 1]}')
-    with pytest.warns(ad.DataWarning, match="response_mask"):
-        shown = invoke("stats", path, "--tokenizer", "bytes")
-    assert "Reading the data gave 1 warning" in shown
-    assert "No likely mistakes" not in shown
 
 
 def test_every_option_has_a_line_of_help():

@@ -64,7 +64,7 @@ def test_a_trained_tokenizer_serves_validation_too(folder):
 
 
 def test_a_mixture_of_a_source_and_a_store_with_masked_lm(folder):
-    random_corpus(pad=258).save(folder / "store")
+    random_corpus(eos=256, pad=258).save(folder / "store")
     text = """
         tokenizer: bytes
         layout: &layout {kind: pad, length: 32}
@@ -171,7 +171,9 @@ def test_only_training_reshuffles_its_documents(folder):
     config = load(folder, QUESTIONS + layout + "batches: {batch_size: 2, seed: 5}")
     corpus = ad.tokenize(folder / "data/train.jsonl", "bytes", schema=ad.Text("question"))
     splits = corpus.split({"train": 0.5, "validation": 0.5})
-    assert_same(config.build("validation"), ad.Batches(ad.blocks(splits["validation"], 16), 2, shuffle=False))
+    assert_same(
+        config.build("validation"), ad.Batches(ad.blocks(splits["validation"], 16, tail="pad"), 2, shuffle=False)
+    )
     assert_same(config.build(), ad.Batches(ad.blocks(splits["train"], 16, reshuffle=True), 2, seed=5))
 
 

@@ -29,7 +29,7 @@ def in_a_folder_of_data(tmp_path, monkeypatch):
 
 def load(text):
     with open("config.yaml", "w") as file:
-        file.write(BASE + text)
+        file.write((BASE.partition("\n")[2] if "tokenizer" in text else BASE) + text)
     return ad.load_config("config.yaml")
 
 
@@ -79,14 +79,6 @@ def test_concat_shapes_each_item_and_then_the_whole():
 def test_validation_of_a_concat_takes_its_split_of_each_item():
     text = "concat: [{source: web, split: train, limit: 1}, {source: code, split: train}]\nvalidation: {split: test}"
     assert texts_of(text, "validation") == [f"{name} test {at}" for name in ("web", "code") for at in range(3)]
-
-
-def test_validating_on_a_split_of_a_lone_store_is_told():
-    for split in ("train", "test"):
-        ad.tokenize(f"web/{split}.jsonl", "bytes").save(split)
-    with pytest.warns(ad.DataWarning, match="gives its training data.*validation: {corpus: "):
-        assert texts_of("corpus: train\nvalidation: {split: test}", "validation")[0] == "web train 0"
-    assert texts_of("corpus: train\nvalidation: {corpus: test}", "validation")[0] == "web test 0"
 
 
 def test_token_files_are_decoded_by_their_own_tokenizer_key():
@@ -150,7 +142,7 @@ def test_options_make_a_view_that_prepare_saves():
     assert sorted(saved) == sorted(expected)
     for command in ("stats", "inspect"):
         assert json.loads(invoke(command, *view, "--json"))["sources"][0]["documents"] == len(expected)
-    with pytest.warns(ad.DataWarning, match="Pass --out"):
+    with pytest.raises(ad.DataError, match="Pass --out"):
         invoke("prepare", *view)
 
 

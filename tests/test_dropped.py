@@ -138,7 +138,7 @@ def test_the_losses_of_chats_preferences_and_prompts_are_what_the_batches_lack(d
 )
 def test_the_losses_of_blocks_are_the_ids_that_are_neither_input_nor_target(corpus, options):
     rows = laid_out(ad.blocks, corpus, options)
-    batches = ad.Batches(rows, len(rows), seed=3, format="xy")
+    batches = ad.Batches(rows, len(rows), seed=3, format=lambda batch: (batch["input_ids"], batch["targets"]))
     (source,) = dropped(batches, ALL, ALL)["sources"]
     assert {id for ids in remaining(corpus, source) for id in ids} == {id for id in np.ravel(batches[0]) if id >= 10}
     if "reshuffle" not in options:
@@ -150,7 +150,13 @@ def test_the_losses_of_blocks_are_the_ids_that_are_neither_input_nor_target(corp
 
 def test_windows_do_not_change_the_report(monkeypatch):
     corpus = ad.Corpus.from_tokens([[5] * (size % 11) for size in range(40)], conditions=[[6] * 3] * 40)
-    runs = [ad.Batches(rows, 2) for rows in (ad.pad(corpus, 7, max_prompt=2), ad.blocks(corpus, 3, stride=9))]
+    runs = [
+        ad.Batches(rows, 2)
+        for rows in (
+            ad.pad(corpus, 7, max_prompt=2, overflow="truncate"),
+            ad.blocks(corpus, 3, stride=9, isolate=False, tail="drop"),
+        )
+    ]
     whole = [dropped(batches, 9, 4) for batches in runs]
     monkeypatch.setattr("agnostic_data.batches.dropped.windows", lambda table: plans.windows(table, 6))
     assert [dropped(batches, 9, 4) for batches in runs] == whole
@@ -218,6 +224,8 @@ def preference(prompt, chosen, rejected):
 def test_each_cause_is_named_with_its_text_and_its_advice_works(tmp_path, record, layout, causes):
     path = write_jsonl(tmp_path / "a.jsonl", [dict.fromkeys(record, "ok"), record])
     command = [path, "--tokenizer", "bytes", "--layout", "pad", "--length", 10]
+    if "completion" in record:  # A detected pair with no response never reaches the layout.
+        command += ["--schema", "{kind: pair, prompt: prompt, response: completion}"]
     command += [word for setting in layout.split() for word in ("--set", f"layout.{setting}")]
     (source,) = json.loads(inspect(*command, "--json"))["sources"]
     assert [(cause, entry["text"]) for cause, entry in listed(source)][: len(causes)] == causes

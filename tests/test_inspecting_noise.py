@@ -129,13 +129,13 @@ def test_span_corruption_is_shown_as_inputs_and_labels(corpus, look):
 
 
 def test_an_overlap_is_shown_as_context(corpus, look):
-    _, lines, _ = look(ad.Batches(ad.blocks(corpus, 8, stride=4, overlap="context"), 2, shuffle=False))
+    _, lines, _ = look(ad.Batches(ad.blocks(corpus, 8, stride=4, overlap="context", tail="drop"), 2, shuffle=False))
     assert [line for line in lines if line.startswith("text")] == ["text a«bcdefgh»", "text efghi«jkl»"]
 
 
 def test_a_length_schedules_short_rows_are_shown_with_their_own_origins(look):
     corpus = ad.tokenize([{"text": text} for text in ("abcde", "fghijklmnopqrstuvwxyz")], "bytes")
-    step, lines, _ = look(ad.Batches(ad.blocks(corpus, 8), 1, shuffle=False, length={0: 4, 1: 8}))
+    step, lines, _ = look(ad.Batches(ad.blocks(corpus, 8, tail="drop"), 1, shuffle=False, length={0: 4, 1: 8}))
     assert [line for line in lines if line.startswith("text")] == ["text a«bcd»", "text e«<eos>fg»"]
     traces = [[(trace.start, trace.stop, trace.document) for trace in row.traces] for row in step.rows]
     assert traces == [[(0, 4, 0)], [(0, 2, 0), (2, 4, 1)]] and step.counts["rows"] == 2

@@ -88,7 +88,8 @@ class Parsed(html.parser.HTMLParser):
     ],
 )
 def test_each_kind_of_document_shows_its_roles(record, schema, expected, shown):
-    view = shown(ad.tokenize([record], "bytes", schema=schema), -1)
+    corpus = ad.tokenize([record], "bytes", schema=schema)
+    view = shown(corpus, len(corpus) - 1)
     assert [part for part in expected if part not in view] == []
 
 

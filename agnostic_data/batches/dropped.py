@@ -1,6 +1,5 @@
 """All that never reaches a batch, as plain data: records, the tokens that layouts leave out, and whole rows."""
 
-from collections import Counter
 from typing import Any, get_args
 
 import numpy as np
@@ -8,7 +7,7 @@ import numpy as np
 from agnostic_data.batches.batches import Batches
 from agnostic_data.corpus.corpus import Corpus
 from agnostic_data.corpus.describing import ids_and_texts
-from agnostic_data.corpus.facts import records_by_topic
+from agnostic_data.corpus.facts import notes_of
 from agnostic_data.layouts.layout import Layout
 from agnostic_data.layouts.losses import Cause, Losses
 from agnostic_data.layouts.plans import windows
@@ -19,8 +18,8 @@ from agnostic_data.preparing.streaming.sampling import sample_of
 from agnostic_data.store.table import Table
 
 _TOTALS = ("tokens_cut", "tokens_dropped", "documents_cut", "documents_dropped", "documents_empty")
-# The topics of the notices that tell of lost records or turns, and what a report calls them.
-_NOTICES = {"filters": "filters", "map": "map", "no reply is learned": "no_reply", "dropped turns": "max_tokens"}
+# What a report calls the topics of some notices. The others keep their names.
+_NOTICES = {"no reply is learned": "no_reply", "dropped turns": "max_tokens"}
 _FAR = 2**40  # So many rows or epochs stand for a run with no end.
 
 
@@ -58,15 +57,22 @@ def _first_layout(order: Order, source: int) -> tuple[Layout, dict[str, int]]:
 def _before_layout(table: Table, max_listed: int) -> list[dict[str, Any]]:
     """The records that gave no document or lost turns, and the stored documents that a view leaves out."""
     corpus = Corpus(table)
-    counts = Counter({"on_error": len(skipped := corpus.skipped)})
-    counts.update({_NOTICES[topic]: count for topic, count in records_by_topic(corpus, _NOTICES).items()})
+    groups = []
+    for note in notes_of(corpus):
+        cases = [(note["first"], note["reason"])]
+        if note["cause"] == "on_error":
+            cases = [(f"{path}:{line}", why) for path, line, why in corpus.skipped]
+        listed = [{"origin": origin, "reason": reason} for origin, reason in cases[:max_listed]]
+        if note["unit"] == "record":
+            cause = _NOTICES.get(note["cause"], note["cause"])
+            groups.append({"cause": cause, "count": note["count"], "listed": listed})
     if table is not table.parts:
         is_used = np.zeros(table.parts.num_documents, bool)
         for documents, _ in windows(table):
             is_used[table.roots(documents)] = True
-        counts["view"] = int(np.count_nonzero(~is_used))
-    listed = {"on_error": [{"origin": f"{path}:{line}", "reason": why} for path, line, why in skipped[:max_listed]]}
-    return [{"cause": cause, "count": count, "listed": listed.get(cause, [])} for cause, count in (+counts).items()]
+        if count := int(np.count_nonzero(~is_used)):
+            groups.append({"cause": "view", "count": count, "listed": []})
+    return groups
 
 
 def _by_cause(layout: Layout, max_listed: int, max_ids: int) -> dict[str, Any]:

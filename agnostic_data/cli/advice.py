@@ -101,7 +101,7 @@ def _argument(key: str, python: str | None, in_config: bool) -> str | None:
     value = "" if python is None else _yaml(ast.parse(python, mode="eval").body)
     if key == "schema" and not in_config:
         return "--schema"
-    if key == "by" and value in ("record", "content"):
+    if key == "by" and value not in ("rows", "tokens"):
         return _keys("", {"split_by": value}, in_config)
     section = _section_of(key, value)
     return None if section is None else _keys(section, {key: value}, in_config)

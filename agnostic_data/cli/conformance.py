@@ -1,11 +1,9 @@
 """The command that runs the conformance suite."""
 
-import warnings
 from typing import Annotated
 
 from typer import Exit, Option
 
-from agnostic_data.errors import DataWarning
 from agnostic_data.showing.text import print_table
 
 
@@ -22,8 +20,7 @@ def conformance(
     rows = []
     for case in CASES:
         try:
-            with warnings.catch_warnings(action="ignore", category=DataWarning):  # Some cases cut tokens on purpose.
-                case.check(found)
+            case.check(found)
             rows.append((case.name, "pass", ""))
         except Exception as error:  # Whatever an adapter raises is that case's result.
             rows.append((case.name, "FAIL", f"{type(error).__name__}: {error}".removeprefix("AssertionError: ")))

@@ -10,7 +10,7 @@ from agnostic_data.showing.text import near, print_json, print_table, visible
 from agnostic_data.showing.words import describe_era
 
 # Each cause's short name, and what it means.
-_CAUSES = {
+CAUSES = {
     "too_long": ("too long", "They don't fit in a row, and overflow is set to drop them."),
     "no_target_left": ("no target left", "Once they were cut to fit, nothing was left to learn, so they were dropped."),
     "no_target": ("nothing to learn", "They have no token to learn, however long the rows are."),
@@ -40,13 +40,13 @@ def show_dropped(batches: Batches, in_config: bool, max_listed: int, max_display
         for record in (record for group in source["before_layout"] for record in group["listed"]):
             record["reason"] = respelled(record["reason"], in_config)
         for cause in source["causes"]:
-            cause["reason"] = _CAUSES[cause["cause"]][1]
+            cause["reason"] = CAUSES[cause["cause"]][1]
     if as_json:
         return print_json(report)
     for number, source in enumerate(report["sources"]):
         print(end="\n" if number else "")
         _show_source(source, in_config)
-    if lines := _lines_on_rows(report, in_config):
+    if lines := lines_on_rows(report, in_config):
         print("", *map(visible, lines), sep="\n")
     elif not any(source["causes"] or source["before_layout"] for source in report["sources"]):
         is_sample = any("era" in source for source in report["sources"])
@@ -60,7 +60,7 @@ def _show_source(source: dict[str, Any], in_config: bool) -> None:
     rows = f"{counted(source['rows'], 'row')} of {source['length']:,}"
     print(f"{name}{describe_era(source)}{size}, which {source['layout']} puts in {rows}.")
     for group in source["before_layout"]:
-        unit, fate = _BEFORE_LAYOUT[group["cause"]]
+        unit, fate = _BEFORE_LAYOUT.get(group["cause"], ("record", f"left out or cut ({visible(group['cause'])})"))
         print(f"Before the layout: {counted(group['count'], unit)} {fate}.")
         for record in group["listed"]:
             print(visible(f"  {near(record['origin'])}: {record['reason']}"))
@@ -73,7 +73,7 @@ def _show_source(source: dict[str, Any], in_config: bool) -> None:
         print("These are the first epoch's losses. With reshuffle, each epoch loses other tokens.")
     totals = source["totals"]
     counts = ("documents", "tokens_cut", "tokens_dropped")
-    table = [(_CAUSES[cause["cause"]][0], *(cause[count] for count in counts)) for cause in source["causes"]]
+    table = [(CAUSES[cause["cause"]][0], *(cause[count] for count in counts)) for cause in source["causes"]]
     num_documents = totals["documents_cut"] + totals["documents_dropped"] + totals["documents_empty"]
     table.append(("in all", num_documents, totals["tokens_cut"], totals["tokens_dropped"]))
     print()
@@ -83,7 +83,7 @@ def _show_source(source: dict[str, Any], in_config: bool) -> None:
 
 
 def _show_cause(cause: dict[str, Any], in_config: bool) -> None:
-    print(f"\n{_CAUSES[cause['cause']][0].capitalize()}: {counted(cause['documents'], 'document')}. {cause['reason']}")
+    print(f"\n{CAUSES[cause['cause']][0].capitalize()}: {counted(cause['documents'], 'document')}. {cause['reason']}")
     if cause["keep"]:
         print(f"To keep them whole, pass {as_settings('layout', cause['keep'], in_config)}.")
     else:
@@ -117,7 +117,7 @@ def _show_rest(count: int, listed: list[Any]) -> None:
         print(f"  {count - len(listed):,} not listed. To list them all, pass --max-rows {count}.")
 
 
-def _lines_on_rows(report: dict[str, Any], in_config: bool) -> list[str]:
+def lines_on_rows(report: dict[str, Any], in_config: bool) -> list[str]:
     """A line for each reason why rows that were laid out are in no step."""
     lines = [
         f"The mixture leaves out {source['rows_not_drawn']:,} of the {counted(source['rows'], 'row')} of "

@@ -6,7 +6,7 @@ from agnostic_data.batches.batches import Batches
 from agnostic_data.batches.hits import Found, Hit, corpora_of, steps_of_matches
 from agnostic_data.config.pipeline import Pipeline
 from agnostic_data.corpus.corpus import Corpus
-from agnostic_data.errors import counted, warn
+from agnostic_data.errors import counted
 from agnostic_data.showing.text import near, print_json, visible
 
 _KEYS_THAT_LEAVE_OUT = ("select", "unique", "chunk", "concat")  # Items of a concat may have the others.
@@ -29,7 +29,7 @@ def print_found(
     pipeline: Pipeline, batches: Batches, split: str, text: str, max_documents: int, is_shard: bool, as_json: bool
 ) -> None:
     """Print where a text is. The documents of `split` come first, then those that are held out or left out."""
-    searches = _searches(pipeline, batches, split, text)
+    searches, streams = _searches(pipeline, batches, split, text)
     shown: list[dict[str, Any]] = []
     for search in searches:
         hits = search.found.hits(max_documents - len(shown))
@@ -42,24 +42,27 @@ def print_found(
     ]
     total = sum(len(search.found.documents) for search in searches)
     report = {"text": text, "split": split, "epoch": 0, "num_documents": total, "counts": counts, "documents": shown}
+    report["not_searched"] = streams
     return print_json(report) if as_json else _print_report(report, is_shard)
 
 
-def _searches(pipeline: Pipeline, batches: Batches, split: str, text: str) -> list[_Search]:
+def _searches(pipeline: Pipeline, batches: Batches, split: str, text: str) -> tuple[list[_Search], list[str]]:
+    """The searches, and the places of the streams, which can't be searched."""
     own = corpora_of(batches)
-    searches, shaped = [], []
+    searches, shaped, streams = [], [], []
     for one in dict.fromkeys([split, *pipeline.splits()]):
         for name, source in pipeline.sources(one).items():
             data = own.get(name) if one == split else pipeline.data(source, one)
             if not isinstance(data, Corpus):
-                warn(f"{_place(one, name)} is a stream, so it was not searched. Turn stream off to search it.")
+                streams.append(_place(one, name))
                 continue
             searches.append(_Search(one, name, Found(data, text)))
             if any(source.get(key) for key in _KEYS_THAT_LEAVE_OUT):
                 shaped.append(searches[-1])
     views = [search.found for search in searches]
     by_store = {search.found.store: search for search in shaped}
-    return searches + [_Search(None, search.source, search.found.left_out(views)) for search in by_store.values()]
+    left_out = [_Search(None, search.source, search.found.left_out(views)) for search in by_store.values()]
+    return searches + left_out, streams
 
 
 def _described(
@@ -88,6 +91,8 @@ def _print_report(report: dict[str, Any], is_shard: bool) -> None:
     if len(report["counts"]) > 1:
         for count in report["counts"]:
             print(visible(f"  {_place(count['split'], count['source'])}: {count['num_documents']:,}"))
+    for place in report["not_searched"]:
+        print(visible(f"  {place}: not searched, since it is a stream"))
     for one in report["documents"]:
         document = "A document" if one["document"] is None else f"Document {one['document']}"
         times = f", {one['num_matches']:,} times" if one["num_matches"] > 1 else ""

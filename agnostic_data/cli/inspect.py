@@ -19,7 +19,7 @@ from agnostic_data.output.mask_rules import Kind
 from agnostic_data.showing.display import print_lines
 from agnostic_data.showing.extent import GLANCE, Extent
 from agnostic_data.showing.facts import Step, summary
-from agnostic_data.showing.page import steps_html, write_page
+from agnostic_data.showing.page import check_page_path, steps_html, write_page
 from agnostic_data.showing.terminal import step_lines
 from agnostic_data.showing.text import print_json
 
@@ -99,6 +99,8 @@ def inspect(
         "find": find is not None,
     }
     _refuse_idle(is_given)
+    if html is not None:
+        check_page_path(html)
     extent = Extent(max_display, sft)
     given = {
         "layout": layout or length,

@@ -15,6 +15,7 @@ from agnostic_data.cli import inspect, options, stats, stores
 from agnostic_data.cli.advice import respelled
 from agnostic_data.cli.conformance import conformance
 from agnostic_data.errors import DataError, DataWarning
+from agnostic_data.files.credentials import without_secrets
 from agnostic_data.showing.text import visible
 
 _USER_CODE_FAILED = re.compile(r"\bmap (raised|names the module)")  # Only then is a traceback of use to the user.
@@ -79,4 +80,4 @@ def main() -> None:
     except (DataError, ImportError, OSError) as error:
         if _USER_CODE_FAILED.search(str(error)) and error.__cause__:
             traceback.print_exception(error.__cause__)
-        sys.exit(f"error: {visible(str(error))}")
+        sys.exit(f"error: {visible(without_secrets(error))}")

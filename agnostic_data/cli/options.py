@@ -1,5 +1,6 @@
 """The options that several commands share, and the pipeline that they describe."""
 
+import functools
 import json
 import os
 import re
@@ -99,8 +100,8 @@ def pipeline_from_options(options: dict[str, Any], schema: str | None, settings:
     config = parse_text(name, "\n".join(lines))
     for line in inner_lines:
         for path, value in parse_text(name, line).items():
-            outer, _, key = str(path).partition(".")
-            _section_in(config, outer).add(key, value, 1)
+            *outer, key = str(path).split(".")
+            functools.reduce(_section_in, outer, config).add(key, value, 1)
     return Pipeline(name, Checker("", os.getcwd()).config(config))
 
 

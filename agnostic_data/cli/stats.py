@@ -8,17 +8,21 @@ import msgspec
 import numpy as np
 from typer import Option
 
+from agnostic_data.batches.dropped import dropped
+from agnostic_data.batches.inspection import build_nothing_ahead
 from agnostic_data.cli import options
 from agnostic_data.cli.advice import respelled
-from agnostic_data.cli.mistakes import likely_mistakes, prompt_mistakes
+from agnostic_data.cli.dropped import CAUSES, lines_on_rows
+from agnostic_data.cli.mistakes import likely_mistakes
 from agnostic_data.config.checking import LAYOUTS
-from agnostic_data.corpus.corpus import Corpus, unused_keys_of
-from agnostic_data.corpus.facts import shaping
+from agnostic_data.config.pipeline import Pipeline
+from agnostic_data.corpus.corpus import Corpus, left_out_of, unused_keys_of
+from agnostic_data.corpus.facts import notes_of, shaping
 from agnostic_data.errors import DataError, DataWarning, counted, listing
 from agnostic_data.layouts.survey import survey
 from agnostic_data.preparing.streaming.sampling import sample_of
 from agnostic_data.showing.facts import histogram
-from agnostic_data.showing.text import print_json, print_table, visible
+from agnostic_data.showing.text import near, print_json, print_table, visible
 from agnostic_data.showing.words import describe_era, describe_shaping
 
 _PERCENTILES = (0, 25, 50, 75, 90, 99, 100)
@@ -26,6 +30,7 @@ _USUAL_LENGTHS = (512, 2048, 8192)
 _FRAMING = ("bos", "eos")
 _LOSSES = ("tokens_cut", "tokens_dropped", "documents_split", "documents_dropped")
 _LONGEST_BAR = 40
+_VIEWS = {"select": "They are not among those selected.", "unique": "They are copies of earlier ones."}
 
 
 def stats(
@@ -50,9 +55,9 @@ def stats(
     split: options.ConfigSplit = "train",
     as_json: options.AsJson = False,
 ) -> None:
-    """Measure the data, and warn of likely mistakes.
+    """Measure the data, and count all that is left out.
 
-    It shows the lengths of the documents, and what each layout would cut, drop or pad.
+    It shows the lengths of the documents, what each layout would cut, drop or pad, and likely mistakes.
     """
     settings = [*(settings or ()), *options.view_settings(min_length, max_length, unique)]
     # Every layout is tried, but `--set layout.eos=false` needs a whole one to stand in.
@@ -65,21 +70,67 @@ def stats(
         "cache_dir": cache_dir,
     }
     pipeline = options.pipeline_for(target, tokenizer, given, for_data, schema, settings)
+    in_config = options.is_config(target, tokenizer)
     sources = []
     for name, source in pipeline.sources(split).items():
         with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", DataWarning)
             corpus, sample = sample_of(pipeline.data(source, split))
-        for warning in caught:
-            warnings.showwarning(warning.message, warning.category, warning.filename, warning.lineno)
         facts = _describe(corpus, source, length, vocab_size)
-        facts["warnings"] = [respelled(text, options.is_config(target, tokenizer)) for text in facts["warnings"]]
-        num_warnings = sum(issubclass(warning.category, DataWarning) for warning in caught)
-        sources.append({"name": name, **sample, **facts, "num_reading_warnings": num_warnings})
+        told = [str(warning.message) for warning in caught if issubclass(warning.category, DataWarning)]
+        facts["warnings"] = [respelled(text, in_config) for text in told + facts["warnings"]]
+        facts["notes"] = [note | {"reason": respelled(note["reason"], in_config)} for note in notes_of(corpus)]
+        facts["notes"] += [_note(key, _VIEWS[key], **counts) for key, counts in left_out_of(corpus).items()]
+        sources.append({"name": name, **sample, **facts})
+    run = _run_losses(pipeline, split, in_config)
+    for source in sources:
+        source["notes"] += _layout_notes(run, source["name"])
     if as_json:
-        return print_json({"sources": sources})
+        return print_json({"sources": sources, "run": run})
     for source in sources:
         _show(source)
+    if run and "error" in run:
+        print(f"warning: The batches can't be built. {visible(run['error'])}")
+    elif run:
+        for line in lines_on_rows(run, in_config):
+            print(visible(line))
+    if not any(source["warnings"] for source in sources) and "error" not in (run or {}):
+        print("No likely mistakes found.")
     return None
+
+
+def _note(cause: str, reason: str, documents: int, tokens: int, first: str | None = None) -> dict[str, Any]:
+    """A loss of documents or their tokens, in the form that `notes_of` gives."""
+    counts = {"count": documents, "unit": "document", "amount": tokens, "amount_unit": "token"}
+    return {"cause": cause, **counts, "first": first, "reason": reason}
+
+
+def _run_losses(pipeline: Pipeline, split: str, in_config: bool) -> dict[str, Any] | None:
+    """What the settings' own layout and batches leave out, if they have batches."""
+    if "batches" not in pipeline.settings:
+        return None
+    try:
+        with warnings.catch_warnings(action="ignore", category=DataWarning):  # The report gives the same counts.
+            batches = pipeline.batches(split)
+            build_nothing_ahead(batches)
+            return dropped(batches, max_listed=1, max_ids=0)
+    except DataError as error:  # The lengths are of use even so, and may show the remedy.
+        return {"sources": [], "error": respelled(str(error), in_config)}
+
+
+def _layout_notes(run: dict[str, Any] | None, name: str) -> list[dict[str, Any]]:
+    return [
+        _note(
+            one["cause"],
+            CAUSES[one["cause"]][1],
+            one["documents"],
+            one["tokens_cut"] + one["tokens_dropped"],
+            one["listed"][0]["origin"],
+        )
+        for source in (run["sources"] if run else ())
+        if source["name"] == name
+        for one in source["causes"]
+    ]
 
 
 def _describe(corpus: Corpus, source: dict[str, Any], lengths: list[int] | None, vocab_size: int | None) -> Any:
@@ -104,16 +155,9 @@ def _describe(corpus: Corpus, source: dict[str, Any], lengths: list[int] | None,
         "histogram": histogram(corpus.lengths),
         "layouts": layouts,
         "unused_keys": unused_keys_of(corpus),
-        "warnings": likely_mistakes(corpus, found, vocab_size, _sides_meet(source)) + prompt_mistakes(corpus, source),
+        "skipped": [record._asdict() for record in corpus.skipped],
+        "warnings": likely_mistakes(corpus, found, vocab_size),
     }
-
-
-def _sides_meet(source: dict[str, Any]) -> bool:
-    """Whether a pair's sides would be encoded apart and then put in one row. A store doesn't say how it was made."""
-    schema = source.get("schema") or {"kind": "pair"}
-    if "source" not in source or source.get("batches", {}).get("format") == "encoder_decoder":
-        return False
-    return schema["kind"] == "pair" and not schema.get("joined")
 
 
 def _try_layout(corpus: Corpus, kind: str, length: int, framing: dict[str, Any]) -> dict[str, Any]:
@@ -135,14 +179,18 @@ def _show(source: dict[str, Any]) -> None:
     print()
     _show_layouts(source["layouts"])
     print()
+    if source["notes"]:
+        print("Left out or handled:", *(f"  {visible(_note_in_words(note))}" for note in source["notes"]), sep="\n")
     if source["unused_keys"]:
         print(f"Unused keys: {visible(listing(source['unused_keys'], 40))}")
     for text in source["warnings"]:
         print(f"warning: {visible(text)}")
-    if source["num_reading_warnings"]:
-        print(f"Reading the data gave {counted(source['num_reading_warnings'], 'warning')}, shown above.")
-    elif not source["warnings"]:
-        print("No likely mistakes found.")
+
+
+def _note_in_words(note: dict[str, Any]) -> str:
+    amount = f"{counted(note['amount'], note['amount_unit'])} in " if note.get("amount") else ""
+    first = f", first at {near(note['first'])}" if note["first"] else ""
+    return f"{note['cause']}: {amount}{counted(note['count'], note['unit'])}{first}: {note['reason']}"
 
 
 def _show_histogram(bins: list[tuple[int, int, int]]) -> None:
@@ -157,3 +205,5 @@ def _show_layouts(layouts: list[dict[str, Any]]) -> None:
         fill = f"{layout['fill']:.2%}" if layout["rows"] else ""
         rows.append((layout["length"], layout["layout"], layout["rows"], fill, *map(layout.get, _LOSSES)))
     print_table(("length", "layout", "rows", "fill", *(loss.replace("_", " ") for loss in _LOSSES)), rows)
+    for error in dict.fromkeys(layout["error"] for layout in layouts if "error" in layout):
+        print(f"No rows: {visible(error.partition('. ')[0])}.")

@@ -9,9 +9,10 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option
 
 from agnostic_data.cli import options
+from agnostic_data.config.shaping import VIEW_KEYS
 from agnostic_data.config.streams import stream_options
 from agnostic_data.corpus.corpus import fingerprint_of
-from agnostic_data.errors import DataError, counted, require, warn
+from agnostic_data.errors import DataError, counted, require
 from agnostic_data.files.folder import Folder
 from agnostic_data.files.locations import absolute, cache_location, local_cache_location
 from agnostic_data.showing.text import in_units, print_json, print_table, visible
@@ -81,12 +82,18 @@ def prepare(
             "prepare tokenizes all of a source, and a stream needs no preparing. Take stream out, or look at the "
             "stream with inspect --stream."
         )
+    values = {key: pipeline.settings.get(key) for key in ("layout", "batches", "mix", "validation", *VIEW_KEYS)}
+    for key in (key for key, value in values.items() if value is not None and value is not False):
+        if key not in VIEW_KEYS:
+            raise DataError(f"{key} does nothing to a store. Take it out, and set it when you train.")
+        if out is None:
+            raise DataError(
+                f"{key} makes a view, and the cache holds only whole corpora. Pass --out FOLDER to save it."
+            )
     with _executor(dask) as executor:
         corpus = pipeline.corpus(pipeline.settings, "train", executor)
     if out is not None:
         corpus.save(out)
-    elif corpus.path is None:
-        warn("The cache holds all the documents, and not this view of them. Pass --out FOLDER to save the view.")
     facts = {
         "path": corpus.path if out is None else absolute(out),
         "documents": len(corpus),
@@ -99,7 +106,7 @@ def prepare(
         return print_json(facts)
     skipped = f", {counted(len(corpus.skipped), 'record')} skipped" if corpus.skipped else ""
     print(f"{counted(len(corpus), 'document')}, {corpus.num_tokens:,} tokens{skipped}, in {facts['seconds']:.1f} s")
-    return print(visible(str(facts["path"]))) if facts["path"] else None
+    return print(visible(str(facts["path"])))
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ import inspect
 import os
 import typing
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import msgspec
 
@@ -16,6 +16,7 @@ from agnostic_data.config.shaping import MEMBERSHIPS
 from agnostic_data.config.streams import STREAM_KEYS
 from agnostic_data.corpus.opening import open_corpus
 from agnostic_data.errors import DataError, excerpt, listing, suggest
+from agnostic_data.files.credentials import revealed, without_secrets
 from agnostic_data.files.locations import absolute
 from agnostic_data.layouts.blocks import blocks
 from agnostic_data.layouts.pack import pack
@@ -57,7 +58,7 @@ _REQUIRED = dict.fromkeys(LAYOUTS, ("length",)) | {
 _VIEWS = {"select": Any, "unique": bool, "chunk": int | None, "shuffle": bool | _COUNT | None}
 _FOR_ROWS = {
     "splits": dict[str, float] | None,
-    "split_by": Literal["record", "content"] | None,
+    "split_by": str | None,
     "split_seed": _COUNT | None,
     "layout": Any,
     "stream": Any,
@@ -298,11 +299,13 @@ class Checker:
             raise self._error(given, key, f"{key} is {shown} ({error}).{choices}") from None
 
     def _absolute(self, location: Any) -> Any:
-        """Make paths start from the config's folder."""
-        return list(map(self._absolute, location)) if isinstance(location, list) else absolute(location, self._folder)
+        """Make paths start from the config's folder. URLs keep their secrets, for a config that goes to a worker."""
+        if isinstance(location, list):
+            return list(map(self._absolute, location))
+        return revealed(absolute(location, self._folder))
 
     def _error(self, section: Section, key: Any, message: str) -> DataError:
         return self._error_at(section.lines[key], message)
 
     def _error_at(self, line: int, message: str) -> DataError:
-        return DataError(f"{self._path}:{line}: {message}" if self._path else message)
+        return DataError(without_secrets(f"{self._path}:{line}: {message}" if self._path else message))

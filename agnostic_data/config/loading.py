@@ -55,8 +55,8 @@ class Config:
 
         Args:
             split: "train", "validation", or another name under the config's `splits`. Every split except "train"
-                goes once through its rows, in order. The config's `validation` section can change that for
-                "validation".
+                goes once through its rows, in order, and scores each token once. The `layout` and `batches` of the
+                config's `validation` section can change that. A record that is both trained on and held out is refused.
             source: The name of one source of a mixture, to get only that source's rows. Use it to measure
                 a loss for each source.
         """

@@ -1,17 +1,26 @@
 """From a config's checked settings to its corpora and its `Batches`."""
 
+import functools
+import itertools
+import os
+from collections.abc import Iterator
 from concurrent.futures import Executor
 from typing import Any
 
 from agnostic_data.batches.batches import Batches
-from agnostic_data.config.checking import DATA_KEYS, LAYOUTS, TRANSFORMS
+from agnostic_data.config.checking import DATA_KEYS, LAYOUTS, TRANSFORMS, arguments_of
+from agnostic_data.config.held_out import same_file, scoring_layout, shared_record, source_files
 from agnostic_data.config.shaping import CONDITIONS, VIEW_KEYS, shaped
 from agnostic_data.config.streams import check_streamable, stream_options
 from agnostic_data.corpus.corpus import Corpus
+from agnostic_data.corpus.facts import files_of
 from agnostic_data.corpus.joining import concat
 from agnostic_data.corpus.opening import open_corpus
 from agnostic_data.errors import DataError, listing, suggest, warn
+from agnostic_data.files.credentials import without_secrets
+from agnostic_data.files.locations import is_remote
 from agnostic_data.layouts.layout import Rows
+from agnostic_data.layouts.making import checked_table_and_length
 from agnostic_data.order.mix import Mix, mix
 from agnostic_data.preparing.streaming.source import stream
 from agnostic_data.preparing.streaming.stream import Stream
@@ -21,8 +30,17 @@ from agnostic_data.schemas.detection import SCHEMAS
 
 _NOT_FOR_TOKENIZE = (*VIEW_KEYS, "layout", "batches", "mix", "validation", "tokenizer", "schema", "stream")
 _KEYS_THAT_CHOOSE_DATA = {*DATA_KEYS, "split"}
+_KEYS_FOR_ROWS = ("layout", "batches", "validation")  # They play no part in which documents a source has.
+_KEYS_THAT_DROP_RECORDS = ("filters", "map", "limit")
+_KEYS_FOR_READING = tuple(arguments_of(tokenize, "source", "cache_dir", "storage_options", "executor"))
+_INSTEAD_FOR_A_CORPUS = {
+    "filters": "To choose documents by a column, write select: {where: ...}",
+    "limit": "To take the first documents, write select: {stop: ...}",
+    "tokenizer": "To decode token files, write corpus: {path: ..., tokenizer: ...}",
+}
 # What replaces the options of `Batches` in every split but "train".
 _ONCE_IN_ORDER = {"shuffle": False, "epochs": 1, "last": "pad", "skip": (), "length": None}
+_UNDER_VALIDATION = "For held-out data, such keys go under validation:."
 
 Settings = dict[str, Any]
 
@@ -32,10 +50,36 @@ class Pipeline:
 
     def __init__(self, name: str, settings: Settings) -> None:
         self.name = name
-        self.settings = settings
+        self.settings = _with_training_split(settings, settings)
+        if "mix" in settings:
+            sources = {key: _with_training_split(own, self.settings) for key, own in settings["mix"]["sources"].items()}
+            self.settings = self.settings | {"mix": settings["mix"] | {"sources": sources}}
+        self._refuse_idle_keys()
+
+    def _refuse_idle_keys(self) -> None:
+        sources = [source for split in self.splits() for source in self.sources(split).values()]
+        for source in sources:
+            if stream_options(source) is not None:
+                check_streamable(self.name, source)
+        for key in ("split_by", "split_seed"):
+            if any(one.get(key) is not None for one in sources) and not any(one.get("splits") for one in sources):
+                remedy = "Add splits: {train: 0.99, validation: 0.01}, or take it out."
+                raise DataError(f"{self.name}: {key} does nothing without splits. {remedy}")
+        leaves = [leaf for source in sources for leaf in _leaves(source)]
+        for leaf, key in itertools.product(leaves, _KEYS_FOR_READING):
+            if "corpus" not in leaf or leaf.get(key) in (None, []):
+                continue
+            # A corpus may inherit a key that is meant for a source, unless that would drop some of its records too.
+            is_used = any("source" in other and other.get(key) == leaf[key] for other in leaves)
+            if key in _KEYS_THAT_DROP_RECORDS or not is_used:
+                instead = f" {_INSTEAD_FOR_A_CORPUS[key]}." if key in _INSTEAD_FOR_A_CORPUS else ""
+                raise DataError(
+                    f"{self.name}: {key} does nothing to a corpus, which has tokens already. "
+                    f"Take it out, or move it beside a source.{instead}"
+                )
 
     def shown_settings(self) -> Settings:
-        """The settings, fit to print: the values of `storage_options` are hidden, since they may be secrets."""
+        """The settings, fit to print: without the values of `storage_options`, or the secrets of any URL."""
         return {key: _shown(key, value) for key, value in self.settings.items()}
 
     def sources(self, split: str) -> dict[str, Settings]:
@@ -52,18 +96,14 @@ class Pipeline:
         for name, own in given.items():
             changes = _layered(overrides, _overrides(own, split))
             source = _layered(self.settings, own)
-            if split != "train" and "layout" in source:  # Held-out rows must not depend on the run's seed.
-                source["layout"] = _without(source["layout"], "reshuffle")
             sources[name] = _overridden(source, changes)
             if changes.keys() & _KEYS_THAT_CHOOSE_DATA == {"split"} and _has_store(sources[name]):
-                fault = f"{self.name}: validation takes the split {changes['split']!r}, but a corpus has none"
-                remedy = "Name the data to validate on, as in validation: {corpus: ...}."
-                if name or "concat" in sources[name]:
-                    raise DataError(f"{fault}, and would give its training data. {remedy}")
-                warn(f"{fault}, so it gives its training data. {remedy}")  # The first release accepts such a config.
+                raise DataError(
+                    f"{self.name}: validation takes the split {changes['split']!r}, but a corpus has none, and would "
+                    "give its training data. Name the data to validate on, as in validation: {corpus: ...}."
+                )
             if changes.keys() & _KEYS_THAT_CHOOSE_DATA or split in _splits_of(sources[name]):
                 found[name] = sources[name]
-        _report_idle_keys(list(sources.values()))
         if not found or (split == "train" and found != sources):
             known = {name for source in sources.values() for name in _splits_of(source)}
             raise DataError(
@@ -93,24 +133,20 @@ class Pipeline:
         own_options = stream_options(source)
         if own_options is None:
             return self.corpus(source, split)
-        check_streamable(self.name, source)
         if "source" not in source:
             raise DataError(f"{self.name}: the stream names no data. Add source: beside it.")
         options = _without(source, *_NOT_FOR_TOKENIZE) | own_options
-        return stream(tokenizer=self._tokenizer(source), schema=schema_of(source), **options)
+        return stream(tokenizer=self._tokenizer(source), schema=_schema(source), **options)
 
     def corpus(self, source: Settings, split: str, executor: Executor | None = None) -> Corpus:
         """Open, tokenize or join the data of one of the `sources`, and take this split of it."""
         if "corpus" in source:
-            if idle := [key for key in ("filters", "map") if source.get(key)]:
-                warn(f"{idle[0]} does nothing to a corpus, which has tokens already. Move it beside a source.")
-            corpus = open_corpus(**source["corpus"], cache_dir=source.get("cache_dir"))
+            corpus = _opened(source)
         elif "concat" in source:
-            inherited = _without(source, *VIEW_KEYS)
-            corpus = concat([self.corpus(_layered(inherited, item), split, executor) for item in source["concat"]])
+            corpus = concat([self.corpus(item, split, executor) for item in _items(source)])
         elif "source" in source:
             options = _without(source, *_NOT_FOR_TOKENIZE)
-            corpus = tokenize(tokenizer=self._tokenizer(source), schema=schema_of(source), executor=executor, **options)
+            corpus = tokenize(tokenizer=self._tokenizer(source), schema=_schema(source), executor=executor, **options)
         else:
             raise DataError(f"{self.name}: the config names no data. Add source:, corpus:, concat: or mix:.")
         return shaped(corpus, source, split)
@@ -127,11 +163,46 @@ class Pipeline:
                 )
                 raise DataError(f"{self.name}: {split!r} has no source {only!r}.{suggest(only, names)} {remedy}")
             sources = {only: sources[only]}
-        rows = {name: self._rows(name, source, split) for name, source in sources.items()}
+        self._refuse_overlap(split)
+        rows = {name: self._rows(name, source, split, options.get("format")) for name, source in sources.items()}
         joined = self._joined(rows, split) if only is None else _alone(only, rows[only])
         first_corpus = rows[min(rows)].corpus  # A mixture orders its sources by name.
         transforms = [_transform(section, first_corpus) for section in options.pop("transform", None) or ()]
-        return Batches(joined, **options, transform=transforms)
+        try:
+            return Batches(joined, **options, transform=transforms)
+        except DataError as error:
+            if split == "train":
+                raise
+            raise DataError(f"In the split {split!r}: {error} {_UNDER_VALIDATION}") from error.__cause__
+
+    def _refuse_overlap(self, split: str) -> None:
+        """Refuse training data that is held out too. Only sources that share a file are tokenized to find out."""
+        splits = self.splits()
+        others = [one for one in splits if one != "train" and split in ("train", one)]
+        if "train" not in splits or not others:
+            return
+        sources = {(one, name): source for one in ("train", *others) for name, source in self.sources(one).items()}
+        download = all(stream_options(source) is None for source in sources.values())
+        files = functools.cache(lambda key: _files(sources[key], download))
+        corpus = functools.cache(lambda key: self.corpus(sources[key], key[0]))
+        for ours, theirs in itertools.product(sources, sources):
+            training, held = sources[ours], sources[theirs]
+            are_shares = training.get("splits") and held.get("splits")
+            if ours[0] != "train" or theirs[0] == "train" or (are_shares and _same_documents(training, held)):
+                continue
+            place = min(files(ours) & files(theirs), default=None)
+            if place and _may_take_other_records(training, held):
+                is_stream = stream_options(training) is not None or stream_options(held) is not None
+                # A stream is never read whole, so its filters are trusted.
+                place = None if is_stream else shared_record(corpus(ours), corpus(theirs))
+            if place:
+                trained = f" of {ours[1]!r}" if ours[1] else ""
+                remedy = "Keep it out of the training source, or hold out a share with splits: alone."
+                if are_shares:
+                    remedy = "Give both the same splits and split_seed, with split_by: content."
+                raise DataError(
+                    f"{self.name}: {place} is in the training data{trained}, and also in {theirs[0]!r}. {remedy}"
+                )
 
     def _batch_options(self, split: str) -> Settings:
         options = dict(self.settings.get("batches", {}))
@@ -144,11 +215,17 @@ class Pipeline:
             options["batch_size"] = ramp[max(ramp)]
         return options | _ONCE_IN_ORDER | _overrides(self.settings, split).get("batches", {})
 
-    def _rows(self, name: str, source: Settings, split: str) -> Rows:
+    def _rows(self, name: str, source: Settings, split: str, format: str | None) -> Rows:
         if "layout" not in source:
             raise DataError(f"{self.name}: the config lacks a layout, such as {{kind: pack, length: 1024}}. Add it.")
         try:
-            return _call_kind(LAYOUTS, source["layout"], self.data(source, split))
+            data, layout = self.data(source, split), source["layout"]
+            if split != "train":
+                own = self.settings["mix"]["sources"].get(name, {}) if "mix" in self.settings else {}
+                is_own = any("layout" in _overrides(section, split) for section in (self.settings, own))
+                table, _ = checked_table_and_length(data, layout["length"])
+                layout = scoring_layout(layout, is_own, table.parts.corpus_type, format)
+            return _call_kind(LAYOUTS, layout, data)
         except DataError as error:
             if not name:
                 raise
@@ -181,7 +258,7 @@ class Pipeline:
             raise DataError(f"{self.name}: the tokenizer has nothing to train on. Add source: under train:.")
         if stream_options(source) is not None and not given["train"].keys() & {"source", "limit"}:
             warn("The tokenizer trains on all of the source before the stream starts. Give train: a limit or a source.")
-        return train_tokenizer(**options, schema=schema_of(self.settings), cache_dir=source.get("cache_dir"))
+        return train_tokenizer(**options, schema=_schema(self.settings), cache_dir=source.get("cache_dir"))
 
 
 def _without(settings: Settings, *keys: str) -> Settings:
@@ -191,6 +268,8 @@ def _without(settings: Settings, *keys: str) -> Settings:
 def _shown(key: str, value: Any) -> Any:
     if isinstance(value, dict):
         return {name: "..." if key == "storage_options" else _shown(name, inner) for name, inner in value.items()}
+    if isinstance(value, str):
+        return without_secrets(value)
     return [_shown(key, item) for item in value] if isinstance(value, list) else value
 
 
@@ -211,19 +290,66 @@ def _layered(under: Settings, over: Settings) -> Settings:
 
 
 def _overrides(settings: Settings, split: str) -> Settings:
-    """The keys that this split changes. Only validation has a section for that."""
-    return settings.get("validation", {}) if split == "validation" else {}
+    """The keys that this split changes. All held-out splits take the `layout` and `batches` of validation."""
+    section = {} if split == "train" else settings.get("validation", {})
+    return {key: value for key, value in section.items() if split == "validation" or key in _KEYS_FOR_ROWS}
+
+
+def _with_training_split(section: Settings, top: Settings) -> Settings:
+    """Where validation takes a named split of the same data, training takes "train" unless it names another."""
+    takes_split = section.get("validation", {}).keys() & _KEYS_THAT_CHOOSE_DATA == {"split"}
+    return section | {"split": "train"} if takes_split and not (section.get("split") or top.get("split")) else section
+
+
+def _items(source: Settings) -> list[Settings]:
+    """The full settings of each item of a `concat`."""
+    return [_layered(_without(source, *VIEW_KEYS), item) for item in source["concat"]]
+
+
+def _leaves(source: Settings) -> Iterator[Settings]:
+    """The full settings of each `source` and `corpus` that this one is made of."""
+    if "concat" not in source:
+        yield source
+    else:
+        for item in _items(source):
+            yield from _leaves(item)
 
 
 def _has_store(source: Settings) -> bool:
-    return "corpus" in source or any(map(_has_store, source.get("concat", ())))
+    return any("corpus" in leaf for leaf in _leaves(source))
 
 
-def _report_idle_keys(sources: list[Settings]) -> None:
-    """Warn of keys that say how to split, if nothing is split."""
-    idle = [key for key in ("split_by", "split_seed") if any(source.get(key) is not None for source in sources)]
-    if idle and not any(source.get("splits") for source in sources):
-        warn(f"{idle[0]} does nothing without splits. Add splits: {{train: 0.99, validation: 0.01}}, or take it out.")
+def _opened(source: Settings) -> Corpus:
+    inherited = {key: source.get(key) for key in ("cache_dir", "storage_options")}
+    if not any(map(is_remote, _listed(source["corpus"]["path"]))):  # The options may be meant for another source.
+        del inherited["storage_options"]
+    return open_corpus(**inherited | source["corpus"])
+
+
+def _files(source: Settings, download: bool) -> set[str]:
+    """The files that a source reads, or that its stores were made from."""
+    names = []
+    for leaf in _leaves(source):
+        if leaf.keys() & DATA_KEYS:
+            names += files_of(_opened(leaf)) if "corpus" in leaf else source_files(leaf, download)
+    return set(map(same_file, names))
+
+
+def _same_documents(one: Settings, other: Settings) -> bool:
+    return _without(one, *_KEYS_FOR_ROWS) == _without(other, *_KEYS_FOR_ROWS)
+
+
+def _may_take_other_records(one: Settings, other: Settings) -> bool:
+    """Whether two sources that read the same file may still have no record in common."""
+    if any(one.get(key) != other.get(key) for key in ("filters", "map")):
+        return True
+    has_stream = stream_options(one) is not None or stream_options(other) is not None
+    keys = ("corpus", "concat", "select", "splits", "limit")
+    return not has_stream and any(source.get(key) for source in (one, other) for key in keys)
+
+
+def _listed(paths: str | list[str]) -> list[str]:
+    return [paths] if isinstance(paths, str) else paths
 
 
 def _overridden(source: Settings, overrides: Settings) -> Settings:
@@ -235,6 +361,10 @@ def _overridden(source: Settings, overrides: Settings) -> Settings:
     if overrides.keys() & _KEYS_THAT_CHOOSE_DATA:
         conditions = {key: value for key, value in (source.get("select") or {}).items() if key in CONDITIONS}
         source = _without(source, "splits", "split_by", "split_seed", "limit", "stream") | {"select": conditions}
+    if "corpus" in overrides:
+        source = _without(source, "filters", "map", "map_version")
+    if "source" in overrides and all(map(os.path.isfile, _listed(overrides["source"]))):
+        source = _without(source, "split", "subset", "revision")  # They pick files, and these are named outright.
     if "concat" in source:  # Override each item too, or one with its own `split` would give its training data.
         for_items = _without(overrides, *VIEW_KEYS, *DATA_KEYS)
         source = source | {"concat": [_overridden(item, for_items) for item in source["concat"]]}
@@ -250,16 +380,14 @@ def _call_kind(kinds: dict[str, Any], section: Settings, *arguments: Any) -> Any
     return kinds[section["kind"]](*arguments, **_without(section, "kind"))
 
 
-def schema_of(source: Settings) -> Any:
+def _schema(source: Settings) -> Any:
     return _call_kind(SCHEMAS, source["schema"]) if source.get("schema") else None
 
 
 def _transform(section: Settings, corpus: Corpus | Stream) -> Any:
     """Make a transform. Special ids that its section leaves out come from the corpus."""
     if section["kind"] == "masked_lm":
-        special = corpus.special
-        defaults = {"mask_id": special.mask, "vocab_size": corpus.vocab_size, "keep": [special.bos, special.eos]}
-        section = defaults | section
+        section = {"mask_id": corpus.special.mask, "vocab_size": corpus.vocab_size} | section
     if section["kind"] == "masked_diffusion":
         section = {"mask_id": corpus.special.mask} | section
     if section["kind"] == "span_corruption":

@@ -7,9 +7,8 @@ import numpy as np
 
 from agnostic_data.corpus.corpus import Corpus
 from agnostic_data.layouts.frame import Auto, frame_for
+from agnostic_data.layouts.held import find_held
 from agnostic_data.layouts.trimming import Cut, trim_for
-from agnostic_data.schemas.documents import CorpusType
-from agnostic_data.tokenizers.tokenizer import Tokenizer
 
 
 @dataclass
@@ -19,9 +18,6 @@ class Survey:
     largest_id: int  # The BOS, EOS and padding that a layout adds are included.
     needs_own_eos: bool  # The model should learn to stop, and the layout adds no EOS.
     cut_replies: dict[int, int]  # For each row length, the documents with learned tokens beyond it.
-    space_at_seam: bool  # The documents are pairs, and the tokenizer starts each text with a space.
-    two_bos: int = 0
-    two_eos: int = 0
     without_eos: int = 0
     unknown_tokens: int = 0
 
@@ -39,35 +35,23 @@ def survey(
     kind = table.parts.corpus_type.kind
     frame = frame_for(table, bos, eos, None, max_prompt, cut)
     trim = trim_for(table, cut, None)
+    held = find_held(table, frame, joined=False).flags
     found = Survey(
         largest_id=max(frame.bos or 0, frame.eos or 0, frame.pad),
         needs_own_eos=frame.eos is None and kind != "prompt",
         cut_replies=dict.fromkeys(lengths, 0),
-        space_at_seam=table.parts.corpus_type == CorpusType("pair") and _puts_a_space_first(table.parts.tokenizer),
     )
     for documents, ((ids, offsets), _) in table.scan():
         sizes = np.diff(offsets)
-        starts, stops = offsets[:-1][sizes > 0], offsets[1:][sizes > 0]
         found.largest_id = max(found.largest_id, int(ids.max(initial=0)))
 
-        # One BOS in the text is too many if the layout adds its own. Otherwise it takes two.
-        with_bos = ids[starts] == special.bos
-        if frame.bos is None:
-            with_bos = ids[starts[with_bos & (stops - starts > 1)] + 1] == special.bos
-        found.two_bos += int(with_bos.sum())
-        found.two_eos += int((ids[stops - 1] == frame.eos).sum())
-
         owners_of_eos = offsets.searchsorted(np.flatnonzero(ids == special.eos), "right")
-        found.without_eos += len(starts) - len(np.unique(owners_of_eos))
+        found.without_eos += int(np.count_nonzero(sizes)) - len(np.unique(owners_of_eos))
 
         if special.unk not in (special.eos, special.bos):  # GPT-2 and SmolLM2 name another token as their unknown one.
             found.unknown_tokens += int((ids == special.unk).sum())
         if kind in ("pair", "chat"):
             for length in found.cut_replies:
-                spans = trim.framed(table, frame, documents, sizes, length, packed=False).learned().nonempty()
+                spans = trim.framed(table, frame, documents, sizes, length, False, held).learned().nonempty()
                 found.cut_replies[length] += len(np.unique(spans.owners[spans.stops > length]))
     return found
-
-
-def _puts_a_space_first(tokenizer: Tokenizer | None) -> bool:
-    return tokenizer is not None and "a b" in tokenizer.decode(tokenizer.encode(["a", "b"]).ids.tolist())

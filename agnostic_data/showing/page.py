@@ -39,6 +39,18 @@ def documents_html(documents: list[Document], extent: Extent) -> str:
     return _render("documents.html", documents=documents, extent=extent)
 
 
+def check_page_path(path: str) -> None:
+    """Refuse a path that holds anything but a page of ours."""
+    path = os.path.expanduser(path)
+    if os.path.isfile(path):
+        start = _render("page.html", view="").partition("</title>")[0]
+        with open(path, encoding="utf-8", errors="replace") as file:
+            if file.read(len(start)) not in ("", start):
+                raise DataError(
+                    f"{path}: this file is no page that inspect wrote, so it is kept. Choose another --html."
+                )
+
+
 def write_page(path: str, view: str) -> None:
     """Write the HTML of a view as a file that stands alone."""
     page = _render("page.html", view=view)
