@@ -15,6 +15,7 @@ from packaging.version import Version
 
 import agnostic_data as ad
 from agnostic_data.conformance.checks import to_numpy
+from agnostic_data.corpus.corpus import origins_of
 
 ROOT = Path(__file__).parent.parent
 GPT2, T5, ROBERTA = "openai-community/gpt2", "google-t5/t5-small", "FacebookAI/roberta-base"
@@ -79,6 +80,11 @@ def texts(corpus):
 
 def documents(corpus):
     return [ids.tolist() for ids in corpus]
+
+
+def notices(corpus):
+    """What the corpus's stores count as left out or changed, which `stats` lists."""
+    return [one.message(origins.files[one.file].label) for origins in origins_of(corpus) for one in origins.notices]
 
 
 def chat(*contents):

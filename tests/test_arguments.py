@@ -4,10 +4,8 @@ import inspect
 import itertools
 import subprocess
 import sys
-import warnings
 from collections.abc import Hashable
 
-import numpy as np
 import pytest
 
 import agnostic_data as ad
@@ -128,8 +126,8 @@ def test_a_field_that_a_transform_drops_is_named_where_it_is_needed():
     assert list(batches[0]) == ["input_ids"]
     with pytest.raises(ad.DataError, match="dropped 'loss_weights', which num_targets needs"):
         batches.num_targets(0)
-    with pytest.raises(ad.DataError, match="dropped 'targets', which the format needs"):
-        ad.Batches(rows, 1, transform=drop, format="xy")[0]
+    with pytest.raises(ad.DataError, match="dropped 'positions', which the format needs"):
+        ad.Batches(rows, 1, transform=drop, format="maxtext")[0]
     with pytest.raises(ad.DataError, match="dropped 'segment_ids', which a later transform needs"):
         ad.Batches(rows, 1, transform=[drop, ad.MaskedLM(3, 10)])[0]
     with pytest.raises(KeyError, match="mine"):
@@ -168,42 +166,3 @@ def test_huge_sizes_work_or_are_refused_under_a_memory_cap():
     assert done.returncode == 0, done.stderr
     limits = ["16,777,216 rows", "268,435,456 tokens", "67,108,864 rows", *["32 GiB, and the limit is 16 GiB"] * 3]
     assert all(limit in line for limit, line in zip(limits, done.stdout.splitlines(), strict=True))
-
-
-def told_by(call):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        call()
-    return [str(one.message) for one in caught]
-
-
-@pytest.mark.parametrize(
-    ("size", "options", "told"),
-    [
-        (4, {}, True),
-        (4, {"last": "drop"}, False),
-        (5, {}, False),
-        (4, {"format": "transformers"}, False),
-        ({0: 2, 1: 4}, {}, False),
-        ({0: 2, 1: 4}, {"epochs": 2}, True),
-    ],
-    ids=str,
-)
-def test_filler_rows_as_x_and_y_are_told(size, options, told):
-    rows = ad.blocks(ad.Corpus.from_tokens([range(21)]), 2)
-    messages = told_by(lambda: ad.Batches(rows, size, **{"format": "xy", **options}))
-    assert sum("filler rows" in message for message in messages) == told
-
-
-@pytest.mark.parametrize("layout", [ad.pad, ad.pack, lambda *given: ad.blocks(*given, tail="pad")])
-def test_padding_as_x_and_y_is_told_once(layout):
-    rows = layout(ad.Corpus.from_tokens([[1, 2, 3]]), 4)
-    (message,) = told_by(lambda: ad.Batches(rows, 2, format="xy"))
-    assert "the padding" in message
-
-
-def test_the_document_of_filler_is_told_but_a_plain_minus_one_is_not():
-    corpus = ad.tokenize([{"text": "a"}, {"text": "b"}], "bytes")
-    assert told_by(lambda: corpus.record(-1)) == []
-    with pytest.warns(ad.DataWarning, match="marks filler"):
-        assert corpus.record(np.int64(-1)) == {"text": "b"}

@@ -4,7 +4,6 @@ import importlib.util
 import json
 import re
 import shutil
-import warnings
 from pathlib import Path
 
 import pytest
@@ -16,7 +15,7 @@ import agnostic_data as ad
 from agnostic_data.schemas.chat.messages import Conversation
 from agnostic_data.schemas.chat.tokenizing import ChatTokenizer
 from agnostic_data.tokenizers.loading import load_tokenizer
-from helpers import SMOL, chat, documents, hub_file, learned, skip_before, texts
+from helpers import SMOL, chat, documents, hub_file, learned, notices, skip_before, texts
 
 CHATML = (
     "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' + m.content + '<|im_end|>\\n' }}{% endfor %}"
@@ -77,21 +76,26 @@ def test_only_text_that_may_not_be_nfc_is_encoded_alone(chats, text, is_quick):
     assert len(example) == len(f"_user\nQ_\n_assistant\n{text}_\n")  # Parts end where they would on either path.
 
 
-def tokenize_and_listen(records, tokenizer, **options):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        corpus = ad.tokenize(records, tokenizer, schema=ad.Chat(**options))
-    return corpus, [str(warning.message) for warning in caught if warning.category is ad.DataWarning]
+def tokenize_and_count(records, tokenizer, **options):
+    corpus = ad.tokenize(records, tokenizer, schema=ad.Chat(**options))
+    return corpus, notices(corpus)
 
 
-def test_special_text_is_told_and_the_remedy_gives_the_id(reference):
+def advised_tokens(records, tokenizer):
+    with pytest.raises(ad.DataError, match="spells the special token") as refusal:
+        ad.tokenize(records, tokenizer, schema=ad.Chat(template=CHATML))
+    return json.loads(re.search(r"a list such as (\[.*?\])", str(refusal.value))[1])
+
+
+def test_special_text_is_counted_and_the_remedy_gives_the_id(reference):
     records, plan = [chat("Q", "A"), chat("Q", "<plan>x<plan>"), chat("<plan>", "A")], reference.token_to_id("<plan>")
     for _ in ("built", "cached"):
-        corpus, [told] = tokenize_and_listen(records, reference, template=CHATML)
+        corpus, [told] = tokenize_and_count(records, reference, template=CHATML, allow_special=False)
         assert ":2: " in told and "3 special tokens in 2 records" in told
     assert [ids.count(plan) for ids in documents(corpus)] == [0, 0, 0]
-    remedy = json.loads(re.search(r"allow_special=(\[.*\])", told)[1])
-    allowed, told = tokenize_and_listen(records, reference, template=CHATML, allow_special=remedy)
+    allowed, told = tokenize_and_count(
+        records, reference, template=CHATML, allow_special=advised_tokens(records, reference)
+    )
     assert [ids.count(plan) for ids in documents(allowed)] == [0, 2, 1]
     assert not told and texts(allowed) == texts(corpus)
 
@@ -102,21 +106,22 @@ def test_allowing_what_is_no_special_token_is_an_error():
         ad.tokenize([chat("Q", "A")], "bytes", schema=schema, on_error="skip")
 
 
-@pytest.mark.parametrize("allowed", [[], ["<think>", "</think>"]])
+@pytest.mark.parametrize("allowed", [None, False, ["<think>", "</think>"]])
 def test_reasoning_is_recognised_when_its_tags_are_special(reference, allowed):
     records = [chat("Q", "<think>\nhm\n</think>\n\nA")]
     qwen3 = installed("trl", "chat_templates/qwen3.jinja").read_text()
-    corpus, told = tokenize_and_listen(records, reference, template=qwen3, allow_special=allowed)
+    corpus, told = tokenize_and_count(records, reference, template=qwen3, allow_special=allowed)
     text = "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n<think>\nhm\n</think>\n\nA<|im_end|>\n"
     assert documents(corpus) == [reference.encode(text).ids] and not told
-    corpus, told = tokenize_and_listen(records, reference, template=CHATML, allow_special=allowed, reasoning="drop")
+    corpus, told = tokenize_and_count(records, reference, template=CHATML, allow_special=allowed, reasoning="drop")
     assert learned(corpus) == [["A<|im_end|>"]] and not told
 
 
-def test_reasoning_tags_stay_text_for_a_template_that_does_not_read_them(reference):
-    corpus, [told] = tokenize_and_listen([chat("Q", "<think>hm</think>A")], reference, template=CHATML)
-    assert reference.token_to_id("<think>") not in corpus[0]
-    assert 'allow_special=["<think>", "</think>"]' in told
+def test_reasoning_tags_are_like_any_spelling_for_a_template_that_does_not_read_them(reference):
+    records, tags = [chat("Q", "<think>hm</think>A")], {reference.token_to_id(tag) for tag in ("<think>", "</think>")}
+    for allowed, expected in (False, set()), (advised_tokens(records, reference), tags):
+        corpus = ad.tokenize(records, reference, schema=ad.Chat(template=CHATML, allow_special=allowed))
+        assert tags.intersection(corpus[0].tolist()) == expected
 
 
 @pytest.mark.parametrize("start", ["{{ bos_token }}", "", " "])

@@ -5,7 +5,6 @@ import json
 import pickle
 import sys
 import threading
-import warnings
 import zlib
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 
@@ -25,6 +24,7 @@ from agnostic_data.preparing.workers import Workers
 from agnostic_data.records.finding import source_file
 from agnostic_data.records.types import ReadOptions
 from benchmarks.small_hub import small_hub
+from helpers import notices
 
 
 def write(path, count=60, word="record", **fields):
@@ -86,8 +86,7 @@ def test_row_groups_tables_and_strays_are_each_read_once(tmp_path):
     parquet.write_table(arrow.table({"text": [f"row {n}" for n in range(50)]}), folder / "b.parquet", row_group_size=7)
     (folder / "c.csv").write_text('text\n"two\nlines"\nthird\n')
     (folder / "a.png").write_bytes(b"\x89PNG\0\0")
-    with pytest.warns(ad.DataWarning, match="not data"):
-        assert len(assert_as_tokenize(folder, era_bytes=1200)._eras) > 1
+    assert len(assert_as_tokenize(folder, era_bytes=1200)._eras) > 1
 
 
 @pytest.mark.parametrize(
@@ -113,13 +112,11 @@ def test_a_loss_mask_is_never_taken_for_plain_text(tmp_path):
         tables(stream)
 
 
-def test_filters_map_and_columns_apply_and_are_told_once(tmp_path):
+def test_filters_map_and_columns_apply_and_are_counted(tmp_path):
     (path := tmp_path / "a.jsonl").write_text("".join(f'{{"text": "t{n}", "n": {n}}}\n' for n in range(80)))
     options = {"filters": [("n", ">=", 76)], "map": lambda one: [one, one], "columns": ["n"]}
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        eras = [ad.Corpus(table) for table in tables(ad.stream(path, "bytes", era_bytes=100, **options))]
-    assert len(caught) == 1
+    eras = [ad.Corpus(table) for table in tables(ad.stream(path, "bytes", era_bytes=100, **options))]
+    assert sum(int(one.split()[-2]) for era in eras for one in notices(era)) == 76
     assert min(map(len, eras)) == 0
     assert sorted(n for era in eras for n in era.column("n").tolist()) == sorted([*range(76, 80)] * 2)
 
@@ -129,14 +126,16 @@ def test_a_bad_record_is_named_by_its_line_in_the_file(tmp_path):
     path.write_text(path.read_text().replace('"record 47"', "oops"))
     with pytest.raises(ad.DataError, match=r"a\.jsonl:48: this line is not valid"):
         tables(ad.stream(path, "bytes", era_bytes=400))
-    with pytest.warns(ad.DataWarning, match=r"a\.jsonl:48: this line is not valid"):
-        assert len(documents(ad.stream(path, "bytes", era_bytes=400, on_error="skip"))) == 59
+    stream = ad.stream(path, "bytes", era_bytes=400, on_error="skip")
+    assert len(documents(stream)) == 59
+    assert [record.line for table in tables(stream) for record in ad.Corpus(table).skipped] == [48]
 
 
-def test_warnings_from_the_background_point_at_the_line_that_made_the_stream(tmp_path):
-    (path := tmp_path / "a.jsonl").write_text('{"text": "a"}\noops\n')
-    stream, line = ad.stream(path, "bytes", on_error="skip"), sys._getframe().f_lineno
-    with pytest.warns(ad.DataWarning, match="not valid") as told:
+def test_warnings_from_the_background_point_at_the_line_that_made_the_stream(tmp_path, cache):
+    tables(ad.stream(path := write(tmp_path / "a.jsonl"), "bytes"))
+    next(cache.rglob("*.tokens")).write_bytes(b"spoiled")
+    stream, line = ad.stream(path, "bytes"), sys._getframe().f_lineno
+    with pytest.warns(ad.DataWarning, match="damaged") as told:
         tables(pickle.loads(pickle.dumps(stream)))
     assert [(warning.filename, warning.lineno) for warning in told] == [(__file__, line)]
 

@@ -206,8 +206,8 @@ def test_a_text_that_spells_a_marker_is_a_bad_record(tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", [{"text": "a"}, {"text": "b\x02"}])
     with pytest.raises(ad.DataError, match=r"a.jsonl:2: the text spells '\\x02'"):
         ad.tokenize(path, "bytes", map=fim())
-    with pytest.warns(ad.DataWarning, match="Skipped 1 bad record"):
-        assert len(ad.tokenize(path, "bytes", map=fim(), on_error="skip")) == 1
+    corpus = ad.tokenize(path, "bytes", map=fim(), on_error="skip")
+    assert (len(corpus), [record.line for record in corpus.skipped]) == (1, [2])
 
 
 def test_a_changed_setting_counts_under_the_same_map_version():

@@ -1,11 +1,10 @@
-"""`filters=` keeps the records that pyarrow would, from any source, and says what it drops."""
+"""`filters=` keeps the records that pyarrow would, from any source, and counts what it drops."""
 
 import datetime
 import decimal
 import json
 import math
 import random
-import warnings
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
@@ -19,7 +18,7 @@ import agnostic_data as ad
 from agnostic_data.cli.main import app
 from agnostic_data.preparing import workers
 from agnostic_data.records import columnar
-from helpers import MARKERS, chat, texts, write_jsonl
+from helpers import MARKERS, chat, notices, texts, write_jsonl
 
 VALUES = {
     "score": [1.0, 2.5, 3.0, math.inf, math.nan, None],
@@ -29,13 +28,6 @@ VALUES = {
 }
 SCORED = [{"text": "abcd"[at], "score": score} for at, score in enumerate([1, 5, 2, 3])]
 HIGH = [("score", ">=", 3)]
-
-
-def told(*arguments, **options):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", ad.DataWarning)
-        corpus = ad.tokenize(*arguments, **options)
-    return corpus, [str(warning.message) for warning in caught if warning.category is ad.DataWarning]
 
 
 def random_condition(rng):
@@ -65,11 +57,13 @@ def test_the_records_kept_are_those_that_pyarrow_keeps(format, tmp_path):
                 ad.tokenize(source, "bytes", filters=filters)
 
 
-def test_what_is_dropped_is_said_once_and_origins_stay_right(tmp_path):
+def test_what_is_dropped_is_counted_and_origins_stay_right(tmp_path):
     paths = [write_jsonl(tmp_path / name, SCORED) for name in ("a.jsonl", "b.jsonl")]
     for _ in ("built", "cached"):
-        corpus, messages = told(paths, "bytes", filters=HIGH)
-        assert messages == [f"{paths[0]}:1: this is the first record that the filters leave out. In all: 4 records."]
+        corpus = ad.tokenize(paths, "bytes", filters=HIGH)
+        assert notices(corpus) == [
+            f"{paths[0]}:1: this is the first record that the filters leave out. In all: 4 records."
+        ]
         assert [corpus.origin(at).line for at in range(4)] == [2, 4, 2, 4]
         assert [corpus.record(at) for at in range(4)] == [SCORED[1], SCORED[3]] * 2
 
@@ -154,14 +148,15 @@ def test_malformed_filters_are_refused_before_any_file_is_read(filters):
 def test_other_processes_give_the_same_store(tmp_path, monkeypatch):
     path = write_jsonl(tmp_path / "a.jsonl", [{**chat("q", f"a{at}"), "score": at % 5} for at in range(50)])
     options = {"schema": ad.Chat(template=MARKERS), "filters": HIGH}
-    alone, messages = told(path, "bytes", cache_dir=tmp_path / "alone", threads=1, **options)
+    alone = ad.tokenize(path, "bytes", cache_dir=tmp_path / "alone", threads=1, **options)
     assert [alone.origin(at).line for at in range(len(alone))] == [at + 1 for at in range(50) if at % 5 >= 3]
+    assert notices(alone)[0].endswith("In all: 30 records.")
     with ProcessPoolExecutor(1, get_context("spawn")) as executor:
-        pooled = told(path, "bytes", cache_dir=tmp_path / "pool", executor=executor, **options)
+        pooled = ad.tokenize(path, "bytes", cache_dir=tmp_path / "pool", executor=executor, **options)
     monkeypatch.setattr(workers, "_BYTES_PER_PROCESS", 1)
-    shared = told(path, "bytes", cache_dir=tmp_path / "shared", threads=2, **options)
-    for corpus, said in pooled, shared:
-        assert (texts(corpus), said, corpus.record(3)) == (texts(alone), messages, alone.record(3))
+    shared = ad.tokenize(path, "bytes", cache_dir=tmp_path / "shared", threads=2, **options)
+    for corpus in pooled, shared:
+        assert (texts(corpus), notices(corpus), corpus.record(3)) == (texts(alone), notices(alone), alone.record(3))
 
 
 def test_a_tokenizer_is_trained_on_the_records_kept():

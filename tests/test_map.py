@@ -3,6 +3,7 @@
 import itertools
 import json
 import multiprocessing
+import re
 import traceback
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -15,7 +16,7 @@ import agnostic_data as ad
 from agnostic_data.cli.main import app
 from agnostic_data.corpus.corpus import fingerprint_of
 from agnostic_data.preparing import workers
-from helpers import MARKERS, chat
+from helpers import MARKERS, chat, notices, texts
 
 RECORDS = [{"body": f"the record number {number}", "n": number} for number in range(40)]
 
@@ -33,10 +34,6 @@ def build(source, tmp_path):
     )
 
 
-def texts(corpus):
-    return [corpus.decode(ids) for ids in corpus]
-
-
 def body(record):
     return {"text": record["body"]}
 
@@ -46,9 +43,9 @@ def test_records_are_dropped_and_multiplied_and_still_traced(build, source):
         return [{"text": f"{record['n']}/{copy}"} for copy in range(record["n"] % 3)] or None
 
     for _ in ("built", "found in the cache"):
-        with pytest.warns(ad.DataWarning, match=r"a.jsonl:1: map gave nothing.* 14 records") as told:
-            corpus = build(repeat)
-        assert len(told) == 1
+        corpus = build(repeat)
+        (notice,) = notices(corpus)
+        assert re.search(r"a.jsonl:1: map gave nothing.* 14 records", notice)
     numbers = [number for number in range(40) for _ in range(number % 3)]
     assert texts(corpus) == [f"{number}/{copy}" for number in range(40) for copy in range(number % 3)]
     assert [corpus.origin(at) for at in range(len(corpus))] == [(str(source), number + 1) for number in numbers]
@@ -120,8 +117,7 @@ def test_an_exception_names_its_line_and_keeps_its_traceback(build, line):
     with pytest.raises(ad.DataError, match=f"a.jsonl:{line}: map raised ZeroDivisionError") as raised:
         build(divide)
     assert "in divide" in "".join(traceback.format_exception(raised.value))
-    with pytest.warns(ad.DataWarning, match="Skipped 1 bad record"):
-        assert [skipped.line for skipped in build(divide, on_error="skip").skipped] == [line]
+    assert [skipped.line for skipped in build(divide, on_error="skip").skipped] == [line]
 
 
 @pytest.mark.parametrize(
@@ -236,5 +232,5 @@ def test_a_map_calls_a_record_bad_in_its_own_words():
     records = [{"text": "a"}, {"text": "b"}]
     with pytest.raises(ad.DataError, match=r":2: this is a b\. Remove it\."):
         ad.tokenize(records, "bytes", map=no_b)
-    with pytest.warns(ad.DataWarning, match="Skipped 1 bad record"):
-        assert len(ad.tokenize(records, "bytes", map=no_b, on_error="skip")) == 1
+    corpus = ad.tokenize(records, "bytes", map=no_b, on_error="skip")
+    assert (texts(corpus), corpus.skipped) == (["a"], [("<records>", 2, "this is a b. Remove it.")])

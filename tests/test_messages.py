@@ -1,8 +1,6 @@
-"""Every spelling of a chat gives the same tokens, and all that a message says is honoured or told."""
+"""Every spelling of a chat gives the same tokens, and all that a message says is honoured or counted."""
 
 import json
-import re
-import warnings
 
 import pyarrow
 import pyarrow.parquet
@@ -11,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import agnostic_data as ad
-from helpers import MARKERS, assert_same, chat, documents, learned, shared, texts, write_jsonl
+from helpers import MARKERS, assert_same, chat, documents, learned, notices, shared, texts, write_jsonl
 
 SHOWS_ALL = """\
 {%- if tools %}{{ tools | tojson }}{% endif -%}
@@ -25,10 +23,9 @@ THINKS = "{{ 'on' if enable_thinking else 'off' }}" + SHOWS_ALL
 
 
 def read(source, kind=ad.Chat, **options):
-    """The corpus, and what the user was told."""
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        corpus = ad.tokenize(source, "bytes", schema=kind(**{"template": MARKERS, **options}))
-    return corpus, [str(warning.message) for warning in caught]
+    """The corpus, and what it counts as left out."""
+    corpus = ad.tokenize(source, "bytes", schema=kind(**{"template": MARKERS, **options}))
+    return corpus, notices(corpus)
 
 
 def quietly(source, kind=ad.Chat, **options):
@@ -175,7 +172,6 @@ SPELLINGS = {
 }
 
 
-@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_each_spelling_is_detected_and_gives_the_tokens_of_openais(name, model):
     expected, found = (ad.tokenize([record], model) for record in (OPENAI, SPELLINGS[name]))
@@ -184,7 +180,6 @@ def test_each_spelling_is_detected_and_gives_the_tokens_of_openais(name, model):
     assert learned(found) == learned(expected)
 
 
-@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("name", ["gemini", "bedrock", "llama-factory"])
 def test_each_spelling_is_read_from_parquet(name, model, tmp_path):
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist([SPELLINGS[name]]), tmp_path / "a.parquet")
@@ -214,7 +209,6 @@ def ranked_by_bedrock(*replies):
     return {"messages": [{"role": "user", "content": [{"text": "q"}]}, {"role": "assistant", "candidates": candidates}]}
 
 
-@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("ranked", [ranked_by_gemini, ranked_by_bedrock])
 def test_ranked_replies_are_a_preference_in_either_order(ranked, model):
     corpus = ad.tokenize([ranked("good", "bad"), ranked("bad", "good")], model)
@@ -258,7 +252,7 @@ def test_a_flag_decides_whether_a_reply_is_learned(key, off, on):
     assert len(set(texts(corpus))) == 1
 
 
-def test_a_record_with_no_reply_to_learn_is_left_out_and_told():
+def test_a_record_with_no_reply_to_learn_is_left_out_and_counted():
     bad = [{"role": "assistant", "content": "a", "train": False}]
     corpus, (told,) = read([{"messages": chat("q")["messages"] + bad}, chat("q", "b")])
     assert (learned(corpus), corpus.record(0)) == ([["b<eos>"]], chat("q", "b"))
@@ -268,37 +262,25 @@ def test_a_record_with_no_reply_to_learn_is_left_out_and_told():
 
 
 @pytest.mark.parametrize(
-    ("number", "keys", "key"),
+    ("keys", "key"),
     [
-        (1, {"weight": 0.5}, "weight"),
-        (1, {"loss_scale": 2}, "loss_scale"),
-        (1, {"train_detail": [{"begin_offset": 0, "end_offset": 1, "train": False}]}, "train_detail"),
-        (1, {"is_good": False}, "is_good"),
-        (1, {"value": "another text"}, "value"),
-        (0, {"name": "Ann"}, "name"),
-        (0, {"images": ["a.png"]}, "images"),
-        (0, {"content": [{"text": "q1", "image": "a.png"}]}, "image"),
-        (0, {"train": True}, "train"),
+        ({"name": "Ann"}, "name"),
+        ({"images": ["a.png"]}, "images"),
+        ({"content": [{"text": "q1", "image": "a.png"}]}, "image"),
     ],
 )
-def test_a_key_that_is_not_honoured_is_told_once_and_on_a_cache_hit(number, keys, key, tmp_path):
-    path = write_jsonl(tmp_path / "a.jsonl", [with_keys(0, {}), with_keys(number, keys), with_keys(number, keys)])
-    corpus, (told,) = read(path)
-    assert told.startswith(f"{path}:2: the key {key!r} of the message messages.{number} ")
-    assert told.endswith("In all: 2 messages in 2 records.")
+def test_a_key_that_is_left_out_is_counted_and_on_a_cache_hit(keys, key, tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", [with_keys(0, {}), with_keys(0, keys), with_keys(0, keys)])
+    corpus, (told,) = read(path, field="messages")
+    assert told.startswith(f"{path}:2: the key {key!r} ")
+    assert told.endswith(" 2 records.")
     assert learned(corpus) == [["bad<eos>", "good<eos>"]] * 3
-    assert read(path)[1] == [told]
+    assert read(path, field="messages")[1] == [told]
 
 
-def test_the_train_on_that_a_warning_advises_settles_it():
-    for record, train_on in ((with_keys(0, {"train": True}), "assistant"), (with_keys(1, {"train": False}), "all")):
-        (told,) = read([record], train_on=train_on)[1]
-        quietly([record], train_on=re.findall(r'train_on="(\w+)"', told)[-1])
-
-
-def test_a_messages_metadata_stays_quiet():
+def test_a_messages_metadata_changes_nothing():
     keys = {"id": 7, "createdAt": "t", "timestamp": 1, "message_id": "m", "refusal": None, "eot": True, "images": []}
-    assert texts(quietly([with_keys(1, keys)])) == texts(quietly([with_keys(1, {})]))
+    assert texts(read([with_keys(1, keys)])[0]) == texts(quietly([with_keys(1, {})]))
 
 
 @pytest.mark.parametrize("lookup", ["message.mood", "message['mood']", "message.get('mood', '')"])
@@ -328,20 +310,6 @@ def test_a_records_own_system_text_wins_over_the_schemas(kind, record):
         assert all(text.startswith(f"<system>{expected}<user>q<assistant>") for text in texts(corpus))
 
 
-@pytest.mark.parametrize("key", ["system_prompt", "chat_template_kwargs", "history"])
-def test_a_field_beside_the_chat_that_cannot_be_read_is_told(key):
-    corpus, (told,) = read([{"query": "q", "response": "a", key: 7}])
-    assert texts(corpus) == ["<user>q<assistant>a<eos>"]
-    assert told.startswith(f"<records>:1: the field {key!r} is 7, and is left out.")
-
-
-def test_a_system_field_beside_another_system_turn_is_told():
-    messages = [{"role": "system", "content": "T"}, *chat("q", "a")["messages"]]
-    corpus, (told,) = read([{"system": text, "messages": messages} for text in "TR"], system="S")
-    assert texts(corpus) == ["<system>T<user>q<assistant>a<eos>"] * 2
-    assert told.startswith("<records>:2: the field 'system' is left out")
-
-
 @pytest.mark.parametrize(("kind", "record"), KINDS)
 def test_a_records_own_variables_win_over_the_schemas(kind, record):
     cases = [
@@ -354,8 +322,8 @@ def test_a_records_own_variables_win_over_the_schemas(kind, record):
     for own, expected in cases:
         corpus = quietly([{**record, **own}], kind, template=THINKS, variables={"enable_thinking": True})
         assert {text[:3] for text in texts(corpus)} == {expected}
-    (told,) = read([record], kind, template=THINKS, variables={"enable_thinkin": True})[1]
-    assert "does not read the variable 'enable_thinkin'" in told
+    with pytest.raises(ad.DataError, match="does not read the variable 'enable_thinkin'"):
+        read([record], kind, template=THINKS, variables={"enable_thinkin": True})
 
 
 def test_template_true_renders_plain_strings_with_the_tokenizers_template(model):
@@ -382,12 +350,6 @@ def test_the_replies_in_a_history_are_learned_as_train_on_says(keys):
     pairs = quietly([{**record, "chosen": "c", "rejected": "r"}], ad.Preference)
     assert texts(pairs)[0] == "<user>q1<assistant>a1<eos><user>q2<assistant>c<eos>"
     assert learned(pairs) == [["c<eos>"], ["r<eos>"]]
-
-
-def test_a_prompt_that_neither_whole_side_holds_is_told():
-    sides = {"chosen": chat("q", "a")["messages"], "rejected": chat("q", "b")["messages"]}
-    (told,) = read([{"prompt": prompt, **sides} for prompt in ("q", "other")], ad.Preference)[1]
-    assert told.startswith("<records>:2: the field 'prompt' is left out")
 
 
 @settings(max_examples=25, derandomize=True, deadline=None, database=None)
@@ -440,7 +402,6 @@ def test_the_arguments_are_config_keys(kind, options, model, tmp_path):
     assert_same(ad.load_config(tmp_path / "config.json").build(), expected)
 
 
-@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
     ("name", "schemas"),
     [
@@ -448,11 +409,11 @@ def test_the_arguments_are_config_keys(kind, options, model, tmp_path):
         ("sharegpt_tools_en.json", [None]),
         ("sharegpt_tools_zh.json", [None]),
         ("sharegpt_dpo_en.json", [None, ad.Prompt()]),
-        ("alpaca_instructions.json", [None, ad.Chat()]),
-        ("alpaca_preference.json", [None, ad.Preference(template=True)]),
-        ("gsm8k_test.jsonl", [None, ad.Chat()]),
+        ("alpaca_instructions.json", [ad.Pair(), ad.Chat()]),
+        ("alpaca_preference.json", [ad.Preference(template=False), ad.Preference(template=True)]),
+        ("gsm8k_test.jsonl", [ad.Pair(), ad.Chat()]),
     ],
 )
-def test_clean_files_raise_no_warning(name, schemas, model):
+def test_clean_files_leave_no_doubt(name, schemas, model):
     for schema in schemas:
         assert len(ad.tokenize(shared(f"data/{name}"), model, schema=schema, limit=100)) >= 86

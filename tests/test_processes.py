@@ -7,7 +7,6 @@ import os
 import signal
 import subprocess
 import sys
-import warnings
 
 import psutil
 import pytest
@@ -15,7 +14,7 @@ import pytest
 import agnostic_data as ad
 from agnostic_data.preparing import encoding_ahead, processes, running, workers
 from agnostic_data.store import writer
-from helpers import MARKERS, chat, files_in, run
+from helpers import MARKERS, chat, files_in, notices, run, write_jsonl
 
 SCHEMA = ad.Chat(template=MARKERS, per_turn=True)
 
@@ -43,24 +42,24 @@ def calls(monkeypatch):
 
 def write_chats(path):
     lines = [json.dumps(chat(f"Q{n}", "\u00e9" * (n % 9 + 1), "More", f"A{n}")) for n in range(200)]
-    lines[3] = lines[90] = json.dumps({**chat("Q", "<eos>"), "context": "left out"})
+    lines[3] = lines[90] = json.dumps({**chat("Q", "<eos>"), "id": "left out"})
     lines[11] = lines[150] = json.dumps(chat("No reply"))
+    lines[40] = lines[41] = json.dumps({**chat("Q", "A"), "weight": 0})
     lines[12] = "{not JSON"
     path.write_bytes(gzip.compress("\n".join(lines).encode()))
     return path
 
 
-def test_workers_change_neither_the_store_nor_the_warnings(tmp_path, calls):
+def test_workers_change_neither_the_store_nor_the_counts(tmp_path, calls):
     path, before, results = write_chats(tmp_path / "chats.jsonl.gz"), psutil.Process().children(), []
     for threads in (1, 2):
         assert not calls
         cache = tmp_path / str(threads)
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            corpus = ad.tokenize(path, "bytes", schema=SCHEMA, on_error="skip", threads=threads, cache_dir=cache)
+        corpus = ad.tokenize(path, "bytes", schema=SCHEMA, on_error="skip", threads=threads, cache_dir=cache)
         [manifest] = cache.glob("*/manifest.json")
-        results.append((files_in(manifest.parent), [str(warning.message) for warning in caught]))
+        results.append((files_in(manifest.parent), notices(corpus)))
     assert results[0] == results[1]
+    assert any(":41: its 'weight' is 0" in one and one.endswith(" 2 records.") for one in notices(corpus))
     assert len(calls) > 3 and len(list(cache.glob("*/*.tokens"))) > 3
     assert [line for _, line, _ in corpus.skipped] == [12, 13, 151]
     assert set(psutil.Process().children()) <= set(before)
@@ -69,6 +68,13 @@ def test_workers_change_neither_the_store_nor_the_warnings(tmp_path, calls):
 def test_the_first_bad_record_is_named_by_its_line(tmp_path, calls):
     with pytest.raises(ad.DataError, match=r"chats.jsonl.gz:12: this conversation has no reply"):
         ad.tokenize(write_chats(tmp_path / "chats.jsonl.gz"), "bytes", schema=SCHEMA)
+    assert len(calls) > 2
+
+
+def test_a_doubt_is_named_by_its_line_and_never_skipped(tmp_path, calls):
+    records = [chat("Q", "A")] * 50 + [{**chat("Q", "A"), "context": "It is blue."}]
+    with pytest.raises(ad.DataError, match=r"a.jsonl:51: the field 'context'"):
+        ad.tokenize(write_jsonl(tmp_path / "a.jsonl", records), "bytes", schema=SCHEMA, on_error="skip")
     assert len(calls) > 2
 
 

@@ -4,7 +4,7 @@ import pytest
 import tokenizers
 
 import agnostic_data as ad
-from helpers import documents, learned, shared, texts, write_jsonl
+from helpers import GPT2, T5, documents, hub, learned, reference_tokenizer, shared, texts, write_jsonl
 
 
 @pytest.mark.parametrize(
@@ -54,6 +54,23 @@ def test_the_sides_are_encoded_apart_so_no_token_straddles_them():
     corpus = ad.tokenize([{"prompt": "a ", "completion": "b"}], tokenizer)
     assert tokenizer.encode("a b").ids == [0, 3]
     assert (documents(corpus), texts(corpus), learned(corpus)) == ([[0, 1, 2]], ["a b"], [["b"]])
+
+
+def test_joined_sides_have_no_space_at_the_seam():
+    records = [{"prompt": "so un", "completion": "lucky"}]
+    assert texts(ad.tokenize(records, hub(T5))) == ["so un lucky"]
+    assert texts(ad.tokenize(records, T5, schema=ad.Pair(joined=True))) == ["so unlucky"]
+
+
+def test_a_joined_pair_learns_every_token_that_reaches_into_the_response():
+    text = "The unbelievable 猫 counterrevolutionaries  left."
+    records = [{"prompt": text[:seam], "completion": text[seam:]} for seam in range(4, len(text))]
+    corpus = ad.tokenize(records, hub(GPT2), schema=ad.Pair(joined=True))
+    whole = reference_tokenizer(GPT2).encode(text)
+    assert documents(corpus) == [whole.ids] * len(records)
+    for record, found in zip(records, learned(corpus), strict=True):
+        ids = [token for token, (_, end) in zip(whole.ids, whole.offsets, strict=True) if end > len(record["prompt"])]
+        assert found == [corpus.decode([*ids, corpus.special.eos])]
 
 
 def test_each_record_of_ids_decides_whether_it_has_a_condition():

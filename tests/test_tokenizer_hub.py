@@ -4,7 +4,6 @@ import hashlib
 import http.server
 import json
 import threading
-import warnings
 
 import huggingface_hub.hf_api
 import pytest
@@ -91,12 +90,11 @@ def eos_and_template():
 @pytest.mark.parametrize("is_mirror", [False, True])
 def test_a_name_is_looked_up_once_and_then_loads_offline(server, monkeypatch, is_mirror):
     server.is_mirror = is_mirror
-    with warnings.catch_warnings(action="error", category=ad.DataWarning):
-        assert eos_and_template() == (2, "{{ messages }}")
-        server.requests.clear()
-        assert eos_and_template() == (2, "{{ messages }}")
-        go_offline(monkeypatch)
-        assert eos_and_template() == (2, "{{ messages }}")
+    assert eos_and_template() == (2, "{{ messages }}")
+    server.requests.clear()
+    assert eos_and_template() == (2, "{{ messages }}")
+    go_offline(monkeypatch)
+    assert eos_and_template() == (2, "{{ messages }}")
     assert server.requests == []
 
 
@@ -135,9 +133,8 @@ def test_a_failed_fetch_is_an_error_and_is_not_remembered(server, file):
     assert eos_and_template() == (2, "{{ messages }}")
 
 
-def test_a_cache_that_another_tool_filled_loads_offline_and_says_what_is_unknown(server, monkeypatch):
+def test_a_cache_that_another_tool_filled_loads_offline(server, monkeypatch):
     for file in server.files:
         huggingface_hub.hf_hub_download(NAME, file)
     go_offline(monkeypatch)
-    with pytest.warns(ad.DataWarning, match="special_tokens_map.json can't be fetched"):
-        assert eos_and_template() == (2, "{{ messages }}")
+    assert eos_and_template() == (2, "{{ messages }}")

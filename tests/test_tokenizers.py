@@ -205,12 +205,11 @@ def test_a_trained_byte_level_tokenizer_round_trips_unseen_text():
 
 
 def test_the_whitespace_tokenizer_reserves_its_tokens_and_reports_its_real_size():
-    with pytest.warns(ad.DataWarning, match="has 8 tokens, not 5,000"):
-        tokenizer = ad.train_tokenizer([{"text": "ab ab\nc,"}], 5000, pre_tokenizer="whitespace")
+    tokenizer = ad.train_tokenizer([{"text": "ab ab\nc,"}], 5000, pre_tokenizer="whitespace")
     assert [tokenizer.token_to_id(token) for token in ("<pad>", "<unk>", "\n")] == [0, 1, 2]
-    corpus = ad.tokenize([{"text": "ab\nz"}], tokenizer)
+    corpus = ad.tokenize([{"text": "ab\nz"}], tokenizer, max_unknown=1)
     assert documents(corpus) == [[tokenizer.token_to_id("ab"), 2, 1]]
-    assert (corpus.special.pad, corpus.special.unk, corpus.special.eos) == (0, 1, None)
+    assert (corpus.vocab_size, corpus.special.pad, corpus.special.unk, corpus.special.eos) == (8, 0, 1, None)
 
 
 def test_a_trained_tokenizer_is_reused_only_for_the_same_text_and_settings(tmp_path, cache):
