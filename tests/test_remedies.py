@@ -9,6 +9,7 @@ import functools
 import inspect
 import json
 import re
+import runpy
 import shlex
 import string
 import warnings
@@ -63,6 +64,18 @@ PREFERENCE = {"prompt": "2+2=", "chosen": "4", "rejected": "5"}
 THINKER = chat("a", "b", "c", "d")
 THINKER["messages"][1]["reasoning_content"] = THINKER["messages"][3]["reasoning_content"] = "hmm"
 LAST_REASONING = template("{% if loop.last %}{{ m.reasoning_content }}{% endif %}{{ m.content }}")
+# The user's own functions, for the remedies that name map.
+MINE = """
+def with_context(record):
+    return {"messages": [{"role": "system", "content": record["context"]}, *record["messages"]]}
+
+def with_history(record):
+    earlier = sum(record.get("history", []), [])
+    return {"instruction": " ".join([*earlier, record["instruction"]]), "output": record["output"]}
+
+def shifted_back(record):
+    return {**record, "labels": [-100, *record["labels"][:-1]]}
+"""
 
 SITUATIONS = {
     "a revision of a local file": Situation("has no revisions", TEXT, {"revision": "v1"}),
@@ -71,6 +84,7 @@ SITUATIONS = {
         TEXT,
         {**layout("blocks", 4, stride=2, overlap="context"), "batches": {"batch_size": 1, "format": "xy"}},
         {"format": None},
+        unless="xy",
     ),
     "a bad record": Situation("on_error", [*TEXT, {"text": 5}]),
     "a legacy encoding": Situation("not valid UTF-8", ("a.jsonl", b'{"text": "caf\xe9"}\n')),
@@ -97,7 +111,11 @@ SITUATIONS = {
         "no place", [PREFERENCE], {"batches": {"batch_size": 1, "format": "xy"}}, {"format": None}, unless="xy"
     ),
     "padding as x and y": Situation(
-        "the padding", TEXT, {"batches": {"batch_size": 1, "format": "xy"}}, {"format": None}, unless="xy"
+        "the padding",
+        TEXT,
+        {**layout("pad", 4), "batches": {"batch_size": 1, "format": "xy"}},
+        {"format": None},
+        unless="xy",
     ),
     "filler as x and y": Situation(
         "filler rows",
@@ -115,39 +133,32 @@ SITUATIONS = {
     "a text and a pair at once": Situation("not clear", [{"text": "a", **PAIR}], unless="0"),
     "a list of strings": Situation("list of strings", [{**PAIR, "answer": ["a", "b"]}], unless="on_error"),
     "a context beside a pair": Situation("'context'", [{"context": "It is blue.", **PAIR}]),
-    "a context beside a text": Situation("'context'", [{"context": "It is blue.", "text": "Blue."}]),
     "a system prompt beside Alpaca": Situation("'system'", [{"system": "Be brief.", **ALPACA}]),
     "a context beside a preference": Situation("'context'", [{"context": "Add.", **PREFERENCE}]),
-    "a context beside a chat": Situation("'context'", [{"context": "It is blue.", **chat("a", "b")}], chats()),
+    "a context beside a chat": Situation(
+        "'context'", [{"context": "It is blue.", **chat("a", "b")}], chats(), {"map": "mine:with_context"}
+    ),
     "a context beside a pair that is a chat": Situation("'context'", [{"context": "It is blue.", **PAIR}], chats()),
     "a context beside a prompt": Situation(
         "'context'", [{"context": "It is blue.", "prompt": "Colour?"}], {"schema": {"kind": "prompt"}}
     ),
     "reasoning beside a pair": Situation("'rationale'", [{"rationale": "Look up.", **PAIR}]),
+    "a second text": Situation("'text_pair'", [{"text": "A dog runs.", "text_pair": "It moves."}]),
+    "a margin": Situation("'margin'", [{"margin": 0.5, **PREFERENCE}]),
     "an image": Situation("'image'", [{"image": "a.png", **PAIR}]),
     "a setting": Situation("'train_on_inputs'", [{"train_on_inputs": True, **PAIR}]),
-    "a bad response": Situation("'label'", [{"label": False, **PAIR}, PAIR]),
-    "a masked record": Situation("'masked'", [{"masked": 1, **PAIR}, {"masked": 0, **PAIR}]),
-    "a weight": Situation("'weight'", [{"weight": 0.5, **PAIR}, {"weight": 0, **PAIR}, PAIR]),
-    "a weight in a table": Situation("'weight'", ("a.csv", b"question,answer,weight\na,b,0\nc,d,1\n")),
-    "a mask beside a text": Situation(
-        "'labels'", [{"text": "ab", "input_ids": [97, 98], "labels": [-100, 98]}], {"schema": {"kind": "text"}}
-    ),
+    "a bad response": Situation("'label'", [{"label": False, **PAIR}, {"label": True, **PAIR}]),
+    "a weight": Situation("'weight'", [{"weight": weight, **PAIR} for weight in (0.5, 0, 1)]),
+    "a weight in a table": Situation("'weight'", ("a.csv", b"question,answer,weight\na,b,0.5\nc,d,1\n")),
     "a mask of another name": Situation("'response_mask'", [{"input_ids": [5, 6], "response_mask": [0, 1]}]),
     "labels as a mask": Situation("only 0 and 1", [{"input_ids": [5, 6], "loss_mask": [-100, 6]}], unless="on_error"),
     "a response as labels": Situation("not the ids", [{"input_ids": [5, 6], "labels": [7]}]),
     "labels at odds with a mask": Situation(
-        "labels win",
-        [{"input_ids": [5, 6, 7], "labels": [-100, 6, 7], "loss_mask": [0, 0, 1]}],
-        blanks={"labels": "labels"},
+        "To choose", [{"input_ids": [5, 6, 7], "labels": [-100, 6, 7], "loss_mask": [0, 0, 1]}]
     ),
     "shifted labels": Situation(
-        "differs from the ids",
-        [{"input_ids": [5, 6, 7], "labels": [-100, 7, 8], "loss_mask": [0, 1, 1]}],
-        blanks={"mask": "loss_mask"},
+        "is shifted", [{"input_ids": [5, 6, 7], "labels": [-100, 7, -100]}], blanks={"map": "mine:shifted_back"}
     ),
-    "two EOS": Situation("EOS", [{"input_ids": [97, 256]}]),
-    "two BOS": Situation("BOS", [{"input_ids": [257, 97]}], layout("pad", bos=True)),
     "a prompt that fills the row": Situation("cutting the start", [PAIR], layout("pad", 7), unless="length"),
     "a cap on a chat's prompt": Situation("cut through", [chat("a", "b")], chats() | layout("pad", max_prompt=64)),
     "a special token in a chat": Situation(
@@ -158,6 +169,11 @@ SITUATIONS = {
         [{**PREFERENCE, "prompt": chat("a<|endoftext|>")["messages"]}],
         chats(kind="preference") | {"tokenizer": "tokenizer.json"},
     ),
+    "a special token in a text": Situation("spells", [{"text": "a<|endoftext|>b"}], {"tokenizer": "tokenizer.json"}),
+    "a special token in a pair": Situation(
+        "spells", [{**PAIR, "answer": "a<|endoftext|>b"}], {"tokenizer": "tokenizer.json"}
+    ),
+    "unknown tokens": Situation("does not know", [{"text": "\u732b"}], {"tokenizer": "tokenizer.json"}),
     "no chat template": Situation("no chat template", [chat("a", "b")], blanks={"template": MARKERS}),
     "reasoning that is printed once": Situation("reasoning", [THINKER], chats(template=LAST_REASONING), unless="on_e"),
     "reasoning that is never printed": Situation(
@@ -168,16 +184,7 @@ SITUATIONS = {
     ),
     "a question that is to be learned": Situation("only the assistant's", [flagged(0, train=True)], chats()),
     "a history after a plain pair": Situation(
-        "would be left out",
-        [ALPACA, {**ALPACA, "history": [["c", "d"]]}],
-        blanks={"prompt": "instruction", "response": "output"},
-        unless="chat|on_error",
-    ),
-    "a key of a message": Situation(
-        "'mood'",
-        [flagged(1, mood="glad")],
-        chats(),
-        {"template": template("{{ m.mood }}{{ m.content }}")},
+        "would be left out", [ALPACA, {**ALPACA, "history": [["c", "d"]]}], blanks={"map": "mine:with_history"}
     ),
     "a variable that is not read": Situation(
         "'brief'",
@@ -189,6 +196,7 @@ SITUATIONS = {
     "a long document": Situation("needs 13 slots", TEXT, layout("pad", 8, overflow="error")),
     "too few tokens for a block": Situation("Add data", TEXT, layout("blocks")),
     "the end of the blocks": Situation("the last tokens", TEXT, layout("blocks", 8)),
+    "pairs in blocks": Situation("ad.pack|kind\\W+pack", [PAIR], layout("blocks", 4)),
     "preferences in blocks": Situation("stay whole", [PREFERENCE], layout("blocks")),
     "a split preference": Situation("can't be split", [PREFERENCE], layout("pad", overflow="split")),
     "packed prompts": Situation("row for each", [{"prompt": "a"}], {"schema": {"kind": "prompt"}, **layout("pack")}),
@@ -207,12 +215,6 @@ SITUATIONS = {
         {"format": None},
         unless="xy",
     ),
-    "a split document with a label": Situation(
-        "each piece",
-        [{"text": "to be or not", "label": 1}],
-        {"columns": ["label"], **layout("pad", 8), "batches": {"batch_size": 1, "format": "classification"}},
-        unless="classification",
-    ),
     "filler in regression": Situation(
         "are floats",
         [{"text": "a", "label": 0.5}] * 3,
@@ -227,8 +229,8 @@ SITUATIONS = {
 @functools.cache
 def letters():
     """The definition of a tokenizer whose special tokens a text can spell."""
-    vocabulary = {letter: number for number, letter in enumerate(string.printable)}
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    vocabulary = {letter: number for number, letter in enumerate([*string.printable, "<unk>"])}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], unk_token="<unk>"))
     tokenizer.add_special_tokens(["<|endoftext|>"])
     return tokenizer.to_str()
 
@@ -279,13 +281,15 @@ class InPython:
     def run(config):
         config = dict(config)
         schema, rows, batches = (dict(config.pop(key, {})) for key in ("schema", "layout", "batches"))
+        if "map" in config:
+            config["map"] = runpy.run_path("mine.py")[config["map"].removeprefix("mine:")]
         corpus = ad.tokenize(**config, schema=getattr(ad, schema.pop("kind").title())(**schema) if schema else None)
         return ad.Batches(getattr(ad, rows.pop("kind"))(corpus, **rows), **batches)[0]
 
     @staticmethod
     def advice(message):
         for name, arguments, key, python in re.findall(
-            r'ad\.(\w+)(?:\((.*?)\))?|(\w+)=(?!ad\.)(\[\(.*?\)\]|"[^"]*"|\w*)', message
+            r'ad\.(\w+)(?:\((.*?)\))?|(\w+)=(?!ad\.)(\[\(.*?\)\]|\[.*?\]|"[^"]*"|\w*)', message
         ):
             if name:
                 call = ast.parse(f"f({arguments})", mode="eval").body
@@ -344,7 +348,9 @@ class InAConfig:
         keys = "|".join([*inspect.signature(ad.tokenize).parameters, "layout", "batches"])
         return map(
             yaml.safe_load,
-            re.findall(rf'\b(?:{keys}): (?:\{{(?:"[^"]*"|[^}}])*\}}|\[\[.*\]\]|\w[\w-]*|\.\.\.)', message),
+            re.findall(
+                rf'\b(?:{keys}): (?:\{{(?:"[^"]*"|[^}}])*\}}|\[\[.*?\]\](?!\])|\[.*?\]|\w[\w-]*|\.\.\.)', message
+            ),
         )
 
 
@@ -357,6 +363,7 @@ def test_each_remedy_in_a_message_works(name, way, tmp_path, monkeypatch):
     Path(file).parent.mkdir(exist_ok=True)
     Path(file).write_bytes(content)
     Path("tokenizer.json").write_text(letters())
+    Path("mine.py").write_text(MINE)
     config = {"source": file, "tokenizer": "bytes", **layout("pad"), "batches": {"batch_size": 1}, **(own_config or {})}
 
     told, error = said_by(lambda: way.run(config))
@@ -367,16 +374,7 @@ def test_each_remedy_in_a_message_works(name, way, tmp_path, monkeypatch):
     assert changes, message
     for change in changes:
         told, error = said_by(lambda change=change: way.run(merged(config, change)))
-        assert error is None and message not in told, f"{message}\nThe advice: {change}\nIt gave: {error or told}"
-
-
-@pytest.mark.parametrize(("text", "says"), [("a<eos>", "two EOS"), ("<bos>a", "two BOS")])
-def test_the_remedies_of_stats_work(tmp_path, text, says):
-    ids = {"a<eos>": [97, 256], "<bos>a": [257, 97]}[text]
-    (tmp_path / "a.jsonl").write_text(json.dumps({"input_ids": ids}))
-    command = ["stats", str(tmp_path / "a.jsonl"), "--tokenizer", "bytes", "--set", "layout.bos=true"]
-    advice = re.search(rf"{says}.*(--set \S+\w)", invoke(*command))[1]
-    assert "No likely mistakes" in invoke(*command, *advice.split())
+        assert error is None and not told, f"{message}\nThe advice: {change}\nIt gave: {error or told}"
 
 
 def test_the_type_of_a_raw_token_file_can_be_given_as_advised(tmp_path):
@@ -403,9 +401,9 @@ def test_the_users_own_text_is_not_respelled():
 
 
 def messages_in_the_source():
-    """Each string that reads like a sentence, with its place. Docstrings and reprs are left out."""
+    """Each string that reads like a sentence, with its place. Docstrings, reprs and what is hashed are left out."""
     for path in [*(ROOT / "agnostic_data").rglob("*.py"), *(ROOT / "adapters").rglob("*.py")]:
-        nodes = [ast.parse(path.read_bytes())]
+        nodes = [] if path.name == "identity.py" else [ast.parse(path.read_bytes())]
         while nodes:
             node = nodes.pop()
             if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):

@@ -37,7 +37,7 @@ def test_an_unclear_record_lists_its_keys_and_the_argument(record):
     ],
 )
 def test_an_odd_first_record_does_not_make_the_others_lose_their_prompts(first, name):
-    with pytest.raises(ad.DataError, match=f"<records>:2: this record's '{name}' would be left out"):
+    with pytest.raises(ad.DataError, match=f"<records>:2: the field '{name}' .*would be left out"):
         ad.tokenize([first, {**first, name: "lost"}], "bytes")
 
 

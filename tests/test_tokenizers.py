@@ -44,7 +44,8 @@ def test_real_files_get_the_ids_of_tokenizers_itself(model, name):
     path = shared(f"data/{name}")
     text = path.read_text(encoding="utf-8")
     strings = [json.loads(line)["text"] for line in text.split("\n") if line] if name.endswith("jsonl") else [text]
-    assert documents(ad.tokenize(path, hub(model))) == right_ids(model, strings)
+    corpus = ad.tokenize(path, hub(model), schema=ad.Text(allow_special=True), max_unknown=1)  # WikiText spells <unk>.
+    assert documents(corpus) == right_ids(model, strings)
 
 
 @pytest.mark.parametrize(("model", "fast"), [(GPT2, True), (ROBERTA, True), (SMOL, True), (T5, False)])
