@@ -14,11 +14,11 @@ from agnostic_data.preparing.source import check_has_tokenizer, no_documents, se
 from agnostic_data.preparing.spelling_check import check_spellings
 from agnostic_data.preparing.streaming.eras import Eras
 from agnostic_data.preparing.streaming.listing import list_source
-from agnostic_data.preparing.streaming.locating import is_stray
 from agnostic_data.preparing.streaming.stream import Stream
 from agnostic_data.preparing.workers import Workers
 from agnostic_data.records import hub
 from agnostic_data.records.finding import find_files
+from agnostic_data.records.formats import is_stray
 from agnostic_data.records.types import MAX_RECORD_BYTES, ReadOptions
 from agnostic_data.schemas.schema import Schema
 from agnostic_data.store.reader import MAX_CACHE_BYTES
@@ -136,7 +136,7 @@ def stream(
         split,
         subset,
         None,
-        request.user_options,
+        request.options,
         cache,
         cache_locations(cache_dir),
         revision=revision,
