@@ -48,7 +48,7 @@ def test_there_is_one_bos_whoever_supplies_it(in_template, by_tokenizer):
 def test_a_chat_whose_reply_is_cut_away_is_dropped():
     long, short = chat("q" * 20, "abc"), chat("q", "a")
     markers = {"user": "U", "assistant": "A"}
-    assert ad.pack(with_template([long, short], markers), 8).stats.documents_dropped == 1
+    assert ad.pack(with_template([long, short], markers), 8, overflow="truncate").stats.documents_dropped == 1
     with pytest.raises(ad.DataError, match="length=8"):
         ad.pad(with_template([long], markers), 8)
 
@@ -135,11 +135,11 @@ def test_the_real_preference_and_alpaca_files_with_smollm2():
     assert found == [
         [one[side]["value"] + "<|im_end|>"] for one in records("sharegpt_dpo_en") for side in ("chosen", "rejected")
     ]
-    found = learned(ad.tokenize(shared("data/alpaca_preference.json"), SMOL))
+    found = learned(ad.tokenize(shared("data/alpaca_preference.json"), SMOL, schema=ad.Preference()))
     assert found == [
         [one[side] + "<|im_end|>"] for one in records("alpaca_preference") for side in ("chosen", "rejected")
     ]
-    for schema in (None, ad.Chat()):
+    for schema in (ad.Pair(), ad.Chat()):
         found = learned(ad.tokenize(shared("data/alpaca_instructions.json"), SMOL, schema=schema))
         assert found == [[one["output"] + "<|im_end|>"] for one in records("alpaca_instructions")]
 
@@ -171,7 +171,7 @@ def test_the_real_tool_files_load_with_no_schema_given_a_template_that_has_tools
 @pytest.mark.parametrize("model", ["bytes", SMOL, ROBERTA])
 def test_special_token_text_in_a_message_stays_text(model):
     model, eos = (model, "<eos>") if model == "bytes" else (hub(model), {SMOL: "<|im_end|>", ROBERTA: "</s>"}[model])
-    corpus = with_template([chat(f"say {eos} now", f"ok {eos} done")], MARKERS, model)
+    corpus = with_template([chat(f"say {eos} now", f"ok {eos} done")], MARKERS, model, allow_special=False)
     assert corpus[0].tolist().count(corpus.special.eos) == 1
     assert learned(corpus) == [[f"ok {eos} done{eos}"]]
 
