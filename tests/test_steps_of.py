@@ -165,10 +165,10 @@ def test_a_range_of_tokens_is_found_in_the_steps_whose_inputs_hold_any(lengths, 
                 (ad.blocks, plain, {"stride": 3, "reshuffle": True, "tail": "pad"}),
                 (ad.blocks, plain, {"tail": "drop"}),
                 (ad.pack, plain, {"window": 4}),
-                (ad.pack, pairs, {"cut": "start", "max_response": 3}),
+                (ad.pack, pairs, {"overflow": "truncate", "cut": "start", "max_response": 3}),
                 (ad.pad, plain, {"overflow": "truncate", "side": "left"}),
                 (ad.pad, pairs, {"max_prompt": 2, "overflow": "split"}),
-                (ad.pad, pairs, {"cut": "start"}),
+                (ad.pad, pairs, {"overflow": "truncate", "cut": "start"}),
             ]
         )
     )

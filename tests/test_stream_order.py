@@ -234,7 +234,7 @@ def test_eras_without_rows_are_passed_over(source, tmp_path):
 
 def test_a_stream_with_too_few_rows_says_so_at_its_end(stream):
     with pytest.raises(ad.DataError, match="blocks gives no rows from any era"):
-        next(iter(ad.Batches(ad.blocks(stream, 1000), 1)))
+        next(iter(ad.Batches(ad.blocks(stream, 1000, tail="drop"), 1)))
     with pytest.raises(ad.DataError, match="43 rows, too few for a batch of 50"):
         next(iter(ad.Batches(ad.pad(stream, 4), 50, last="drop")))
 

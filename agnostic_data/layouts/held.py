@@ -32,12 +32,12 @@ def find_held(table: Table, frame: Frame, joined: bool) -> Held:
 
     def probe() -> Iterator[Plan]:
         for documents in _probed(table):
-            yield Plan({}, Counter(found=int(_flags(table, frame, documents, joined).any())))
+            yield Plan({}, Counter(found=int(_flags(table, frame, documents, joined, checked=False).any())))
 
     def scan() -> Iterator[Plan]:
         for documents, _ in windows(table):
             with_next = np.arange(documents[0], min(documents[-1] + 2, table.num_documents))
-            flags = _flags(table, frame, with_next, joined)[: len(documents)]
+            flags = _flags(table, frame, with_next, joined, checked=True)[: len(documents)]
             counts = Counter(bos=int((flags & HOLDS_BOS).any()), eos=int((flags & HOLDS_EOS).any()))
             yield Plan({"flags": flags}, counts)
 
@@ -62,25 +62,25 @@ def _probed(table: Table) -> Iterator[np.ndarray]:
         yield ranges(np.minimum(starts, count - _RUN_LENGTH), np.full_like(starts, _RUN_LENGTH))
 
 
-def _flags(table: Table, frame: Frame, documents: np.ndarray, joined: bool) -> np.ndarray:
-    """Each document's `HOLDS_BOS` and `HOLDS_EOS`."""
+def _flags(table: Table, frame: Frame, documents: np.ndarray, joined: bool, checked: bool) -> np.ndarray:
+    """Each document's `HOLDS_BOS` and `HOLDS_EOS`. Flags that shape rows must be `checked` for damage."""
+
+    def tokens_at(addresses: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+        """The token at each address that is `wanted`, and -1 at the others."""
+        size = len(addresses)
+        tokens = table.parts.gather(addresses, wanted.astype(np.int64), np.arange(size), size, 0, True, checked)
+        return np.where(wanted, tokens.astype(np.int64), -1)
+
     addresses, lengths = table.locate(documents)
-    firsts = _tokens_at(table, addresses, lengths > 0)
+    firsts = tokens_at(addresses, lengths > 0)
     holds_bos = (firsts == frame.bos) & frame.auto_bos
     holds_eos = np.zeros_like(holds_bos)
     if frame.auto_eos:
         # One token can't be both BOS and EOS, and an EOS in a condition doesn't close the response.
         masks = table.masks(documents)
         num_before = holds_bos if masks is None else np.maximum(masks.conditions, holds_bos)
-        holds_eos = _tokens_at(table, addresses + lengths - 1, lengths > num_before) == frame.eos
+        holds_eos = tokens_at(addresses + lengths - 1, lengths > num_before) == frame.eos
         if joined and frame.bos is None and masks is None:
             # Some tools put the separator before each document. It then serves as the EOS of the one before.
             holds_eos[:-1] |= (firsts[1:] == frame.eos) & (np.diff(documents) == 1) & (lengths[:-1] > 0)
     return holds_bos * HOLDS_BOS + holds_eos * HOLDS_EOS
-
-
-def _tokens_at(table: Table, addresses: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """The token at each address that is `wanted`, and -1 at the others."""
-    size = len(addresses)
-    tokens = table.parts.gather(addresses, wanted.astype(np.int64), np.arange(size), size, 0, True, checked=False)
-    return np.where(wanted, tokens.astype(np.int64), -1)

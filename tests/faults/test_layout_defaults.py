@@ -99,6 +99,10 @@ def test_ids_that_hold_bos_or_eos_give_the_batches_of_those_that_dont(records, c
     rows = pickle.loads(pickle.dumps(layout(corpus(True), length, **options)))
     assert_same(ad.Batches(rows, 4, epochs=2), list(ad.Batches(expected, 4, epochs=2)))
     assert rows.stats.tokens_kept + rows.stats.tokens_cut + rows.stats.tokens_dropped == rows.corpus.num_tokens
+    losses = rows._layout.losses(np.arange(len(records)), rows.corpus.lengths).stretches.values()
+    assert (
+        sum((stops - starts).sum() for _, starts, stops in losses) == rows.stats.tokens_cut + rows.stats.tokens_dropped
+    )
 
 
 @pytest.mark.parametrize("read", [ad.tokenize, ad.stream])
@@ -119,6 +123,17 @@ def test_the_state_of_rows_with_two_of_each_loads_only_where_both_are_asked_for(
     for options in ({}, {"bos": True}, {"eos": True}):
         with pytest.raises(ad.DataError, match="layout"):
             iter(ad.Batches(ad.pad(corpus, 8, **options), 1)).set_state(state)
+
+
+def test_a_stream_of_ids_with_their_own_eos_resumes_only_as_it_was_laid_out(tmp_path, cache):
+    stream = ad.stream(write_jsonl(tmp_path / "a.jsonl", [{"input_ids": [at, 256]} for at in range(6)]), "bytes")
+    once, twice = (ad.Batches(ad.pad(stream, 4, eos=eos), 2) for eos in ("auto", True))
+    for batches in (once, twice):
+        run = iter(batches)
+        run.set_state(batches.state_at(1))
+        assert_same(run, list(batches)[1:])
+    with pytest.raises(ad.DataError):
+        iter(once).set_state(twice.state_at(1))
 
 
 def test_one_token_is_not_both_bos_and_eos_and_a_conditions_eos_closes_no_response():
