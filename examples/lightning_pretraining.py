@@ -38,7 +38,7 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
 
     corpus = ad.tokenize(arguments.path, ad.train_tokenizer(arguments.path, vocab_size=1024))
-    batches = ad.Batches(ad.blocks(corpus, 128), batch_size=16, format="transformers")
+    batches = ad.Batches(ad.blocks(corpus, 128, tail="drop"), batch_size=16, format="transformers")
 
     trainer = lightning.Trainer(max_steps=arguments.steps, default_root_dir=arguments.out, logger=False)
     model = LanguageModel(corpus.vocab_size, arguments.width)

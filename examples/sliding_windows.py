@@ -10,7 +10,7 @@ arguments = parser.parse_args()
 
 tokenizer = ad.train_tokenizer(arguments.path, arguments.vocab_size, pre_tokenizer="whitespace")
 corpus = ad.tokenize(arguments.path, tokenizer)
-rows = ad.blocks(corpus, arguments.length, stride=max(arguments.length // 2, 1))
+rows = ad.blocks(corpus, arguments.length, stride=max(arguments.length // 2, 1), tail="drop")
 batches = ad.Batches(rows, batch_size=8, last="drop", format="xy")
 
 print(f"{corpus.vocab_size} tokens in the vocabulary; {batches}")

@@ -4,7 +4,7 @@ import pytest
 
 import agnostic_data as ad
 from agnostic_data.config.parsing import parse_text
-from helpers import GPT2, ROOT, SMOL, assert_same, cli, hub, random_corpus, write_jsonl
+from helpers import assert_same, cli, random_corpus, write_jsonl
 
 BASE = "source: data/train.jsonl\ntokenizer: bytes\nlayout: {kind: pack, length: 32}\n"
 
@@ -131,16 +131,6 @@ def test_scalars_anchors_and_merges_mean_what_they_seem_to(text, value):
 def test_json_configs_refuse_duplicate_keys_too(folder):
     with pytest.raises(ad.DataError, match="a.json:2: the key 'limit' is also on line 1"):
         load(folder, '{"limit":1,\n"limit":2}', "a.json")
-
-
-@pytest.mark.parametrize(
-    ("name", "model", "field"),
-    [("pretraining", None, "targets"), ("sft", SMOL, "cu_seq_lens_q"), ("preference", GPT2, "chosen_targets")],
-)
-def test_the_example_configs_build(name, model, field):
-    if model:
-        hub(model)
-    assert ad.load_config(ROOT / "examples" / "configs" / f"{name}.yaml").build()[-1][field].any()
 
 
 @pytest.mark.parametrize("path", [None, {"source": "a.txt"}, "a\0.yaml"])

@@ -6,10 +6,13 @@ import sys
 
 import pytest
 
+import agnostic_data as ad
 from helpers import GPT2, ROBERTA, ROOT, SMOL, T5, hub, hub_file, shared, tiny_model, write_jsonl
 
 EXAMPLES = ROOT / "examples"
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning", "ignore::FutureWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::UserWarning", "ignore::DeprecationWarning", "ignore::FutureWarning", "error::agnostic_data.DataWarning"
+)
 
 
 @pytest.fixture
@@ -61,6 +64,21 @@ def test_the_classic_loaders(example, backend, name, data, model, shown):
         hub(model)
     output = example(name, shared(f"data/{data}"), "--backend", backend)
     assert shown.format("torch." * (backend == "torch")) in output
+
+
+@pytest.mark.parametrize(
+    ("name", "model", "split", "field"),
+    [
+        ("pretraining", None, "train", "targets"),
+        ("pretraining", None, "validation", "targets"),
+        ("sft", SMOL, "train", "cu_seq_lens_q"),
+        ("preference", GPT2, "train", "chosen_targets"),
+    ],
+)
+def test_the_configs_build(name, model, split, field):
+    if model:
+        hub(model)
+    assert ad.load_config(EXAMPLES / "configs" / f"{name}.yaml").build(split)[-1][field].any()
 
 
 def test_blocks_of_stories_with_a_validation_file(example):

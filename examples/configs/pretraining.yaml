@@ -3,7 +3,7 @@ tokenizer:
   train: {source: [../../docs/*.md, ../../agnostic_data/**/*.py], vocab_size: 2048}
 schema: {kind: text, per: paragraph}
 splits: {train: 0.95, validation: 0.05}
-layout: {kind: blocks, length: 128}
+layout: {kind: blocks, length: 128}  # Validation pads its last row, and so scores every token.
 mix:
   sources:
     prose: {source: ../../docs/*.md}
