@@ -30,7 +30,7 @@ from helpers import MARKERS, ROOT, chat
 
 class Situation(NamedTuple):
     says: str  # A pattern for the message.
-    data: Any  # The records of a JSONL file, or a file's name and bytes.
+    data: Any  # The records of a JSONL file, or the bytes of each file by its name.
     config: dict | None = None
     blanks: dict | None = None  # The values that a user would give to arguments which the message only names.
     unless: str = "^$"  # A pattern for advice that the message gives for another case.
@@ -87,24 +87,26 @@ SITUATIONS = {
         unless="xy",
     ),
     "a bad record": Situation("on_error", [*TEXT, {"text": 5}]),
-    "a legacy encoding": Situation("not valid UTF-8", ("a.jsonl", b'{"text": "caf\xe9"}\n')),
-    "UTF-16": Situation("zero bytes", ("a.txt", "to be".encode("utf-16-le")), unless="format"),
-    "zero bytes": Situation("zero bytes", ("a.txt", b"to\0be"), unless="encoding"),
-    "one zero byte": Situation("a zero byte", ("a.txt", b"to\nbe\nor\0not")),
+    "a legacy encoding": Situation("not valid UTF-8", {"a.jsonl": b'{"text": "caf\xe9"}\n'}),
+    "UTF-16": Situation("zero bytes", {"a.txt": "to be".encode("utf-16-le")}, unless="format"),
+    "zero bytes": Situation("zero bytes", {"a.txt": b"to\0be"}, unless="encoding"),
+    "one zero byte": Situation("a zero byte", {"a.txt": b"to\nbe\nor\0not"}),
     "a header or not": Situation(
         "may be a header",
-        ("a.csv", b"Name,Size\n1+1,2\n"),
+        {"a.csv": b"Name,Size\n1+1,2\n"},
         {"schema": {"kind": "pair", "prompt": 0, "response": 1}},
     ),
-    "a table with no header": Situation("no header", ("a.tsv", b"a b\tc d\ne f\tg h\n"), unless=r"\.\.\.|rompt\W*$"),
-    "an open quote": Situation("pair up", ("a.csv", b'text,id\nab,1\n"c"d,2\n'), {"quotes": True}, unless="on_error"),
+    "a table with no header": Situation("no header", {"a.tsv": b"a b\tc d\ne f\tg h\n"}, unless=r"\.\.\.|rompt\W*$"),
+    "an open quote": Situation("pair up", {"a.csv": b'text,id\nab,1\n"c"d,2\n'}, {"quotes": True}, unless="on_error"),
     "a title or a record": Situation(
-        "may be a title", ("a.csv", b"a,\n1,2\n3,4\n5,6\n"), {"schema": {"kind": "text", "field": 0}}
+        "may be a title", {"a.csv": b"a,\n1,2\n3,4\n5,6\n"}, {"schema": {"kind": "text", "field": 0}}
     ),
     "two delimiters": Situation(
-        "parted by", ("a.csv", b"1,2;3\n4,5;6\n"), {"schema": {"kind": "text", "field": 0}}, {"delimiter": ";"}
+        "parted by", {"a.csv": b"1,2;3\n4,5;6\n"}, {"schema": {"kind": "text", "field": 0}}, {"delimiter": ";"}
     ),
-    "a folder of splits": Situation("read as one", ("d/train_test.jsonl", b'{"text": "a"}\n'), {"source": "d"}),
+    "a folder of splits": Situation(
+        "split", dict.fromkeys(["d/train.jsonl", "d/test.jsonl"], b'{"text": "a"}\n'), {"source": "d"}
+    ),
     "a subset of a file": Situation("no subsets", TEXT, {"subset": "en"}, {"subset": None}),
     "a split of a file": Situation("no splits", TEXT, {"split": "test"}, {"split": None}),
     "preferences as x and y": Situation(
@@ -115,7 +117,14 @@ SITUATIONS = {
         TEXT,
         {**layout("pad", 4), "batches": {"batch_size": 1, "format": "xy"}},
         {"format": None},
-        unless="xy",
+        unless="xy|tail",
+    ),
+    "a padded tail as x and y": Situation(
+        "the padding",
+        TEXT,
+        {**layout("blocks", 5, tail="pad"), "batches": {"batch_size": 1, "format": "xy"}},
+        {"format": None},
+        unless="xy|blocks",
     ),
     "filler as x and y": Situation(
         "filler rows",
@@ -149,7 +158,7 @@ SITUATIONS = {
     "a setting": Situation("'train_on_inputs'", [{"train_on_inputs": True, **PAIR}]),
     "a bad response": Situation("'label'", [{"label": False, **PAIR}, {"label": True, **PAIR}]),
     "a weight": Situation("'weight'", [{"weight": weight, **PAIR} for weight in (0.5, 0, 1)]),
-    "a weight in a table": Situation("'weight'", ("a.csv", b"question,answer,weight\na,b,0.5\nc,d,1\n")),
+    "a weight in a table": Situation("'weight'", {"a.csv": b"question,answer,weight\na,b,0.5\nc,d,1\n"}),
     "a mask of another name": Situation("'response_mask'", [{"input_ids": [5, 6], "response_mask": [0, 1]}]),
     "labels as a mask": Situation("only 0 and 1", [{"input_ids": [5, 6], "loss_mask": [-100, 6]}], unless="on_error"),
     "a response as labels": Situation("not the ids", [{"input_ids": [5, 6], "labels": [7]}]),
@@ -196,7 +205,7 @@ SITUATIONS = {
     "a long document": Situation("needs 13 slots", TEXT, layout("pad", 8, overflow="error")),
     "too few tokens for a block": Situation("Add data", TEXT, layout("blocks")),
     "the end of the blocks": Situation("the last tokens", TEXT, layout("blocks", 8)),
-    "pairs in blocks": Situation("ad.pack|kind\\W+pack", [PAIR], layout("blocks", 4)),
+    "pairs in blocks": Situation("ad.pack|kind\\W+pack", [PAIR] * 4, layout("blocks", 47)),
     "preferences in blocks": Situation("stay whole", [PREFERENCE], layout("blocks")),
     "a split preference": Situation("can't be split", [PREFERENCE], layout("pad", overflow="split")),
     "packed prompts": Situation("row for each", [{"prompt": "a"}], {"schema": {"kind": "prompt"}, **layout("pack")}),
@@ -359,9 +368,10 @@ class InAConfig:
 def test_each_remedy_in_a_message_works(name, way, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     says, data, own_config, blanks, unless = SITUATIONS[name]
-    file, content = data if isinstance(data, tuple) else ("a.jsonl", msgspec.json.Encoder().encode_lines(data))
-    Path(file).parent.mkdir(exist_ok=True)
-    Path(file).write_bytes(content)
+    files = {"a.jsonl": msgspec.json.Encoder().encode_lines(data)} if isinstance(data, list) else data
+    for file, content in files.items():
+        Path(file).parent.mkdir(exist_ok=True)
+        Path(file).write_bytes(content)
     Path("tokenizer.json").write_text(letters())
     Path("mine.py").write_text(MINE)
     config = {"source": file, "tokenizer": "bytes", **layout("pad"), "batches": {"batch_size": 1}, **(own_config or {})}
