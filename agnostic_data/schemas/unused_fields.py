@@ -15,6 +15,7 @@ from agnostic_data.records.types import fold, plain_name
 from agnostic_data.schemas.fields import top_level_names
 from agnostic_data.schemas.notices import Notices
 from agnostic_data.schemas.schema import Encoder
+from agnostic_data.schemas.token_masks import has_a_mask
 
 _MOST_UNUSED_KEYS = 1000
 _MOST_KEY_SETS = 1000
@@ -51,7 +52,7 @@ _NAMES = {
     Bearing.IS_GOOD: "label ktotag desirable correct iscorrect",
     Bearing.IS_LEARNED: "train trainable training loss learn",
     Bearing.IS_MASKED: "masked ignore",
-    Bearing.WEIGHT: "weight lossweight lossscale sampleweight",
+    Bearing.WEIGHT: "weight lossweight lossscale sampleweight advantage advantages",
 }
 BEARINGS = {name: bearing for bearing, names in _NAMES.items() for name in names.split()}
 _FLAGS = (Bearing.IS_GOOD, Bearing.IS_LEARNED, Bearing.IS_MASKED, Bearing.WEIGHT)
@@ -137,7 +138,8 @@ class UnusedFields:
         if value is None or value in ("", [], {}) or bearing in (Bearing.IS_LEARNED, Bearing.IS_MASKED):
             return False
         if bearing is Bearing.IS_GOOD:
-            return _spelled(value) in _NO
+            has_response = self._encoder.needs_tokenizer or has_a_mask(record) or "condition_input_ids" in record
+            return has_response and _spelled(value) in _NO  # Beside bare ids, as beside text, it is a class.
         if bearing is Bearing.WEIGHT:
             return _spelled(value) not in _YES and bool(_NUMBER.fullmatch(_spelled(value)))
         if bearing is Bearing.MASK:  # A list of labels that only classifies the record has neither False nor -100.
@@ -187,6 +189,8 @@ def _spelled(value: Any) -> str:
 
 def _turns_off(value: Any, key: str, bearing: Bearing) -> bool:
     """Whether this field says that its record is not to be learned."""
+    if plain_name(key).startswith("advantage"):  # A record with none may still count in the loss.
+        return False
     if plain_name(key) == "loss":  # A number here is what some model scored.
         return _spelled(value) == "false"
     if bearing is Bearing.IS_MASKED:

@@ -73,6 +73,7 @@ def test_an_image_column_that_is_not_read_is_a_doubt_too(tmp_path):
     ("record", "expected"),
     [
         ({"text": "a", "url": "u", "prompt": "Write.", "image": "a.png", "label": 0, "loss": 0.0, "weight": 1}, ["a"]),
+        ({"input_ids": [97], "label": 0}, ["a"]),
         ({**PAIR, "id": 1, "source": "web", "labels": ["age"], "label": True, "system": ""}, ["Age?7"]),
         ({**PREFERENCE, "score_chosen": 9.0, "score_rejected": 1.0, "label": 0}, ["Age?7", "Age?8"]),
     ],
@@ -120,6 +121,12 @@ def test_a_fractional_weight_never_counts_as_one():
     message = refusal(records)
     assert len(ad.tokenize(records, "bytes", filters=advised(message, "filters")[0])) == 1
     assert ad.tokenize(records, "bytes", columns=advised(message, "columns")[0]).column("weight").tolist() == [1, 0.5]
+
+
+def test_an_advantage_for_a_whole_record_is_kept_or_refused():
+    records = [{"input_ids": [5, 6], "completion_mask": [0, 1], "advantages": value} for value in (0.0, -0.5)]
+    corpus = ad.tokenize(records, None, columns=advised(refusal(records), "columns")[0])
+    assert corpus.column("advantages").tolist() == [0, -0.5]
 
 
 def test_a_tables_total_row_is_left_out_unless_the_fields_are_named(tmp_path):

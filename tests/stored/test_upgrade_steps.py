@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import agnostic_data as ad
-from helpers import GPT2, MARKERS, ROOT, SMOL, hub, write_jsonl
+from helpers import GPT2, MARKERS, ROOT, SMOL, chat, hub, write_jsonl
 
 FIXTURE = ROOT / "tests" / "fixtures" / "states-before-right-defaults.json"
 MISTRAL = Path(importlib.util.find_spec("mistral_common").origin).parent / "data" / "tokenizer.model.v1"
@@ -63,6 +63,13 @@ CASES = {
         {},
         lambda: {"schema": ad.Text(allow_special=True)},
         "allow_special=True",
+    ),
+    "message weight": (
+        [{"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b", "weight": 0.5}]}],
+        "bytes",
+        {"schema": ad.Chat(template=MARKERS)},
+        lambda: {"schema": ad.Chat(template=MARKERS), "map": lambda record: chat("a", "b")},
+        "map=",
     ),
     "plain": ([PAIR], SMOL, {}, lambda: {"schema": ad.Pair()}, "ad.Pair()"),
     "seam": ([PAIR], MISTRAL, {}, lambda: {"schema": ad.Pair(joined=False)}, "joined=False"),

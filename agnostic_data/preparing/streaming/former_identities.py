@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from msgspec import UNSET
 from msgspec.structs import replace
 
+from agnostic_data.preparing.columns import Column
 from agnostic_data.preparing.filters import Filters, with_filtered_columns
 from agnostic_data.preparing.source import ScannedSource
 from agnostic_data.records.types import plain_name
@@ -22,12 +23,21 @@ from agnostic_data.schemas.unused_fields import BEARINGS
 
 
 def unsettled(source: ScannedSource) -> Iterator[ScannedSource]:
-    """The source, and the same without its named fields, its columns of doubtful fields, or its idle filters."""
-    columns = tuple(column for column in source.columns if plain_name(column.name) not in BEARINGS)
-    ways = itertools.product(_encoders(source.encoder), (source.columns, columns), (source.filters, _active(source)))
-    for encoder, kept, filters in ways:
+    """The source, and the same without each argument that may have been added to settle a doubt."""
+    ways = itertools.product(_encoders(source.encoder), _columns(source.columns), (source.filters, _active(source)))
+    for encoder, columns, filters in ways:
         options = with_filtered_columns(replace(source.options, filtered=UNSET), filters)
-        yield source._replace(options=options, encoder=encoder, columns=kept, filters=filters)
+        yield (former := source._replace(options=options, encoder=encoder, columns=columns, filters=filters))
+        if source.mapper is not None:
+            for plain_text in (False, True):
+                yield former._replace(mapper=None, options=replace(options, plain_text=plain_text, whole_records=False))
+
+
+def _columns(columns: tuple[Column, ...]) -> Iterator[tuple[Column, ...]]:
+    yield columns
+    yield tuple(column for column in columns if plain_name(column.name) not in BEARINGS)
+    for number in (column for column in columns if column.kind == "number"):  # It was text if it began with "NA".
+        yield tuple(column._replace(kind="string") if column is number else column for column in columns)
 
 
 def _encoders(encoder: Encoder) -> Iterator[Encoder]:
