@@ -43,13 +43,15 @@ _open: dict[tuple[int, str, str], Archive] = {}  # A fork has its own, since it 
 def archive_at(protocol: str, location: str, fresh: bool = False) -> Archive:
     """The "zip" or "tar" archive at a location. If `fresh`, it holds nothing that may have changed since."""
     key = (os.getpid(), protocol, location)
-    held = _open.get(key)
+    with _lock.here():
+        held = _open.get(key)
     if held and not fresh and is_remote(location) and time.monotonic() - held.checked_at < _TRUSTED_SECONDS:
         return held
     with reading(location):
         now = stamp(location)
         if held is None or held.stamp.version != now.version or (fresh and not held.stamp.settled):
             held = Archive(_opened(protocol, location), now, 0)
+            held.system.exists("")  # fsspec fills its index on first use, and another thread would find it half full.
     with _lock.here():
         _open.pop(key, None)
         _open[key] = held._replace(checked_at=time.monotonic())

@@ -1,11 +1,13 @@
 """A folder or a glob gives the files that were meant, or is refused with a remedy that works."""
 
 import ast
+import functools
 import gzip
 import io
 import json
 import os
 import re
+import sys
 import tarfile
 import zipfile
 import zlib
@@ -266,7 +268,9 @@ def test_an_archive_beside_its_own_files_is_refused(root, unpacked):
 
 
 @pytest.mark.parametrize("name", ["p.zip", "p.tar.gz"])
-def test_threads_share_an_archive(root, name):
+def test_threads_share_an_archive(root, name, request):
+    request.addfinalizer(functools.partial(sys.setswitchinterval, sys.getswitchinterval()))
+    sys.setswitchinterval(1e-5)
     files = {f"{number:03}.txt": f"{number} ".encode() * 3000 for number in range(300)}
     with ThreadPoolExecutor(4) as pool:
         assert texts(ad.tokenize(pack(root / name, files), "bytes", executor=pool)) == [
