@@ -3,15 +3,17 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+import agnostic_data as ad
 from agnostic_data import conformance
 from agnostic_data.conformance import checks, samples
 from agnostic_data.conformance.adapters import _Stateful, find_adapter, numpy_adapter
 from agnostic_data.conformance.corpora import Chats, Ids, Texts
 from agnostic_data.conformance.reference import Document
 from agnostic_data.conformance.reference_formats import FORMATS
+from agnostic_data.conformance.reference_transforms import LabelDrop, MaskedLM
 from agnostic_data.conformance.scenarios import Scenario
 from agnostic_data.conformance.sources import Source
 from helpers import ROOT, cli, run_python
@@ -41,12 +43,39 @@ def test_tokenized_records_match_the_reference_in_any_layout(corpora, data):
     checks.check_shards(numpy_adapter, scenario, (1, 2))
 
 
+@st.composite
+def xy_scenarios(draw):
+    """Full blocks of plain text, with no filler."""
+    ids = draw(st.lists(st.lists(st.integers(3, 99), min_size=7, max_size=12), min_size=4, max_size=8))
+    source = Source(
+        Ids(list(map(Document, ids))), "blocks", draw(st.integers(1, 5)), {"stride": draw(st.integers(1, 5))}
+    )
+    options = {"format": "xy", "last": "drop", "accumulate": draw(st.sampled_from([None, 2]))}
+    return Scenario({"": source}, 4, options, transforms=draw(st.sampled_from([[], [], [LabelDrop(0.5)]])))
+
+
+def can_be_expressed(scenario):
+    """Whether the scenario's format has a place for all that its model must know."""
+    format, sources = scenario.options["format"], scenario.sources.values()
+    has_noise = any(isinstance(transform, MaskedLM) for transform in scenario.transforms)
+    if format == "xy":
+        return not scenario.transforms
+    if format in ("conditional", "conditional_flat", "encoder_decoder"):
+        return not has_noise and not any(getattr(source.corpus, "templated", False) for source in sources)
+    return not (format == "transformers" and has_noise and any(source.side == "left" for source in sources))
+
+
 @pytest.mark.parametrize("format", FORMATS)
 @settings(max_examples=20)
 @given(st.data())
 def test_each_format_matches_the_reference_after_any_transform(format, data):
-    scenario = data.draw(formatted_scenarios(format))
-    if scenario.has_flash_keys:
+    scenario = data.draw(xy_scenarios() if format == "xy" else formatted_scenarios(format))
+    if format == "classification":  # Batches would lay out again what is split by default.
+        assume(all("overflow" in source.options or not source.continues for source in scenario.sources.values()))
+    if not can_be_expressed(scenario):
+        with pytest.raises(ad.DataError, match="Leave format= out|leave format= out|side="):
+            scenario.batches()
+    elif scenario.has_flash_keys:
         assert_each_rank_has_exactly_the_references_batches(scenario)
     else:
         checks.check_shards(numpy_adapter, scenario, (1, 2))

@@ -29,7 +29,7 @@ def on_mesh(spec, axis_type=AxisType.Auto):
 
 
 def packed(**options):
-    return ad.Batches(ad.pack(random_corpus(pairs=True), 32), 8, **options)
+    return ad.Batches(ad.pack(random_corpus(pairs=True), 32, overflow="truncate"), 8, **options)
 
 
 @pytest.mark.parametrize("spec", SPECS, ids=str)

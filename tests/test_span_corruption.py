@@ -67,7 +67,7 @@ def test_undoing_the_noise_gives_each_row_back(lengths, length, density, mean_sp
 def test_the_defaults_give_t5s_shapes_and_spare_each_documents_end():
     noise = ad.SpanCorruption(SENTINELS, EOS)
     assert noise.raw_length(512) == 568
-    batch = ad.Batches(ad.blocks(corpus_of([9, 30, 4] * 900), 568), 64, transform=noise)[0]
+    batch = ad.Batches(ad.blocks(corpus_of([9, 30, 4] * 900), 568, tail="drop"), 64, transform=noise)[0]
     assert batch["input_ids"].shape == (64, 512) and batch["labels"].shape == (64, 114)
     assert batch["attention_mask"].all()
     for _, _, spans in undone(batch):
@@ -124,7 +124,7 @@ def test_the_noise_of_a_seed_never_changes():
     ],
 )
 def test_a_bad_setting_is_refused_before_any_batch(says, layout, arguments):
-    rows = layout(corpus_of([567] * 3), 568)
+    rows = layout(corpus_of([567, 567, 568]), 568)
     with pytest.raises(ad.DataError, match=says):
         ad.Batches(rows, 1, transform=ad.SpanCorruption(**{"sentinel_ids": SENTINELS, "eos_id": EOS, **arguments}))
 

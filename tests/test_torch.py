@@ -90,7 +90,7 @@ def test_the_global_generator_is_left_alone():
 
 
 def test_num_targets_follows_the_loop_across_passes():
-    batches = ad.Batches(ad.pack(random_corpus(pairs=True), 32), 8)
+    batches = ad.Batches(ad.pack(random_corpus(pairs=True), 32, overflow="truncate"), 8)
     loader = dataloader(batches, rank=1, world_size=4)
     found = [loader.num_targets() for _ in range(2) for _ in loader]
     assert found == [batch["loss_weights"].sum() for batch in ad.Batches(batches.rows, 8, epochs=2)]

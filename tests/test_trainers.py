@@ -60,7 +60,7 @@ def test_dpo_loss_is_the_same_packed_and_padded(kind):
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
 def test_a_rows_last_target_is_learned_through_shift_labels(kind):
-    model, rows = tiny_model(kind), ad.blocks(random_corpus(), 8)
+    model, rows = tiny_model(kind), ad.blocks(random_corpus(), 8, tail="drop")
     plain = next(iter(dataloader(ad.Batches(rows, 4))))
     expected = torch.nn.functional.cross_entropy(model(plain["input_ids"]).logits.mT, plain["targets"])
     torch.testing.assert_close(

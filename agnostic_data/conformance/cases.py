@@ -38,6 +38,7 @@ _TEXT_WITH_BOS = Ids(samples.documents(41), bos=1)
 _TEXT_IN_SEVEN_PARTS = Texts(samples.string_records(33, text=14), records_per_part=5)
 _PAIRS = Ids(samples.documents(43, pairs=True))
 _PAIRS_WITH_BOS = Ids(samples.documents(43, pairs=True), bos=1)
+_FRAMED_IDS = Ids([Document(ids) for ids in ([1, 5, 2], [1, 6], [7, 2], [8], [1], [2], [1, 2])], bos=1)
 _CHATS = Chats(samples.chat_records(21))
 _PREFERENCES = Preferences(samples.string_records(27, prompt=9, chosen=9, rejected=9))
 _PROMPTS = Prompts(samples.string_records(23, prompt=14))
@@ -54,7 +55,7 @@ _BLOCKS = Source(_TEXT, "blocks", 16)
 _PACKED = Source(_PAIRS_WITH_BOS, "pack", 16)
 _PADDED = Source(_PAIRS, "pad", 16)
 _PADDED_PREFERENCES = Source(_PREFERENCES, "pad", 9)
-_PADDED_PROMPTS = Source(_PROMPTS, "pad", 12, {"side": "left"})
+_PADDED_PROMPTS = Source(_PROMPTS, "pad", 12)
 
 _DENOISERS: list[dict[str, Any]] = [
     {"weight": 2, "density": 0.3, "mean_span": 2, "mode_id": None},
@@ -95,7 +96,9 @@ _ORDERS = {
     "two epochs": _alone(_PACKED, epochs=2),
     "last dropped": _alone(_BLOCKS, epochs=2, last="drop"),
     "ramp": _alone(_PADDED, {0: 8, 2: 16, 4: 24}, epochs=2),
-    "length schedule": _alone(_PACKED, length={0: 4, 2: 8, 3: 16}, transforms=[LabelDrop(0.5)]),
+    "length schedule": _alone(
+        Source(_TEXT_WITH_BOS, "pack", 16), length={0: 4, 2: 8, 3: 16}, transforms=[LabelDrop(0.5)]
+    ),
     "skipped steps": _alone(_PADDED, skip=[(1, 3)]),
     "mixture": _MIXTURE,
     "mixed views, with extras": _MIXED_VIEWS,
@@ -111,11 +114,12 @@ _LAYOUTS = {
     "blocks, in order, as xy": _alone(_BLOCKS, shuffle=False, last="drop", format="xy"),
     "blocks, sliding": _alone(Source(_TEXT_WITH_BOS, "blocks", 16, {"stride": 5, "tail": "pad"})),
     "blocks, overlap as context": _alone(
-        Source(_PAIRS, "blocks", 16, {"stride": 5, "overlap": "context", "tail": "pad"})
+        Source(_PAIRS, "blocks", 16, {"stride": 5, "overlap": "context", "isolate": False, "tail": "pad"})
     ),
     "blocks, reshuffled": _alone(Source(_PAIRS, "blocks", 16, {"reshuffle": True, "isolate": True})),
     "blocks, isolated": _alone(Source(_PAIRS, "blocks", 16, {"isolate": True, "tail": "pad"})),
     "pack, split": _alone(Source(_TEXT, "pack", 8)),
+    "pack, ids that hold their BOS or EOS": _alone(Source(_FRAMED_IDS, "pack", 8)),
     "pack, pairs": _alone(_PACKED),
     "pack, ids beyond 16 bits": _alone(Source(Ids(samples.documents(30, largest=2**31 - 1)), "pack", 16)),
     "pack, fill in the middle": _alone(Source(FilledTexts(samples.string_records(17, text=30)), "pack", 16)),
@@ -147,7 +151,9 @@ _FORMATS = {
     "conditional_flat": _alone(_PADDED, format="conditional_flat"),
     "transformers": _alone(_PADDED, format="transformers"),
     "transformers, chats on the left": _alone(Source(_CHATS, "pad", 32, {"side": "left"}), format="transformers"),
-    "transformers, cut short": _alone(_PADDED, format="transformers", length={0: 4, 2: 16}, extras=["document"]),
+    "transformers, cut short": _alone(
+        Source(_TEXT, "pad", 16), format="transformers", length={0: 4, 2: 16}, extras=["document"]
+    ),
     "transformers, shift_labels": _alone(_BLOCKS, format="transformers"),
     "transformers, preferences": _alone(_PADDED_PREFERENCES, format="transformers"),
     "transformers, masked LM": _alone(_PADDED, format="transformers", transforms=[MaskedLM(3, 60, 0.5, keep=[2])]),

@@ -155,7 +155,7 @@ class Chats(Records):
     per_turn: bool = False
 
     def schema(self) -> ad.Chat:
-        return ad.Chat(template=_MARKERS, train_on=self.train_on, per_turn=self.per_turn)
+        return ad.Chat(field="messages", template=_MARKERS, train_on=self.train_on, per_turn=self.per_turn)
 
     def documents_of(self, record: dict[str, Any]) -> list[Document]:
         ids, replies = _rendered(record["messages"])

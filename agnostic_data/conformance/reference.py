@@ -35,30 +35,47 @@ Row = list[Segment]
 Fields = dict[str, Any]  # One sequence's part of a batch: for each field, a list or a single value.
 
 
-def framed(
-    documents: Sequence[Document], bos: int | None, eos: int | None, max_prompt: int | None
-) -> list[list[Token]]:
-    """Each document's tokens between BOS and EOS. An empty document gets neither."""
-    return [
-        _frame(document, number, bos, eos, max_prompt) if document.ids else []
-        for number, document in enumerate(documents)
-    ]
+class Frame(NamedTuple):
+    """What a layout puts around each document."""
+
+    bos: int | None
+    eos: int | None
+    auto_bos: bool  # Whether only a document that has no BOS of its own gets one.
+    auto_eos: bool
+    max_prompt: int | None = None
 
 
-def _frame(document: Document, number: int, bos: int | None, eos: int | None, max_prompt: int | None) -> list[Token]:
-    plain = document.condition is None
+def framed(documents: Sequence[Document], frame: Frame, joined: bool = False) -> list[list[Token]]:
+    """Each document's tokens between BOS and EOS. An empty document gets neither.
+
+    If the documents are `joined` in this order, an EOS at the start of one also closes the one before it.
+    """
+    result = []
+    for number, document in enumerate(documents):
+        following = documents[number + 1].ids[:1] if number + 1 < len(documents) else []
+        is_closed = joined and frame.auto_eos and frame.bos is None and following == [frame.eos]
+        result.append(
+            _frame(document, number, frame._replace(eos=None) if is_closed else frame) if document.ids else []
+        )
+    return result
+
+
+def _frame(document: Document, number: int, frame: Frame) -> list[Token]:
+    ids, condition, plain = document.ids, document.condition or 0, document.condition is None
+    has_bos = frame.auto_bos and ids[0] == frame.bos
+    has_eos = frame.auto_eos and ids[-1] == frame.eos and len(ids) > max(has_bos, condition)
     tokens = []
-    if bos is not None:
-        tokens.append(Token(bos, learned=plain, condition=not plain, document=number, number=0))
-    for index, token in enumerate(document.ids):
-        in_condition = index < (document.condition or 0)
-        if in_condition and max_prompt is not None and index >= max_prompt:
+    if frame.bos is not None and not has_bos:
+        tokens.append(Token(frame.bos, learned=plain, condition=not plain, document=number, number=0))
+    for index, token in enumerate(ids):
+        in_condition = index < condition
+        if in_condition and frame.max_prompt is not None and index >= frame.max_prompt + has_bos:
             continue
         tokens.append(Token(token, document.learns(index), in_condition, number, index))
-    if eos is not None:
-        last = len(document.ids) - 1
+    if frame.eos is not None and not has_eos:
+        last = len(ids) - 1
         learned = document.spans is None or document.learns(last)  # Even an empty response learns to stop.
-        tokens.append(Token(eos, learned, condition=False, document=number, number=last))
+        tokens.append(Token(frame.eos, learned, condition=False, document=number, number=last))
     return tokens
 
 

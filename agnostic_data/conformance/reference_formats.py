@@ -21,8 +21,7 @@ class Context(NamedTuple):
 
     documents: list[int]  # The document of each slot, and -1 in padding.
     label: Any  # The document's column `label`, where the format reads it. None for filler.
-    bos: int | None
-    eos: int | None
+    frame: reference.Frame
     pad: int
     left: bool  # The padding is on the left.
     packed: bool  # Some layout may put several segments in a row.
@@ -119,10 +118,13 @@ def _encoder_decoder(fields: Fields, context: Context) -> Fields:
     for token, segment, given in zip(fields["input_ids"], fields["segment_ids"], fields["condition_mask"], strict=True):
         if segment > 0:
             (prompt if given else response).append(token)
-    if context.bos is not None:  # The row's one BOS is the prompt's first token.
+    frame = context.frame
+    has_bos = frame.auto_bos and len(response) > 1 and response[0] == frame.bos
+    has_eos = frame.auto_eos and len(prompt) > (frame.bos is not None) and prompt[-1] == frame.eos
+    if frame.bos is not None and not has_bos:  # The row's one BOS is the prompt's first token.
         response = prompt[:1] + response
-    if context.eos is not None and response:  # Filler stays empty.
-        prompt.append(context.eos)
+    if frame.eos is not None and not has_eos and any(fields["segment_ids"]):  # Filler stays empty.
+        prompt.append(frame.eos)
     width = len(fields["input_ids"])
     return {
         "input_ids": reference.padded(prompt, width, context.pad),
@@ -140,8 +142,11 @@ def _generation(fields: Fields, context: Context) -> Fields:
 
 
 def _classification(fields: Fields, context: Context) -> Fields:
+    ids = fields["input_ids"]
+    if context.frame.eos is not None and not context.continues and fields["segment_ids"][-1]:  # A cut text is closed.
+        ids = [*ids[:-1], context.frame.eos]
     return {
-        "input_ids": fields["input_ids"],
+        "input_ids": ids,
         "attention_mask": _attention_mask([segment > 0 for segment in fields["segment_ids"]]),
         "labels": IGNORED if context.label is None else context.label,
     }

@@ -108,7 +108,7 @@ class Scenario:
     def _finished(self, drawn: Drawn, width: int, epoch: int, place: int) -> Fields:
         """A row's fields, after the transforms and the format."""
         first = self._first
-        padding_side = first.options.get("side", "right")
+        padding_side = first.side
         finished = {}
         for side, sequence in self._sequences(drawn.row).items():
             fields = reference.fields(
@@ -152,10 +152,9 @@ class Scenario:
         return reference_formats.Context(
             documents=[],
             label=None,
-            bos=first.bos,
-            eos=first.eos,
+            frame=first.frame,
             pad=first.pad,
-            left=first.options.get("side") == "left",
+            left=first.side == "left",
             packed=self.packed,
             continues="length" in self.options or any(source.continues for source in self.sources.values()),
         )

@@ -40,6 +40,18 @@ class Source:
         return special.eos if self.options.get("eos", special.adds_eos) else None
 
     @property
+    def frame(self) -> reference.Frame:
+        options = self.options
+        return reference.Frame(
+            self.bos, self.eos, "bos" not in options, "eos" not in options, options.get("max_prompt")
+        )
+
+    @property
+    def side(self) -> str:
+        """Where the padding is."""
+        return self.options.get("side", "left" if (self.layout, self.corpus.kind) == ("pad", "prompt") else "right")
+
+    @property
     def pad(self) -> int:
         return self.options.get("pad_id", self.corpus.special.pad)
 
@@ -72,7 +84,8 @@ class Source:
 
     def blocks_in_order(self, order: Iterable[int]) -> list[Row]:
         """The reference's blocks, with the documents joined in this order."""
-        framed = reference.framed(self.corpus.documents(), self.bos, self.eos, None)
+        joined = self.corpus.kind == "text" and not (self.packed or self.options.get("reshuffle"))
+        framed = reference.framed(self.corpus.documents(), self.frame, joined)
         stride = self.options.get("stride", self.length)
         tail, overlap = self.options.get("tail", "drop"), self.options.get("overlap", "learn")
         return reference.block_rows([framed[one] for one in order], self.length, stride, self.packed, tail, overlap)
@@ -102,7 +115,7 @@ class Source:
         options = self.options
         if self.layout == "blocks":
             return self.blocks_in_order(range(len(self.corpus.documents())))
-        framed = reference.framed(self.corpus.documents(), self.bos, self.eos, options.get("max_prompt"))
+        framed = reference.framed(self.corpus.documents(), self.frame)
         if "cut" in options or "max_response" in options:
             framed = self._trimmed(framed)
         items = self._items(framed)

@@ -63,7 +63,8 @@ class MaskedDiffusion:
             remedy = "Choose another mask_id." if unused is None else f"Set the transform's mask_id to {unused}."
             raise DataError(f"Masked tokens would look like BOS, EOS or padding, with the id {self._mask_id}. {remedy}")
         checked = copy.copy(self)
-        checked._bos, checked._eos = special.bos, special.eos
+        if special.bos is not None:  # In a mixture, a source of ids may not know it.
+            checked._bos, checked._eos = special.bos, special.eos
         checked._has_text |= not rows.conditioned
         checked._splits_chats |= rows.splits_chats
         checked._joins_documents |= rows.layout == "blocks"

@@ -64,7 +64,6 @@ class Finisher:
             )
         check_changes(self.format, declared_changes(self._transforms))
         self._seed = seed
-        self._warned_streams: set[int] = set()
         self._two_sides = layouts[0].sequences_per_row == 2
         self.accumulate = accumulate
         self.runs_user_code = bool(self._transforms) or self.format.runs_user_code
@@ -86,12 +85,6 @@ class Finisher:
             other._transforms = self._checked_transforms(length)
             self._by_length[length] = other
         return self._by_length[length]
-
-    def check_era(self, source: int, layout: Layout) -> None:
-        """Let the format warn of what it does to a stream's documents, at the first era that has such documents."""
-        if (layout.num_wide_responses or layout.stats.documents_split) and source not in self._warned_streams:
-            self._warned_streams.add(source)
-            self.format.check_layout(layout)
 
     def finish(self, fields: Fields, epoch: int, places: np.ndarray) -> Any:
         """The batch as the user gets it."""

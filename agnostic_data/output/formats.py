@@ -102,7 +102,7 @@ class ConditionalFormat(ConditionalFlatFormat):
 class EncoderDecoderFormat(Format):
     """A pair's condition as `input_ids` and its response as `labels`, from which the model makes its decoder's inputs.
 
-    Each side gets the BOS and EOS that the tokenizer would give it alone. `labels` is `max_response` wide, if set.
+    Each side has the BOS and EOS that the tokenizer would give it alone. `labels` is `max_response` wide, if set.
     """
 
     changes_targets = True
@@ -123,12 +123,14 @@ class EncoderDecoderFormat(Format):
         frame = self.structure.frame
         columns = np.arange(ids.shape[1])
         condition_ends = np.count_nonzero(batch["condition_mask"], axis=1, keepdims=True)
-        has_pair = batch["segment_ids"][:, :1] > 0
+        needs_eos = (batch["segment_ids"][:, :1] > 0) & (frame.eos is not None)
+        if frame.auto_eos:  # A condition that a tokenizer has closed already gets no second one.
+            last = np.take_along_axis(ids, np.maximum(condition_ends - 1, 0), axis=1)
+            needs_eos &= (last != frame.eos) | (condition_ends <= frame.num_bos)
 
         encoder_ids = np.where(columns < condition_ends, ids, frame.pad)
-        if frame.eos is not None:
-            encoder_ids[(columns == condition_ends) & has_pair] = frame.eos
-        attended = (columns < condition_ends + (frame.eos is not None)) & has_pair
+        encoder_ids[(columns == condition_ends) & needs_eos] = frame.eos or 0
+        attended = columns < condition_ends + needs_eos
         labels = self._as_labels(batch, ids, np.int64(IGNORED))
         return {"input_ids": encoder_ids, "attention_mask": padding_mask(attended), "labels": labels}
 
@@ -138,12 +140,16 @@ class EncoderDecoderFormat(Format):
         return {"loss_weights": self._as_labels(batch, weights, np.float32(0))}
 
     def _as_labels(self, batch: BatchView, field: np.ndarray, in_padding: np.generic) -> np.ndarray:
-        """A field's values for the labels, which keep the BOS and then skip over the condition."""
+        """A field's values for the labels, which keep the row's BOS and then skip over the condition."""
         num_rows, width = field.shape
-        num_bos, num_labels = self.structure.frame.num_bos, self.structure.max_response or width
+        frame, num_labels = self.structure.frame, self.structure.max_response or width
         check_fits(field, "labels", (num_rows, num_labels), 8, "Lower max_response.")
         condition_ends = np.count_nonzero(batch["condition_mask"], axis=1, keepdims=True)
         row_ends = np.count_nonzero(batch["segment_ids"], axis=1, keepdims=True)
+        num_bos: np.ndarray | int = frame.num_bos
+        if frame.auto_bos:  # A response may start with its own. A lone token is its EOS, which may have the same id.
+            first = np.take_along_axis(batch["input_ids"], np.minimum(condition_ends, width - 1), axis=1)
+            num_bos = ((first != frame.bos) | (row_ends <= condition_ends + 1)).astype(np.int64)
         places = np.arange(num_labels)
         columns = np.where(places < num_bos, places, places + np.maximum(condition_ends - num_bos, 0))
         values = np.take_along_axis(field, np.minimum(columns, width - 1), axis=1)

@@ -244,3 +244,12 @@ def test_max_response_is_the_width_of_the_labels_with_their_bos():
     rows = ad.pad(T([[7], [7, 8, 9, 9]], conditions=[[5], [6]], bos=1, eos=2), 8, max_response=3)
     batch = ad.Batches(rows, 2, shuffle=False, format="encoder_decoder", extras=["loss_weights"])[0]
     assert batch["labels"].tolist() == [[1, 7, 2], [1, 7, 8]] and batch["loss_weights"].all()
+
+
+@pytest.mark.parametrize(("bos", "start"), [(None, []), (1, [1])])
+def test_sides_that_a_tokenizer_has_framed_already_get_no_second_bos_or_eos(bos, start):
+    source, target = [*start, 5, 6, 2], [*start, 7, 2]
+    rows = ad.pad(T([target, [7]], conditions=[source, [5, 6]], bos=bos, eos=2, pad=0), 8)
+    batch = ad.Batches(rows, 2, format="encoder_decoder")[0]
+    assert batch["input_ids"][batch["attention_mask"] == 1].tolist() == source * 2
+    assert batch["labels"][batch["labels"] != -100].tolist() == target * 2
