@@ -102,7 +102,7 @@ def test_a_copy_of_an_objective_outside_the_package_gives_the_same_batches(
 
     def run(noise):
         is_map = name == "FillInMiddle"
-        rows = ad.blocks(ad.tokenize(records, "bytes", map=noise if is_map else None), 32)
+        rows = ad.blocks(ad.tokenize(records, "bytes", map=noise if is_map else None), 32, tail="drop")
         batches = ad.Batches(rows, 4, transform=None if is_map else noise)
         return [(batch, batches.num_targets(step)) for step, batch in enumerate(batches)]
 

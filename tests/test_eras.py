@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, models
 
 import agnostic_data as ad
+from agnostic_data.corpus.facts import notes_of
 from agnostic_data.errors import warn
 from agnostic_data.files.folder import Folder
 from agnostic_data.preparing.streaming.listing import ListedFile
@@ -128,16 +129,8 @@ def test_a_bad_record_is_named_by_its_line_in_the_file(tmp_path):
         tables(ad.stream(path, "bytes", era_bytes=400))
     stream = ad.stream(path, "bytes", era_bytes=400, on_error="skip")
     assert len(documents(stream)) == 59
-    assert [record.line for table in tables(stream) for record in ad.Corpus(table).skipped] == [48]
-
-
-def test_warnings_from_the_background_point_at_the_line_that_made_the_stream(tmp_path, cache):
-    tables(ad.stream(path := write(tmp_path / "a.jsonl"), "bytes"))
-    next(cache.rglob("*.tokens")).write_bytes(b"spoiled")
-    stream, line = ad.stream(path, "bytes"), sys._getframe().f_lineno
-    with pytest.warns(ad.DataWarning, match="damaged") as told:
-        tables(pickle.loads(pickle.dumps(stream)))
-    assert [(warning.filename, warning.lineno) for warning in told] == [(__file__, line)]
+    (note,) = (note for table in tables(stream) for note in notes_of(ad.Corpus(table)))
+    assert (note["cause"], note["count"], note["first"]) == ("on_error", 1, f"{path}:48")
 
 
 def test_warnings_from_a_worker_thread_point_at_the_line_that_asked_for_the_work():
@@ -163,7 +156,7 @@ def test_eras_depend_on_neither_workers_nor_place(tmp_path):
 
 def test_a_stream_with_a_real_tokenizer_can_be_pickled(tmp_path):
     tokenizer = Tokenizer(models.WordLevel({"record 1": 0, "</s>": 1, "?": 2}, "?"))
-    copy = pickle.loads(pickle.dumps(ad.stream(write(tmp_path / "a.jsonl", 3), tokenizer)))
+    copy = pickle.loads(pickle.dumps(ad.stream(write(tmp_path / "a.jsonl", 3), tokenizer, max_unknown=1)))
     assert [ids for _, ids in documents(copy)] == [[2], [0], [2]]
 
 

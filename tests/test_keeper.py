@@ -7,6 +7,7 @@ import os
 import pickle
 import re
 import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import CancelledError
@@ -197,6 +198,14 @@ def test_eras_in_use_beyond_the_limit_stay_and_are_told_of(keep):
         tables = [keeper.get(number) for number in range(5)]
     assert len(told) == 1
     assert [texts(ad.Corpus(table)) for table in tables] == [texts(ad.Corpus(keep().get(n))) for n in range(5)]
+
+
+def test_warnings_from_the_background_point_at_the_line_that_made_the_stream(source, tmp_path):
+    options = {"era_bytes": ERA_BYTES, "max_cache_bytes": TWO_ERAS, "cache_dir": tmp_path}
+    stream, line = ad.stream(source, "bytes", **options), sys._getframe().f_lineno
+    with pytest.warns(ad.DataWarning, match="none can be evicted") as told:
+        list(map(pickle.loads(pickle.dumps(stream))._keeper.get, range(5)))
+    assert [(warning.filename, warning.lineno) for warning in told] == [(__file__, line)]
 
 
 def test_an_era_that_waits_for_room_does_not_hold_up_one_who_needs_it(keep, tmp_path):

@@ -88,7 +88,8 @@ def assert_read_as_transformers_does(folder, roles=("bos", "eos", "pad", "unk", 
     from transformers import AutoTokenizer
 
     theirs = AutoTokenizer.from_pretrained(folder)
-    corpus = ad.open_corpus(ad.tokenize([{"text": text} for text in TEXTS], folder).path)
+    records, schema = [{"text": text} for text in TEXTS], ad.Text(allow_special=not theirs.split_special_tokens)
+    corpus = ad.open_corpus(ad.tokenize(records, folder, schema=schema, max_unknown=1).path)
     assert documents(corpus) == theirs(TEXTS, add_special_tokens=False)["input_ids"]
     assert corpus.vocab_size == len(theirs)
     assert corpus.decode([len(theirs) - 1]) == theirs.backend_tokenizer.decode([len(theirs) - 1], False)
@@ -108,7 +109,7 @@ def assert_read_as_transformers_does(folder, roles=("bos", "eos", "pad", "unk", 
             expected = theirs.apply_chat_template(record["messages"], tools=tools, return_dict=False)
             if ours.vocabulary.adds_bos and expected[0] != corpus.special.bos:  # As docs/fine-tuning.md says.
                 expected.insert(0, corpus.special.bos)
-            assert documents(ad.tokenize([record], folder)) == [expected]
+            assert documents(ad.tokenize([record], folder, max_unknown=1)) == [expected]
 
 
 NEW = {"content": "<new>", "special": True}
@@ -241,5 +242,8 @@ def test_published_tokenizers_keep_their_file_byte_for_byte(model):
 
 
 def test_a_folder_is_read_without_importing_transformers(tmp_path):
-    code = "print(ad.tokenize([{'text': '<new>'}], sys.argv[1])[0].tolist(), 'transformers' in sys.modules)"
+    code = """
+        corpus = ad.tokenize([{"text": "<new>"}], sys.argv[1], schema=ad.Text(allow_special=True))
+        print(corpus[0].tolist(), "transformers" in sys.modules)
+    """
     assert run_python(code, write(tmp_path, decoder({262: NEW}))).stdout.strip() == "[262] False"

@@ -163,7 +163,9 @@ def tokenizer_cases():
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
 
     def count():
-        return ad.tokenize([{"text": f"{os.getpid()} {time.time_ns()} word"}] * 500, tokenizer).num_tokens
+        return ad.tokenize(
+            [{"text": f"{os.getpid()} {time.time_ns()} word"}] * 500, tokenizer, max_unknown=1
+        ).num_tokens
 
     count()
     yield "tokenize", in_both(count)
