@@ -80,7 +80,9 @@ def stats(
         told = [str(warning.message) for warning in caught if issubclass(warning.category, DataWarning)]
         facts["warnings"] = [respelled(text, in_config) for text in told + facts["warnings"]]
         facts["notes"] = [note | {"reason": respelled(note["reason"], in_config)} for note in notes_of(corpus)]
-        facts["notes"] += [_note(key, _VIEWS[key], **counts) for key, counts in left_out_of(corpus).items()]
+        facts["notes"] += [
+            _note(key, _VIEWS[key], lost["documents"], lost["tokens"]) for key, lost in left_out_of(corpus).items()
+        ]
         sources.append({"name": name, **sample, **facts})
     run = _run_losses(pipeline, split, in_config)
     for source in sources:
@@ -206,4 +208,5 @@ def _show_layouts(layouts: list[dict[str, Any]]) -> None:
         rows.append((layout["length"], layout["layout"], layout["rows"], fill, *map(layout.get, _LOSSES)))
     print_table(("length", "layout", "rows", "fill", *(loss.replace("_", " ") for loss in _LOSSES)), rows)
     for error in dict.fromkeys(layout["error"] for layout in layouts if "error" in layout):
-        print(f"No rows: {visible(error.partition('. ')[0])}.")
+        if "gives no rows" not in error:  # The table shows that much.
+            print(f"Refused: {visible(error.partition('. ')[0])}.")
