@@ -66,9 +66,6 @@ class WholeDocuments(Layout):
             sizes = sizes * np.repeat(sizes.reshape(-1, 2).all(axis=1), 2)
         counts = _count(framed, sizes, self.length)
         counts["too_long"] = num_too_long
-        if self.trim.max_response is not None:
-            with_own_bos = sizes - framed.condition_stops() + self.frame.num_bos
-            counts["wide_responses"] = int(np.count_nonzero(with_own_bos > self.trim.max_response))
         if not counts["documents_split"]:
             kept = np.flatnonzero(sizes)
             return Fitted(documents[kept], np.zeros_like(kept), sizes[kept], counts)
@@ -200,13 +197,11 @@ class WholeDocuments(Layout):
         self.stats = Stats(fill, **totals, max_segments=max_segments)
         self.num_rows = num_sequences // self.sequences_per_row
         self.continues = self.stats.documents_split > 0
-        self.num_wide_responses = counts["wide_responses"]
         self._num_too_long = counts["too_long"]
 
     def stand_for_any_table(self) -> None:
         self.stats, self.held = Stats(), Held()
         self.continues = self._overflow == "split"
-        self.num_wide_responses = 0
 
     def why_no_rows(self) -> str:
         lengths = self.table.lengths(0, self.table.num_documents)

@@ -73,7 +73,6 @@ class Layout(ABC):
     train_on_padding = False  # Whether the padding is attended to and learned.
     sequences_per_row = 1  # Two where a row is a preference, with each side on a sequence of its own.
     trim = NO_TRIM
-    num_wide_responses = 0  # How many responses exceed `max_response` if they are given a BOS of their own.
     era, num_eras = 0, 1  # Which of a stream's eras the table is. A stored corpus counts as the only one.
 
     def __init__(self, table: Table, length: int, frame: Frame, *options: Any) -> None:
