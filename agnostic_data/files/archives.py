@@ -13,7 +13,7 @@ import time
 import weakref
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import IO, Any, NamedTuple
 
 from fsspec.compression import compr
@@ -21,7 +21,6 @@ from fsspec.implementations.tar import TarFileSystem
 from fsspec.implementations.zip import ZipFileSystem
 
 from agnostic_data.errors import DataError
-from agnostic_data.files.locations import Stamp, is_remote, open_binary, stamp
 from agnostic_data.files.pointers import refuse_pointer
 from agnostic_data.forks import Lock
 
@@ -32,7 +31,8 @@ _TRUSTED_SECONDS = 5  # How long a remote archive is taken to be unchanged. Else
 
 class Archive(NamedTuple):
     system: Any
-    stamp: Stamp
+    version: str  # This and `settled` are those of its `Stamp`.
+    settled: bool
     checked_at: float
 
 
@@ -40,17 +40,23 @@ _lock = Lock()
 _open: dict[tuple[int, str, str], Archive] = {}  # A fork has its own, since it would share each file's position.
 
 
-def archive_at(protocol: str, location: str, fresh: bool = False) -> Archive:
+def archive_at(
+    protocol: str,
+    location: str,
+    stamp: Callable[[str], tuple[int, str, bool]],
+    open_binary: Callable[[str], IO[bytes]],
+    fresh: bool,
+) -> Archive:
     """The "zip" or "tar" archive at a location. If `fresh`, it holds nothing that may have changed since."""
     key = (os.getpid(), protocol, location)
     with _lock.here():
         held = _open.get(key)
-    if held and not fresh and is_remote(location) and time.monotonic() - held.checked_at < _TRUSTED_SECONDS:
+    if held and not fresh and "://" in location and time.monotonic() - held.checked_at < _TRUSTED_SECONDS:
         return held
     with reading(location):
-        now = stamp(location)
-        if held is None or held.stamp.version != now.version or (fresh and not held.stamp.settled):
-            held = Archive(_opened(protocol, location), now, 0)
+        _, version, settled = stamp(location)
+        if held is None or held.version != version or (fresh and not held.settled):
+            held = Archive(_opened(protocol, location, _SharedFile(open_binary(location))), version, settled, 0)
             held.system.exists("")  # fsspec fills its index on first use, and another thread would find it half full.
     with _lock.here():
         _open.pop(key, None)
@@ -73,8 +79,7 @@ def reading(location: str) -> Iterator[None]:
         raise DataError(f"{location}: this archive is cut short or damaged ({error}). Fetch it again.") from None
 
 
-def _opened(protocol: str, location: str) -> Any:
-    file = _SharedFile(open_binary(location))
+def _opened(protocol: str, location: str, file: "_SharedFile") -> Any:
     head = file.read(1024)
     file.seek(0)
     refuse_pointer(location, head)

@@ -89,9 +89,7 @@ def filesystem(url: str) -> tuple[Any, str]:
 
         return SnapshotSystem(found[0]), found[1]
     if (parts := Url.parse(url)).archive:
-        from agnostic_data.files.archives import archive_at
-
-        system = archive_at(*parts.archive).system
+        system = _archive(*parts.archive).system
         return system, system._strip_protocol(parts.address + parts.query)
     try:
         system, path = fsspec.core.url_to_fs(revealed(url), **options_for(url))
@@ -110,10 +108,14 @@ def look_afresh(url: str) -> None:
     if parts.is_on_the_web:
         FETCHED.forget(url)
     if parts.archive:
-        from agnostic_data.files.archives import archive_at
-
         look_afresh(parts.archive[1])
-        archive_at(*parts.archive, fresh=True)
+        _archive(*parts.archive, fresh=True)
+
+
+def _archive(protocol: str, location: str, fresh: bool = False) -> Any:
+    from agnostic_data.files.archives import archive_at
+
+    return archive_at(protocol, location, stamp, open_binary, fresh)
 
 
 class Stamp(NamedTuple):
@@ -198,10 +200,8 @@ class _RemoteFile(io.RawIOBase):
         info = with_retries(url, lambda: self._system.info(self._path))
         versions, settled = _remote_stamp(info)
         if archive := Url.parse(url).archive:
-            from agnostic_data.files.archives import archive_at
-
-            _, version, settled = archive_at(*archive).stamp
-            versions = [version]
+            around = _archive(*archive)
+            versions, settled = [around.version], around.settled
         self._size = info.get("size")
         self._key = (url, f"{self._size} {versions}", settled)
         self._whole = fetched.copy(self._key)

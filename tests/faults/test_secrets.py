@@ -97,6 +97,18 @@ def test_no_error_nor_any_behind_it_holds_a_urls_secrets(server, read, reply, na
         error = error.__cause__ or error.__context__
 
 
+@pytest.mark.parametrize("path", ["/a.jsonl", "/missing.jsonl"])
+def test_the_command_line_prints_no_secret_of_a_source_or_a_config(server, tmp_path, path):
+    config = tmp_path / "c.yaml"
+    rest = "tokenizer: bytes, layout: {kind: pad, length: 8}, batches: {batch_size: 1}"
+    config.write_text(f"{{source: '{signed(server, path)}', {rest}}}")
+    for target in ([str(config)], [signed(server, path), "--tokenizer", "bytes"]):
+        for command in [["inspect"], ["inspect", "--json"], ["stats"]] + [["prepare", "--json"]] * (len(target) > 1):
+            result = CliRunner().invoke(app, [*command, *target])
+            assert (result.exit_code == 0) == (path == "/a.jsonl"), result.output
+            assert_clean(result.output, result.exception)
+
+
 def test_a_new_signature_finds_the_same_cache_and_resumes_the_same_stream(server, cache):
     def read():
         run = iter(ad.Batches(ad.pad(ad.stream(signed(server), "bytes"), 8), 1))
