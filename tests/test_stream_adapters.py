@@ -235,7 +235,9 @@ def test_trls_trainers_resume_a_stream_without_its_first_era(source, tmp_path, m
 
     def train(checkpoint):
         options = {"map": noted, "era_bytes": paths[0].stat().st_size, "cache_dir": next(source.caches)}
-        rows = layout(ad.stream(paths, trl_ranks.tokenizer(), **options), 10)
+        # Left to itself, the stream would look through all of so few records for special tokens.
+        schema = {"SFT": ad.Pair, "DPO": ad.Preference}[kind](allow_special=False)
+        rows = layout(ad.stream(paths, trl_ranks.tokenizer(), schema=schema, **options), 10)
         source.log.write_text("")
         batches = ad.Batches(rows, 4, format="transformers")
         trainer = trl_ranks.trainer(kind, tmp_path, batches, max_steps=4, save_strategy="steps", save_steps=3)

@@ -50,6 +50,7 @@ def batches_for(task, batch_size, **options):
         corpus = ad.Corpus.from_tokens(DOCUMENTS, conditions=CONDITIONS, eos=1, pad=0)
         return ad.Batches(ad.pad(corpus, 16), batch_size, format="encoder_decoder", **options)
     if task in LABELS:
+        options = {**options, "last": "drop"} if task == "numbers" else options  # Training would learn its filler.
         records = [{"input_ids": ids, "label": label} for ids, label in zip(DOCUMENTS, LABELS[task], strict=True)]
         corpus = ad.tokenize(records, "bytes", schema=ad.Tokens(), columns=["label"])
         return ad.Batches(ad.pad(corpus, 16, eos=False, pad_id=0), batch_size, format="classification", **options)
