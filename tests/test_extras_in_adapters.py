@@ -106,3 +106,25 @@ def test_trainer_learns_classes_and_numbers(labels, num_labels, batch_size, tmp_
     trainer.train()
     alone = model.eval()(torch.tensor([[97, 98, corpus.special.eos]] * 3), labels=torch.tensor(labels)).loss
     assert trainer.evaluate()["eval_loss"] == pytest.approx(alone.item(), abs=1e-5)
+
+
+def test_trainer_refuses_weights_until_its_loss_is_the_users_own(tmp_path):
+    from agnostic_torch import TrainerMixin
+
+    class Stock(TrainerMixin, transformers.Trainer):
+        pass
+
+    class Weighing(Stock):
+        def compute_loss(self, model, inputs, **_):
+            return model(**inputs).logits.sum() * 0 + inputs["loss_weights"].sum()
+
+    def train(kind):
+        config = transformers.GPT2Config(vocab_size=9, n_embd=4, n_layer=1, n_head=1)
+        arguments = transformers.TrainingArguments(tmp_path, max_steps=1, use_cpu=True, report_to=[])
+        rows = ad.pad(ad.Corpus.from_tokens([[5, 6, 7]]), 3)
+        batches = ad.Batches(rows, 1, format="transformers", extras=["loss_weights"])
+        return kind(transformers.GPT2LMHeadModel(config), arguments, train_dataset=batches).train().training_loss
+
+    with pytest.raises(ad.DataError, match="Override compute_loss"):
+        train(Stock)
+    assert train(Weighing) == pytest.approx(2, rel=1e-2)

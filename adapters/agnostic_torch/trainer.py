@@ -190,6 +190,12 @@ class TrainerMixin(TRLMixin):
             raise DataError('Trainer hands every field to the model. Pass format="transformers" to Batches.')
         if spec.extras:
             self._withhold(spec.extras)
+        has_own_loss = not type(self).compute_loss.__module__.startswith(("transformers.", "trl."))
+        if "loss_weights" in spec.extras and "loss_weights" in self._withheld and not has_own_loss:
+            raise DataError(
+                "The batches have loss_weights, which neither the trainer's loss nor the model takes. "
+                "Override compute_loss to apply them."
+            )
         rank, world_size, group = self._rank_choice()
         workers = self.args.dataloader_num_workers
         return dataloader(batches, rank=rank, world_size=world_size, group=group, num_workers=workers)
