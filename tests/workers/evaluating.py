@@ -1,5 +1,6 @@
 """Evaluates tiny models with real Trainers. Run as a script, it is one of two ranks and writes what it found."""
 
+import functools
 import json
 import os
 import sys
@@ -54,7 +55,7 @@ def batches_for(task, batch_size, **options):
         records = [{"input_ids": ids, "label": label} for ids, label in zip(DOCUMENTS, LABELS[task], strict=True)]
         corpus = ad.tokenize(records, "bytes", schema=ad.Tokens(), columns=["label"])
         return ad.Batches(ad.pad(corpus, 16, eos=False, pad_id=0), batch_size, format="classification", **options)
-    layout = {"padded": ad.pad, "packed": ad.pack, "blocks": ad.blocks}[task]
+    layout = {"padded": ad.pad, "packed": ad.pack, "blocks": functools.partial(ad.blocks, tail="drop")}[task]
     rows = layout(ad.Corpus.from_tokens(DOCUMENTS, pad=0), 10)
     return ad.Batches(rows, batch_size, format="transformers", **options)
 
