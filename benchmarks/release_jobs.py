@@ -21,7 +21,7 @@ def tokenizing(source: str, tokenizer: str) -> Callable[[], int]:
 def serving(source: str, tokenizer: str) -> Callable[[], int]:
     import agnostic_torch
 
-    batches = ad.Batches(ad.blocks(ad.tokenize(source, tokenizer), 1024), 32, epochs=8, format="xy")
+    batches = ad.Batches(ad.blocks(ad.tokenize(source, tokenizer), 1024), 32, epochs=8, last="drop", format="xy")
     return lambda: sum(1 for _ in agnostic_torch.dataloader(batches))
 
 

@@ -9,24 +9,22 @@ import functools
 import math
 import re
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from msgspec.structs import replace
 
 from agnostic_data.errors import DataError, RecordError, excerpt, suggest
-from agnostic_data.preparing.mapping import MapRun, Several
+from agnostic_data.preparing.filters import Filters
+from agnostic_data.preparing.mapping import Mapper, MapRun, Several
 from agnostic_data.preparing.sieve import Sieve
 from agnostic_data.records.array_record import ARRAY_RECORD
 from agnostic_data.records.formats import DATA_SUFFIXES, WHOLE_FILE, format_of
 from agnostic_data.records.reading import map_records
 from agnostic_data.records.tables import CSV, TSV
 from agnostic_data.records.tfrecord import TFRECORD
-from agnostic_data.records.types import ReadOptions, Records, plain_name
+from agnostic_data.records.types import ReadOptions, Records, SourceFile, plain_name
 from agnostic_data.schemas.fields import MISSING, checked_text, describe, find
-
-if TYPE_CHECKING:
-    from agnostic_data.preparing.source import ScannedSource
 
 Kind = Literal["number", "boolean", "string", "unknown"]  # It is unknown until `past_nulls` has looked further.
 
@@ -68,16 +66,29 @@ def settle_columns(names: Sequence[str], format: str, record: Any) -> tuple[Colu
     return tuple(Column(name, _kind(_value(record, name, format))) for name in names)
 
 
-def past_nulls(source: "ScannedSource") -> "ScannedSource":
-    """The source, where each column that starts with a value such as "NA" has the kind of its next other value."""
+class _Source(Protocol):
+    """What it takes to read a source's records."""
+
+    @property
+    def files(self) -> list[SourceFile]: ...
+    @property
+    def options(self) -> ReadOptions: ...
+    @property
+    def filters(self) -> Filters | None: ...
+    @property
+    def mapper(self) -> Mapper | None: ...
+
+
+def past_nulls(source: _Source, columns: Sequence[Column]) -> tuple[Column, ...]:
+    """The columns, where each that starts with a value such as "NA" has the kind of its next other value."""
 
     def settled(name: str) -> Column:
         return Column(name, next((kind for kind in map(_kind, _sample(source, name)) if kind != "unknown"), "string"))
 
-    return source._replace(columns=tuple(settled(one.name) if one.kind == "unknown" else one for one in source.columns))
+    return tuple(settled(one.name) if one.kind == "unknown" else one for one in columns)
 
 
-def with_floats(source: "ScannedSource", first: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+def with_floats(source: _Source, first: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     """A stream's first values. A whole number becomes a float, if a sample of its column has any float."""
     return {
         name: values.astype(float) if values.dtype.kind == "i" and float in map(type, _sample(source, name)) else values
@@ -113,7 +124,7 @@ def _kind(value: Any) -> Kind:
     return "unknown" if type(value) is str and value.strip().lower() in _NULLS else _KINDS[type(value)]
 
 
-def _sample(source: "ScannedSource", name: str) -> Iterator[Any]:
+def _sample(source: _Source, name: str) -> Iterator[Any]:
     """A column's values in the first records of a few files from all over the source. Bad records have none."""
     first, *others = source.files
     files = [first, *(file for file in others if not file.optional or file.suffix in DATA_SUFFIXES)]

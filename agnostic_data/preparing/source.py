@@ -119,7 +119,8 @@ def settle_source(
         # A detected schema reads with the options of the same one spelled out, so that the two share a cache entry.
         options = read_options_for(settled, user_options)
         kinds = of_first(functools.partial(settle_columns, columns), options) if columns else ()
-    return past_nulls(ScannedSource(data_files, scans, options, encoder, None, filters, mapper, kinds, max_unknown))
+    source = ScannedSource(data_files, scans, options, encoder, None, filters, mapper, (), max_unknown)
+    return source._replace(columns=past_nulls(source, kinds))
 
 
 def may_be_stray(file: SourceFile) -> bool:

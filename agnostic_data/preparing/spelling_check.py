@@ -10,7 +10,6 @@ from agnostic_data.errors import DataError, counted
 from agnostic_data.preparing.sieve import Sieve
 from agnostic_data.preparing.source import ScannedSource, first_results
 from agnostic_data.records.types import LongText
-from agnostic_data.schemas.chat.special_text import TOPIC
 from agnostic_data.schemas.notices import Notices
 from agnostic_data.tokenizers.byte_tokenizer import ByteTokenizer
 from agnostic_data.tokenizers.special_spellings import SpellingSearch, spellable
@@ -31,23 +30,25 @@ def check_spellings(source: ScannedSource, tokenizer: Tokenizer | None) -> None:
         return
     search, num_characters = SpellingSearch(tokens), 0
 
-    def spelled_in(format: str, record: Any) -> str | None:
+    def spelled_in(format: str, record: Any) -> list[str]:
         nonlocal num_characters
+        spelled: list[str] = []
         for text in _stretches(encoder.texts(record)):
             num_characters += len(text)
-            if token := search.first_in([text]):
-                return token if not encoder.corpus_type.templated or _is_hidden(source, tokenizer, record) else None
-        return None
+            spelled += search.all_in(text)
+        return (
+            [] if spelled and encoder.corpus_type.templated and not _is_hidden(source, tokenizer, record) else spelled
+        )
 
     places: dict[str, str] = {}  # Where each token was first spelled.
     num_read = num_spelling = 0
     sieve = Sieve(source.filters, source.options)
     found = first_results(spelled_in, source.options, source.files, sieve, source.mapper)
     with contextlib.closing(found), contextlib.suppress(DataError):  # The build reports a damaged file.
-        for place, token in itertools.islice(found, _NUM_RECORDS):
+        for place, spelled in itertools.islice(found, _NUM_RECORDS):
             num_read += 1
-            if isinstance(token, str):
-                places.setdefault(token, place)
+            if isinstance(spelled, list) and spelled:
+                places |= {token: place for token in spelled if token not in places}
                 num_spelling += 1
             if num_spelling > _MOST_SPELLING * _NUM_RECORDS or (not places and num_characters > _ENOUGH_CHARACTERS):
                 break
@@ -77,6 +78,8 @@ def _stretches(texts: Any) -> Iterator[str]:
 
 def _is_hidden(source: ScannedSource, tokenizer: Tokenizer, record: Any) -> bool:
     """Whether a chat's spelling would stay text. A template may read the tags around reasoning, and write its own."""
+    from agnostic_data.schemas.chat.special_text import TOPIC  # It imports jinja2, which is slow to load.
+
     notices = Notices()
     source.encoder.read(record, tokenizer, notices)
     return TOPIC in notices.pending

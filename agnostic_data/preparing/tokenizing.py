@@ -69,8 +69,7 @@ def tokenize(
             By default it is detected from the first record.
         columns: Fields to keep beside the tokens, as keys or dotted paths: ``["label", "meta.score"]``. They must hold
             numbers, booleans or strings. Read them with `Corpus.column`, or put them in batches with ``extras=``.
-        split: Which split to read, such as "train". By default a Hugging Face data set must have only one, and all the
-            files of a folder are read.
+        split: Which split to read, such as "train". By default the source must have only one.
         subset: Which subset to read, of a hub repository or of a folder whose README declares subsets.
         revision: The branch, tag or commit of a source on the hub. By default it is the one in the URL, as in
             ``hf://owner/name@v1``, or else the main branch.

@@ -60,8 +60,7 @@ def train_tokenizer(
             ``<pad>``, ``<unk>`` and a newline for "whitespace", which gets ``<unk>`` even if you leave it out.
         schema: Which fields of a record to use and what they mean, such as ``ad.Text("body")`` or ``ad.Chat()``.
             By default it is detected from the first record. Every text that it would tokenize is trained on.
-        split: Which split to read, such as "train". By default a Hugging Face data set must have only one, and all the
-            files of a folder are read.
+        split: Which split to read, such as "train". By default the source must have only one.
         subset: Which subset to read, of a hub repository or of a folder whose README declares subsets.
         revision: The branch, tag or commit of a source on the hub. By default it is the one in the URL, as in
             ``hf://owner/name@v1``, or else the main branch.

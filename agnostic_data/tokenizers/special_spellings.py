@@ -17,11 +17,15 @@ class SpellingSearch:
     def __init__(self, tokens: Iterable[str]) -> None:
         # A pattern is many times as quick if all of its alternatives start with one character.
         groups = itertools.groupby(sorted(tokens, reverse=True), lambda token: token[0])
-        self._searches = [re.compile("|".join(map(re.escape, group))).search for _, group in groups]
+        self._patterns = [re.compile("|".join(map(re.escape, group))) for _, group in groups]
 
     def first_in(self, texts: Sequence[str]) -> str | None:
         """A token that one of the texts spells, if there is one."""
-        return next((found[0] for search in self._searches for found in filter(None, map(search, texts))), None)
+        return next((found[0] for one in self._patterns for found in filter(None, map(one.search, texts))), None)
+
+    def all_in(self, text: str) -> list[str]:
+        """Each token that the text spells, once."""
+        return list(dict.fromkeys(token for pattern in self._patterns for token in pattern.findall(text)))
 
 
 def spellable(tokenizer: Tokenizer) -> list[str]:
