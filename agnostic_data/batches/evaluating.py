@@ -15,8 +15,8 @@ def for_evaluation(batches: Batches) -> Batches:
     """The same batches, but with each row once and in the rows' own order, so that predictions line up with records.
 
     What only shapes a training run is left out: `shuffle`, `epochs`, `group_by_length`, `skip` and `length`. A ramp
-    gives way to its largest size. ``last="drop"`` still leaves out a short last batch, and blocks with
-    ``reshuffle=True`` are those of the first epoch.
+    gives way to its largest size. ``last="drop"`` still leaves out a short last batch, except with labels for
+    regression, which need it in training. Blocks with ``reshuffle=True`` are those of the first epoch.
 
     Args:
         batches: The `Batches`, or a shard of them.
@@ -35,7 +35,9 @@ def for_evaluation(batches: Batches) -> Batches:
     lengths = Lengths.uncut(builder.lengths.whole)
     finisher = builder.finisher.for_length(lengths.whole)
     ordered._builder = Builder(order, finisher, builder.widths, lengths, builder.shards)
-    ordered._schedule = schedule_for(order, Ramp(order.num_rows, {0: max(ramp.sizes.values())}, ramp.drop_last), {})
+    is_regression = finisher.format.name == "classification" and finisher.extras.types["label"].kind == "f"
+    drop_last = ramp.drop_last and not is_regression
+    ordered._schedule = schedule_for(order, Ramp(order.num_rows, {0: max(ramp.sizes.values())}, drop_last), {})
     ordered._epochs = 1
     ordered._length = None if order.lone_stream else ordered._schedule.first_step(1)
     ordered._reader = Run(ordered)

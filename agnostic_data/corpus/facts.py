@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from agnostic_data.corpus.corpus import Corpus, origins_of
-from agnostic_data.corpus.describing import described
 from agnostic_data.showing.extent import Extent
 from agnostic_data.showing.facts import Document
 from agnostic_data.store.lineage import RECORDS_PER_MEMBER
@@ -84,4 +83,6 @@ def shaping(corpus: Corpus) -> dict[str, Any]:
 
 def described_document(corpus: Corpus, document: int, first_token: int, extent: Extent) -> list[Document]:
     """What `Corpus.show` shows."""
+    from agnostic_data.corpus.describing import described  # It imports rich, which is slow to load.
+
     return described(corpus._table, document, first_token, extent)

@@ -179,7 +179,8 @@ class Tokenizer(ABC):
         pattern = "|".join(map(re.escape, sorted(allowed, reverse=True))) or "(?!)"
         documents: list[list[int]] = []
         for text in texts:
-            documents.append(ids := [])
+            ids: list[int] = []
+            documents.append(ids)
             for number, stretch in enumerate(re.split(f"({pattern})", text)):
                 if stretch:
                     is_token = number % 2
