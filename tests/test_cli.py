@@ -196,6 +196,8 @@ def test_the_page_in_a_real_browser(tmp_path):
         path,
         "--tokenizer",
         tmp_path / "tokenizer.json",
+        "--schema",
+        "{kind: pair, allow_special: true}",
         "--length",
         128,
         "--batch-size",
@@ -213,7 +215,7 @@ def test_the_page_in_a_real_browser(tmp_path):
         assert "".join(page.locator(".tokens .learned").all_inner_texts()) == "safe</s>b</s>"
         hover = page.locator(".tokens .first").last.get_attribute("title")
         assert "position 0" in hover and hover.endswith(f"{path}:2")
-        rows = ad.pack(ad.tokenize(path, str(tmp_path / "tokenizer.json")), 128)
+        rows = ad.pack(ad.tokenize(path, str(tmp_path / "tokenizer.json"), schema=ad.Pair(allow_special=True)), 128)
         batch, cells = ad.Batches(rows, 1)[0], np.array(page.evaluate(CLASSES_IN_THE_MASK_PICTURE))
         assert np.array_equal(cells != "hidden", ad.attention_mask(batch, "causal")[0])
         assert np.array_equal(cells.diagonal()[1:] == "key-learned", batch["loss_weights"][0, :-1] > 0)

@@ -163,9 +163,10 @@ def test_streams_and_configs_take_a_schedule(tmp_path):
     lengths = [2, 2, 4, 8, 8, 8]
     for cut, whole, length in zip(ad.Batches(rows, 2, length=SCHEDULE), ad.Batches(rows, 2), lengths, strict=True):
         assert as_lists(cut) == plainly_cut(whole, length)
+    (tmp_path / "other.jsonl").write_text(source.read_text().replace("line", "note"))
     (tmp_path / "run.yaml").write_text(
         "source: text.jsonl\ntokenizer: bytes\ncache_dir: cache\nlayout: {kind: pack, length: 8}\n"
-        "batches: {batch_size: 2, length: {0: 2, 2: 4, 3: 8}}\nvalidation: {source: text.jsonl}\n"
+        "batches: {batch_size: 2, length: {0: 2, 2: 4, 3: 8}}\nvalidation: {source: other.jsonl}\n"
     )
     config = ad.load_config(tmp_path / "run.yaml")
     assert [batch["input_ids"].shape[1] for batch in config.build()] == lengths

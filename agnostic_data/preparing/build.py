@@ -123,9 +123,9 @@ class Build:
         receipts.update(zip(missing, workers.run(job, tokenizer, list(missing.values())), strict=True))
         parts, origins = self._join([(task, receipts[task.key]) for task in tasks])
         for notice in origins.notices:
-            if notice.topic == UNKNOWN:
-                place = f"{origins.files[notice.file].label}:{notice.line}"
-                check_known(place, notice.amount, sum(part.num_tokens for part in parts), source.max_unknown)
+            if notice.topic in UNKNOWN:
+                total = sum(receipts[task.key].num_tokens.get(notice.topic, 0) for task in tasks)
+                check_known(f"{origins.files[notice.file].label}:{notice.line}", notice, total, source.max_unknown)
         corpus_type = self._corpus_type(list(receipts.values()))
         described = msgspec.json.encode(origins)
         return Manifest(
@@ -213,5 +213,8 @@ class Build:
         if not any(part.num_tokens for part in parts):
             skipped = origins.passed_over(records=True)
             detail = f"All were skipped, the first at line {skipped[0].line}: {skipped[0].reason}" if skipped else ""
-            raise no_documents(files, detail or (ALL_DROPPED if "map" in notices else ""))
+            for notice in origins.notices[:1]:
+                why = ALL_DROPPED if "map" in notices else f"At line {notice.line}, {notice.text}"
+                detail = detail or why
+            raise no_documents(files, detail)
         return origins

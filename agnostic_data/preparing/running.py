@@ -29,7 +29,7 @@ from agnostic_data.records.plain_text import TEXT
 from agnostic_data.records.reading import map_records
 from agnostic_data.records.scanning import check_unchanged
 from agnostic_data.records.types import LongText, Note, ReadOptions, Records, UnreadColumns
-from agnostic_data.schemas.documents import PLAIN
+from agnostic_data.schemas.documents import PLAIN, Documents
 from agnostic_data.schemas.notices import Notice, Notices, add_notices
 from agnostic_data.schemas.schema import Encoder
 from agnostic_data.schemas.unused_fields import UnusedFields
@@ -40,7 +40,7 @@ from agnostic_data.tokenizers.long_text import encode_long
 from agnostic_data.tokenizers.special_spellings import allowing
 from agnostic_data.tokenizers.tokenizer import Encoded, Tokenizer
 
-UNKNOWN = "unknown tokens"  # The topic of the notice that counts them.
+UNKNOWN = {"unknown tokens": "text", "unknown responses": "response"}  # By the topic of the notice that counts them.
 _LONG_STRETCH = 50_000  # In tokens.
 
 Place = tuple[int, Input, int]  # An input's number in its task, the input, and a line.
@@ -71,12 +71,12 @@ def named_fields(columns: Sequence[Column], filters: Filters | None) -> list[str
     return [*(column.name for column in columns), *(filters.fields if filters else ())]
 
 
-def check_known(place: str, num_unknown: int, num_tokens: int, max_unknown: float) -> None:
-    if num_unknown > max_unknown * num_tokens:
+def check_known(place: str, notice: Notice, num_tokens: int, max_unknown: float) -> None:
+    if notice.amount > max_unknown * num_tokens:
         raise DataError(
-            f"{place}: the tokenizer does not know this text. {num_unknown / num_tokens:.0%} of {num_tokens:,} tokens "
-            f"are its unknown token, and max_unknown is {max_unknown:g}. Use a tokenizer that was made for this "
-            "language, or pass max_unknown=1 to accept the loss."
+            f"{place}: {notice.text} {notice.amount / num_tokens:.0%} of {num_tokens:,} such tokens are its unknown "
+            f"token, and max_unknown is {max_unknown:g}. Use a tokenizer that was made for this language, or pass "
+            "max_unknown=1 to accept the loss."
         )
 
 
@@ -151,9 +151,9 @@ class _TaskWorker:
         # The columns' values for each example that was read and is yet to be added.
         self._waiting_values: collections.deque[list[Any]] = collections.deque()
         self._notice_totals: dict[str, Notice] = {}
-        self._next_record = self._num_tokens = 0
+        self._next_record = 0
         self._unknown = tokenizer.unknown if job.encoder.needs_tokenizer else None
-        self._first_unknown: Place | None = None
+        self._first_unknown: dict[str, Place] = {}
         self._start_batch()
 
     def _ahead(self, format: str, records: Records) -> Records:
@@ -282,24 +282,33 @@ class _TaskWorker:
 
     def _encode_long(self, document: LongText, place: Place) -> Iterator[tuple[np.ndarray, str]]:
         for ids, text in encode_long(allowing(self._tokenizer, self._job.encoder.allow_special), document.chunks):
-            self._count_unknown(Encoded(ids, np.array([0, len(ids)])), lambda _: place)
+            self._count_unknown(Documents(Encoded(ids, np.array([0, len(ids)]))), lambda _: place)
             self._report(len(text))
             yield ids, text
 
-    def _count_unknown(self, tokens: Encoded, place_of: Callable[[int], Place]) -> None:
+    def _count_unknown(self, documents: Documents, place_of: Callable[[int], Place]) -> None:
         """Count the unknown tokens, and refuse a long stretch with too many without waiting for the build to end."""
-        self._num_tokens += len(tokens.ids)
-        if self._unknown is None or not len(found := np.flatnonzero(tokens.ids == self._unknown)):
+        if self._unknown is None:
             return
-        documents = np.unique(tokens.offsets.searchsorted(found, "right") - 1)
-        file, input, line = self._first_unknown = self._first_unknown or place_of(int(documents[0]))
-        text = "the tokenizer does not know some of this text."
-        notice = Notice(UNKNOWN, text, "unknown token", len(found), len(documents), file, line)
-        add_notices(self._notice_totals, [notice])
-        count, most = self._notice_totals[UNKNOWN].amount, self._job.max_unknown
-        if self._num_tokens >= _LONG_STRETCH and count > most * self._num_tokens:
-            place = f"{input.file.label}:{line + lines_before(input.file, input.slice)}"
-            check_known(place, count, self._num_tokens, most)
+        (ids, offsets), masks = documents
+        found = np.flatnonzero(ids == self._unknown)
+        owners = offsets.searchsorted(found, "right") - 1
+        shares = [(owners, len(ids))]
+        if masks is not None:  # A long prompt must not hide that the responses are lost.
+            in_responses = found - offsets[owners] >= masks.conditions[owners]
+            shares.append((owners[in_responses], len(ids) - int(masks.conditions.sum())))
+        for topic, (owners, num_tokens) in zip(UNKNOWN, shares, strict=False):
+            total = self.receipt.num_tokens[topic] = self.receipt.num_tokens.get(topic, 0) + num_tokens
+            if not len(owners):
+                continue
+            file, input, line = self._first_unknown.setdefault(topic, place_of(int(owners[0])))
+            text = f"the tokenizer does not know some of this {UNKNOWN[topic]}."
+            add_notices(
+                self._notice_totals, [Notice(topic, text, "unknown token", len(owners), len(set(owners)), file, line)]
+            )
+            notice, most = self._notice_totals[topic], self._job.max_unknown
+            if total >= _LONG_STRETCH and notice.amount > most * total:
+                check_known(f"{input.file.label}:{line + lines_before(input.file, input.slice)}", notice, total, most)
 
     def flush(self) -> None:
         if not self._examples:
@@ -310,7 +319,7 @@ class _TaskWorker:
             )
         except RecordError as error:  # It is not known which record is at fault, so none can be skipped.
             raise DataError(f"Between lines {self._lines[0]} and {self._lines[-1]}: {error}") from None
-        self._count_unknown(documents.tokens, lambda example: (*self._inputs[example], self._lines[example]))
+        self._count_unknown(documents, lambda example: (*self._inputs[example], self._lines[example]))
         self._writer.add(documents, self._records, self._lines, columns=as_arrays(self._job.columns, self._values))
         if documents.masks is not None and (documents.masks.conditions != PLAIN).any():
             self.receipt.conditioned = True

@@ -13,7 +13,7 @@ from agnostic_data.records.types import LongText
 from agnostic_data.schemas.notices import Notices
 from agnostic_data.tokenizers.byte_tokenizer import ByteTokenizer
 from agnostic_data.tokenizers.special_spellings import SpellingSearch, spellable
-from agnostic_data.tokenizers.tokenizer import Tokenizer
+from agnostic_data.tokenizers.tokenizer import SPLITS_SPECIAL, Tokenizer
 
 _NUM_RECORDS = 1000
 _MOST_SPELLING = 0.01  # The largest share of those records that can spell a special token by chance.
@@ -25,6 +25,8 @@ def check_spellings(source: ScannedSource, tokenizer: Tokenizer | None) -> None:
     encoder = source.encoder
     # No data is written for the special tokens of "bytes".
     if not encoder.doubts_spellings or tokenizer is None or isinstance(tokenizer, ByteTokenizer):
+        return
+    if SPLITS_SPECIAL in tokenizer.definition.roles:  # The tokenizer's own settings have said.
         return
     if not (tokens := [token for token in spellable(tokenizer) if token not in encoder.allow_special]):
         return

@@ -47,6 +47,7 @@ class Receipt(msgspec.Struct):
     conditioned: bool = False  # Whether any document has a condition.
     finished: bool = False  # Whether any document came with its special tokens.
     notices: list[Notice] = []  # Their `file` is the input's place in the task.
+    num_tokens: dict[str, int] = {}  # What each count of unknown tokens is a share of, by its notice's topic.
     unused_keys: list[str] = []
     unseen_fields: list[str] = []  # The filters' fields that no record had.
     first_keys: list[str] = []  # The first record's keys, for the advice in an error. Empty without filters.

@@ -110,6 +110,8 @@ class Doubts:
         """Refuse strays, copies and broken sets of shards among these files, which `pattern` or a folder gave."""
         if unread := [name for name in names if _UNREAD.fullmatch(self._files[name].suffix)]:
             self._refuse(f"{listing(unread, 3)} can't be read. Convert or unpack such files", set(names) - {*unread})
+        if partial := [name for name in names if name.endswith((".part", ".partial", ".crdownload", ".incomplete"))]:
+            self._refuse(f"{listing(partial, 3)} is an unfinished download. Finish it", set(names) - {*partial})
         if len(names) > 1:
             self._check_copies(names)
         if len({self._files[name].suffix for name in names}) > 1:

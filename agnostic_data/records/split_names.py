@@ -38,16 +38,26 @@ def named_splits(names: list[str]) -> Splits:
     splits = sharded_splits([name for name in names if posixpath.dirname(name) == "data"])
     for any_case, rule in itertools.product((False, True), (_IN_FOLDER_NAME, _IN_FILE_NAME)):
         placed = {name for files in splits.values() for name in files}
-        names = [name for name in names if name not in placed and _ANY_KEYWORD.search(name)]
+        names = [name for name in names if name not in placed and _ANY_KEYWORD.search(_loosely(name))]
         for split, pattern in rule.items():
-            if files := [name for name in names if pattern.search(name.lower() if any_case else name)]:
+            if files := [name for name in names if pattern.search(_loosely(name) if any_case else name)]:
                 splits.setdefault(split, files)
     return splits
 
 
 def is_only_a_split(name: str) -> bool:
-    """Whether a file or its folder is called by a split's name and nothing else, as dev-2.txt is."""
-    return bool(_ONLY_A_SPLIT.search(name))
+    """Whether a file or its folder is called by a split's name and nothing else, as dev-2.txt is. A page is not."""
+    return bool(_ONLY_A_SPLIT.search(_loosely(name))) and not name.endswith((".md", ".rst", ".html"))
+
+
+def _loosely(name: str) -> str:
+    """The name with the splits spelled as `datasets` would know them.
+
+    >>> _loosely("heldOut.csv"), _loosely("testData.csv"), _loosely("myTrainset.csv")
+    ('test.csv', 'test.csv', 'my_train.csv')
+    """
+    name = re.sub("h[eo]ld[-_]?out", "test", re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower())
+    return re.sub(r"(train|test|dev|val|valid|validation|eval)_?(set|data)(?![a-z])", r"\1", name)
 
 
 def sharded_splits(names: list[str]) -> Splits:

@@ -77,8 +77,8 @@ class Encoder(msgspec.Struct, frozen=True, tag=True, kw_only=True):
     def spelled_out(self, record: Any, added: dict[str, str]) -> str | None:
         """A schema for an error to suggest, such as ``ad.Pair(prompt="q", response="a")``, or None if none would work.
 
-        It names the fields that this encoder reads. `added` may map "prompt" or "response" to one more key, whose
-        text the suggested schema puts in front of that side.
+        It names the fields that this encoder reads. `added` maps more keys to "prompt" or "response", and the
+        suggested schema puts their text in front of that side.
         """
         return None
 

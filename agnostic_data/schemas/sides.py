@@ -79,14 +79,14 @@ class Sides(msgspec.Struct, frozen=True):
 
     def spelled_out(self, record: Any, added: dict[str, str]) -> str | None:
         """See `Encoder.spelled_out`."""
-        if added and (self.are_messages(record) or ("response" in added and len(self.responses) != 1)):
+        if added and (self.are_messages(record) or ("response" in added.values() and len(self.responses) != 1)):
             return None
         prompt: list[Field] = [] if self.prompt is None else [self.prompt]
         if self.alpaca:
             prompt += [name for name in AFTER_INSTRUCTION if isinstance(find(record, name), str)]
         arguments = {"prompt" if self.responses else "field": prompt}
         arguments.update({name: [field] for name, field in self.named_responses().items()})
-        for side, key in added.items():
+        for key, side in reversed(added.items()):
             arguments[side if self.responses else "field"].insert(0, key)
         spelled = [
             f"{name}={json.dumps(fields[0], ensure_ascii=False) if len(fields) == 1 else format_string(fields)}"

@@ -62,7 +62,7 @@ class Text(Schema, frozen=True):
         if not has_field(record, "text"):
             return False
         if present_pairs(record):
-            raise unclear(record, "ad.Text() or ad.Pair()")
+            raise unclear(record, "ad.Text(), ad.Pair() or ad.Chat()")
         return True
 
     @property
@@ -112,7 +112,7 @@ class TextEncoder(Encoder, frozen=True):
         return [self.field]
 
     def spelled_out(self, record: Any, added: dict[str, str]) -> str:
-        return f"ad.Text({format_string([self.field, *added.values()])})"
+        return f"ad.Text({format_string([self.field, *added])})"
 
 
 def _formatted(record: dict[str, LongText], field: Field) -> LongText:

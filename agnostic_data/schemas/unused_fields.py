@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from agnostic_data.errors import Doubt, excerpt
+from agnostic_data.errors import Doubt, excerpt, listing
 from agnostic_data.records.types import fold, plain_name
 from agnostic_data.schemas.fields import top_level_names
 from agnostic_data.schemas.notices import Notices
@@ -42,11 +42,12 @@ _NAMES = {
         "system systemprompt systemmessage systeminstruction systeminstructions preamble context contexts passage "
         "passages documents background evidence history chathistory conversationhistory instruction instructions "
         "input inputs prompt question query messages conversations conversation tools functions choices options hint "
-        "sys sysprompt sysmessage sysmsg systemmsg systemtext systemcontent developerprompt developermessage"
+        "sys sysprompt sysmessage sysmsg systemmsg systemtext systemcontent developerprompt developermessage "
+        "story article document paragraph paragraphs table opa optiona choicea ending0 endings"
     ),
     Bearing.REASONING: "reasoning reasoningcontent thinking thought thoughts rationale cot complexcot chainofthought",
     Bearing.SECOND_TEXT: "textpair texttarget",
-    Bearing.MEDIA: "image images video videos audio audios",
+    Bearing.MEDIA: "image images video videos audio audios imageurl imagepath",
     Bearing.SETTING: "chattemplatekwargs chattemplate enablethinking trainoninputs trainoneos rolestotrain margin",
     Bearing.MASK: "labels mask masks lossmask lossmasks lossweights trainmask completionmask assistantmasks",
     Bearing.IS_GOOD: "label ktotag desirable correct iscorrect",
@@ -56,7 +57,10 @@ _NAMES = {
 }
 BEARINGS = {name: bearing for bearing, names in _NAMES.items() for name in names.split()}
 _FLAGS = (Bearing.IS_GOOD, Bearing.IS_LEARNED, Bearing.IS_MASKED, Bearing.WEIGHT)
+_CHOICES = ("A", "B", "C", "D", "E")  # These count only as capitals.
+_SIDES = {Bearing.PROMPT: "prompt", Bearing.REASONING: "response", Bearing.SECOND_TEXT: "response"}
 _YES, _NO = ("true", "yes", "1", "1.0"), ("false", "no", "0", "0.0")
+_BAD = (*_NO, "-1", "-1.0", "bad", "rejected", "undesirable", "incorrect", "wrong")
 _NUMBER = re.compile(r"-?[\d.]+(e-?\d+)?")
 
 
@@ -111,11 +115,10 @@ class UnusedFields:
                     f"field {key}", f"its {key!r} is {excerpt(record[key])}, so this record is left out."
                 )
                 return False
-        for key, bearing in suspects:
-            if self._is_a_doubt(record, key, bearing):
-                raise Doubt(self._explain(record, key, bearing))
-        for key in self._unread_media:
-            raise Doubt(self._explain(record, key, Bearing.MEDIA))
+        if suspects or self._unread_media:
+            doubts = {key: bearing for key, bearing in suspects if self._is_a_doubt(record, key, bearing)}
+            if doubts := doubts | dict.fromkeys(self._unread_media, Bearing.MEDIA):
+                raise Doubt(self._explain(record, doubts))
         return True
 
     def _unused_among(self, keys: tuple[Any, ...]) -> list[Any]:
@@ -129,7 +132,7 @@ class UnusedFields:
         for key in keys:
             if len(self.names) < _MOST_UNUSED_KEYS:
                 self.names[str(key)] = None
-            if (bearing := BEARINGS.get(plain_name(key))) in self._bearings:
+            if (bearing := Bearing.PROMPT if key in _CHOICES else BEARINGS.get(plain_name(key))) in self._bearings:
                 suspects.append((key, bearing))
         return suspects
 
@@ -139,7 +142,7 @@ class UnusedFields:
             return False
         if bearing is Bearing.IS_GOOD:
             has_response = self._encoder.needs_tokenizer or has_a_mask(record) or "condition_input_ids" in record
-            return has_response and _spelled(value) in _NO  # Beside bare ids, as beside text, it is a class.
+            return value is False or (has_response and _spelled(value) in _BAD)  # Beside bare ids, 0 is a class.
         if bearing is Bearing.WEIGHT:
             return _spelled(value) not in _YES and bool(_NUMBER.fullmatch(_spelled(value)))
         if bearing is Bearing.MASK:  # A list of labels that only classifies the record has neither False nor -100.
@@ -155,7 +158,9 @@ class UnusedFields:
         used = "\0".join(text for key in record if key not in unused for text in _texts(record[key]))
         return all(text.strip() in used for text in _texts(value))
 
-    def _explain(self, record: dict[Any, Any], key: str, bearing: Bearing) -> str:
+    def _explain(self, record: dict[Any, Any], doubts: dict[str, Bearing]) -> str:
+        """Naming the fields settles every doubt but a flag, so that advice must tell of them all."""
+        key, bearing = min(doubts.items(), key=lambda doubt: doubt[1] not in _FLAGS)
         field, value, name = f"the field {key!r}", record.get(key), json.dumps(key, ensure_ascii=False)
         as_column = f"To keep it beside the tokens for your loss, pass columns=[{name}]."
         if bearing is Bearing.IS_GOOD:
@@ -164,14 +169,18 @@ class UnusedFields:
                 f'filters=[({name}, "not in", [{json.dumps(value) if isinstance(value, str) else value}])]. {as_column}'
             )
         if bearing is Bearing.WEIGHT:
+            if plain_name(key).startswith("advantage"):
+                return f"{field} is {excerpt(value)}, but every record would count the same. {as_column}"
             full = '"1", "1.0", ""' if isinstance(value, str) else "1"
             return (
                 f"{field} is {excerpt(value)}, but every record would count the same. {as_column} "
                 f'To learn only the records of full weight, pass filters=[({name}, "in", [{full}, None])].'
             )
-        side = {Bearing.PROMPT: "prompt", Bearing.REASONING: "response", Bearing.SECOND_TEXT: "response"}.get(bearing)
-        advice = [f"{field} {f'looks like a part of the {side}, and ' * bool(side)}would be left out."]
-        if side and isinstance(value, str) and (schema := self._encoder.spelled_out(record, {side: key})):
+        others = f", and so would {listing(list(doubts)[1:])}" * (len(doubts) > 1)
+        side = _SIDES.get(bearing)
+        advice = [f"{field} {f'looks like a part of the {side}, and ' * bool(side)}would be left out{others}."]
+        added = {one: _SIDES[kind] for one, kind in doubts.items() if kind in _SIDES and isinstance(record[one], str)}
+        if len(added) == len(doubts) and (schema := self._encoder.spelled_out(record, added)):
             advice.append(f"If every record has it, pass schema={schema} to put it in.")
         elif side:
             advice.append("To put it in, write it into the text with map=.")

@@ -230,3 +230,35 @@ def test_text_that_the_tokenizer_does_not_know_is_refused(tmp_path, copies):
 
 def test_a_few_unknown_tokens_are_accepted():
     assert len(ad.tokenize([{"text": "猫"}, *[{"text": "It is a cat."}] * 9], hub(T5))) == 10
+
+
+def test_a_long_prompt_does_not_hide_an_unknown_response():
+    pairs = [{"prompt": "Please translate this short line into Japanese for me, if you would.", "completion": "行け"}]
+    assert re.search("this response.*max_unknown=1", refusal(pairs, hub(T5)))
+
+
+def test_one_refusal_names_every_field_that_its_remedy_settles():
+    records = [{"story": "Bob is 7.", "B": "8", "reasoning": "Hm.", **PAIR}]
+    schema = advised(refusal(records), "schema")[0]
+    assert texts(ad.tokenize(records, "bytes", schema=schema)) == ["Bob is 7.\n\n8\n\nAge?Hm.\n\n7"]
+    assert "'choices', 'system'" in refusal([{"context": "Bob", "choices": ["x"], "system": "Hi", **PAIR}])
+
+
+def test_a_source_whose_records_are_all_turned_off_says_so():
+    assert "'weight' is 0" in refusal([{"text": "a", "weight": 0}])
+
+
+@pytest.mark.parametrize("names", [("train", "heldout"), ("trainset", "testset"), ("trainData", "testData")])
+def test_splits_are_known_by_their_everyday_names(tmp_path, names):
+    for name in names:
+        write_jsonl(tmp_path / f"{name}.jsonl", [{"text": name}])
+    assert "split=" in refusal(tmp_path)
+    assert texts(ad.tokenize(tmp_path, "bytes", split="train")) == [names[0]]
+
+
+def test_a_page_on_testing_is_no_split_and_an_unfinished_download_is_no_data(tmp_path):
+    for name in ("intro.md", "testing.md"):
+        (tmp_path / name).write_text(name)
+    assert len(ad.tokenize(tmp_path, "bytes")) == 2
+    (tmp_path / "more.md.part").write_text("mo")
+    assert "unfinished download" in refusal(tmp_path)

@@ -10,7 +10,9 @@ def batches(batch_size=8, **options):
     documents = [random.integers(3, 60, random.integers(1, 12)) for _ in range(130)]
     corpus = ad.Corpus.from_tokens(documents[:65], conditions=documents[65:], eos=2)
     rows = ad.mix(
-        {"packed": ad.pack(corpus, 16), "padded": ad.pad(corpus, 16)}, {"packed": 2, "padded": 1}, num_rows=43
+        {"packed": ad.pack(corpus, 16, overflow="truncate"), "padded": ad.pad(corpus, 16, overflow="truncate")},
+        {"packed": 2, "padded": 1},
+        num_rows=43,
     )
     return ad.Batches(rows, batch_size, epochs=2, **options)
 
