@@ -62,7 +62,7 @@ class Text(Schema, frozen=True):
         if not has_field(record, "text"):
             return False
         if present_pairs(record):
-            raise unclear(record, "ad.Text(), ad.Pair() or ad.Chat()")
+            raise unclear(record, "ad.Text() or ad.Pair(), neither of which applies a chat template")
         return True
 
     @property
