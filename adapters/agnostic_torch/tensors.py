@@ -1,5 +1,7 @@
 """numpy to tensors, and tensors to a device."""
 
+import contextlib
+import threading
 from collections.abc import Callable, Generator, Iterable
 from typing import Any
 
@@ -45,12 +47,20 @@ def on_device(batches: Iterable[Any], device: torch.device | None) -> Generator[
         return prefetched(batches)
     if device.type == "cuda":
         return _on_cuda(batches, device)
-    return prefetched(map_tensors(lambda tensor: tensor.to(device), batch) for batch in batches)
+    return _on_callers_thread(batches, device)
+
+
+def _on_callers_thread(batches: Iterable[Any], device: torch.device) -> Generator[Any]:
+    """Only the building is done ahead. MPS is not safe to use from two threads, and each has its own current device."""
+    with contextlib.closing(prefetched(batches)) as built:
+        for batch in built:
+            yield map_tensors(lambda tensor: tensor.to(device), batch)
 
 
 def _on_cuda(batches: Iterable[Any], device: torch.device) -> Generator[Any]:
     """Copy on a side stream, so that the next batch travels while the GPU works on this one."""
     side = torch.cuda.Stream(device)  # Made here, since another thread has another current device.
+    caller = threading.current_thread()
 
     def start_copy(batch: Any) -> tuple[Any, list[torch.Tensor], torch.cuda.Event]:
         copies = []
@@ -59,6 +69,9 @@ def _on_cuda(batches: Iterable[Any], device: torch.device) -> Generator[Any]:
             copies.append(tensor.pin_memory().to(side.device, non_blocking=True))
             return copies[-1]
 
+        # A new thread's current device is 0, and entering or leaving a stream would open a context there.
+        if threading.current_thread() is not caller:
+            torch.cuda.set_device(side.device)
         with torch.cuda.stream(side):
             moved = map_tensors(copy, batch)
             return moved, copies, side.record_event()

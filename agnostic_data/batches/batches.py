@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
-from agnostic_data.batches import locating, tracing
+from agnostic_data.batches import agreement, locating, tracing
 from agnostic_data.batches.builder import Builder
 from agnostic_data.batches.lengths import checked_lengths
 from agnostic_data.batches.run import Run
@@ -108,6 +108,7 @@ class Batches:
             raise DataError("skip leaves out every step. Skip fewer, or raise epochs.")
         may_end_short = order.lone_stream is not None and last == "pad" and max(sizes.values()) > 1
         finisher.format.report_filler(order.layouts, may_end_short or ramp.has_filler(self._epochs))
+        self._key = agreement.new_key()
         self._reader = Run(self)  # It never moves. Through it, steps that are asked for in order share their work.
 
     def __len__(self) -> int:

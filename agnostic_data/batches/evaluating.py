@@ -39,6 +39,7 @@ def for_evaluation(batches: Batches) -> Batches:
     drop_last = ramp.drop_last and not is_regression
     ordered._schedule = schedule_for(order, Ramp(order.num_rows, {0: max(ramp.sizes.values())}, drop_last), {})
     ordered._epochs = 1
+    ordered._key = f"{batches._key}/evaluation"
     ordered._length = None if order.lone_stream else ordered._schedule.first_step(1)
     ordered._reader = Run(ordered)
     return ordered

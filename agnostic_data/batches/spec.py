@@ -4,17 +4,7 @@ from dataclasses import dataclass
 
 from agnostic_data.batches.batches import Batches
 from agnostic_data.batches.run import check_batches
-
-_ENDINGS_WITHOUT_IDS = (
-    "segment_ids",
-    "positions",
-    "position_ids",
-    "_position",
-    "_segmentation",
-    "_mask",
-    "_lens_q",
-    "_lens_k",
-)
+from agnostic_data.output.id_types import holds_ids as holds_ids
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,18 +84,3 @@ def batch_spec(batches: Batches) -> BatchSpec:
         streamed=bool(builder.order.streams),
         row_counts=builder.lengths.row_counts(batches._schedule.sizes),
     )
-
-
-def holds_ids(name: str) -> bool:
-    """Whether an integer field holds token ids or labels, which some frameworks want as int64.
-
-    It goes by the name. Positions, segment numbers, masks and lengths hold no ids. Any other field is taken to hold
-    them, even one that a transform adds.
-
-    Args:
-        name: The field's name, as `map_arrays` gives it.
-
-    >>> holds_ids("chosen_input_ids"), holds_ids("position_ids")
-    (True, False)
-    """
-    return not name.endswith(_ENDINGS_WITHOUT_IDS)
