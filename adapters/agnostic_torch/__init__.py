@@ -11,8 +11,9 @@ except ModuleNotFoundError as error:
         f'{error.name} is not installed. In your clone of agnostic-data, run: pip install ".[torch]"', name=error.name
     ) from None
 
-from agnostic_torch.attention import block_mask, check_packing
+from agnostic_torch.attention import block_mask
 from agnostic_torch.loader import Loader, dataloader
+from agnostic_torch.model_check import check_packing
 from agnostic_torch.trainer import TrainerMixin
 
 __all__ = ["Loader", "TrainerMixin", "block_mask", "check_packing", "dataloader"]

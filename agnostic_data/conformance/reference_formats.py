@@ -52,6 +52,7 @@ def _transformers(fields: Fields, context: Context) -> Fields:
     if context.packed:  # Positions start again in each segment, and in the padding.
         runs = [list(run) for _, run in itertools.groupby(fields["segment_ids"])]
         formatted["position_ids"] = [position for run in runs for position in range(len(run))]
+        formatted["seq_idx"] = [number for number, run in enumerate(runs) for _ in run]
     else:
         formatted["attention_mask"] = attention_mask
         if context.left:

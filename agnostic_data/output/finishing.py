@@ -16,6 +16,7 @@ from agnostic_data.output.expressing import check_changes, declared_changes, obs
 from agnostic_data.output.extras import checked_names, extras_for
 from agnostic_data.output.format_base import BatchView, Documents
 from agnostic_data.output.formats import format_for
+from agnostic_data.output.id_types import with_id_dtype
 from agnostic_data.output.nested import map_arrays
 from agnostic_data.output.transforms import Random, Transform, checked_transforms
 from agnostic_data.schemas.documents import SIDES
@@ -86,15 +87,17 @@ class Finisher:
             self._by_length[length] = other
         return self._by_length[length]
 
-    def finish(self, fields: Fields, epoch: int, places: np.ndarray) -> Any:
-        """The batch as the user gets it."""
+    def finish(self, fields: Fields, epoch: int, places: np.ndarray, id_dtype: Any = np.int32) -> Any:
+        """The batch as the user gets it, with ids of the type `id_dtype`."""
         if self._only_formats:
-            return self.format.complete(self.format.make(fields, fields.documents), False)
+            return with_id_dtype(self.format.complete(self.format.make(fields, fields.documents), False), id_dtype)
         sides = self.transformed(fields, epoch, places)
+        if self.format.runs_user_code:  # The user's function gets the ids in that type, and what it returns is kept.
+            sides, id_dtype = with_id_dtype(sides, id_dtype), np.int32
         batch = self._format_sides(sides, fields) if self._two_sides else self._format(sides[0], fields.documents)
         if self.accumulate is not None:
             batch = map_arrays(lambda name, array: self._in_micro_batches(name, array, len(places)), batch)
-        return self.format.complete(batch, self.accumulate is not None)
+        return with_id_dtype(self.format.complete(batch, self.accumulate is not None), id_dtype)
 
     def transformed(self, fields: Fields, epoch: int, places: np.ndarray) -> list[BatchView]:
         """The fields after the transforms: one batch, or one for each side of a padded preference."""

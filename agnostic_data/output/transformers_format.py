@@ -15,7 +15,7 @@ class TransformersFormat(Format):
     shifts_targets = True
     own_keys = (
         *("attention_mask", "labels", "shift_labels", "shift_loss_weights", "position_ids", "noise_mask"),
-        *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "use_cache"),
+        *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx", "use_cache"),
     )
 
     def __init__(self, structure: RowStructure) -> None:
@@ -57,12 +57,16 @@ class TransformersFormat(Format):
         return {"loss_weights": _shifted_right(weights, 0), **for_shift_labels}
 
     def complete(self, formatted: Any, in_micro_batches: bool) -> Any:
-        """Add the packing arguments to packed rows that have no mask. With micro-batches, each argument is a list."""
+        """Add the packing arguments to packed rows that have no mask. With micro-batches, most are lists."""
         if not self.structure.packed or "attention_mask" in formatted:
             return formatted
+        positions = formatted["position_ids"]
+        is_start = positions == positions[..., :1]  # A transform's may not count from 0.
+        # Convolutions and state-space layers find documents by this, and not by their positions.
+        formatted = {**formatted, "seq_idx": is_start.cumsum(axis=-1, dtype=np.int32) - 1}
         if not in_micro_batches:
-            return {**formatted, **_packing_arguments(formatted["position_ids"])}
-        per_micro_batch = [_packing_arguments(positions) for positions in formatted["position_ids"]]
+            return {**formatted, **_packing_arguments(is_start)}
+        per_micro_batch = [_packing_arguments(starts) for starts in is_start]
         as_lists = {name: [arguments[name] for arguments in per_micro_batch] for name in per_micro_batch[0]}
         return {**formatted, **as_lists}
 
@@ -84,10 +88,9 @@ def _encoder_packing(batch: BatchView) -> dict[str, np.ndarray]:
     return {"attention_mask": mask[:, None], "position_ids": batch["positions"]}
 
 
-def _packing_arguments(position_ids: np.ndarray) -> dict[str, Any]:
+def _packing_arguments(is_start: np.ndarray) -> dict[str, Any]:
     """The arguments that keep packed documents apart in one forward pass of a transformers model."""
-    document_starts = np.flatnonzero(position_ids == position_ids[:, :1])  # A transform's may not count from 0.
-    edges = np.append(document_starts, position_ids.size).astype(np.int32)
+    edges = np.append(np.flatnonzero(is_start), is_start.size).astype(np.int32)
     longest = int(np.diff(edges).max())
     return {
         "cu_seq_lens_q": edges,

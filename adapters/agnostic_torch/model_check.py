@@ -1,0 +1,242 @@
+"""Checking that a model keeps packed documents apart."""
+
+import functools
+import inspect
+import random
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+import agnostic_data as ad
+from agnostic_data.adapting import batch_spec, map_arrays
+from agnostic_torch.tensors import map_tensors
+
+_DOCUMENTS = 8  # In each row of the probe.
+_TOKENS = 3  # In each document.
+_ENCODER_ROWS = 4
+_USE_PAD = "Use ad.pad, which gives each document a row of its own."
+
+
+def check_packing(model: Any, batches: ad.Batches | None = None) -> None:
+    """Raise `DataError` unless a model from transformers keeps the documents of a packed row apart.
+
+    For a causal LM, it changes every other document of two short rows, and checks that no layer's output moves for the
+    rest. `TrainerMixin` does this by itself. If the model is sharded, call it on every rank.
+
+    Args:
+        model: The model. Its weights, gradients, buffers and mode are left as they were, and so is the random state.
+        batches: For a masked LM, your packed batches in ``format="transformers"``. The documents of their first rows
+            must then get the logits that they get alone.
+
+    >>> import transformers
+    >>> config = transformers.LlamaConfig(vocab_size=64, hidden_size=64, intermediate_size=8, num_hidden_layers=1)
+    >>> check_packing(transformers.LlamaForCausalLM(config))
+    """
+    device = model.get_input_embeddings().weight.device
+    if batches is None:
+        _check_decoder(model, {"input_ids": torch.zeros(2, 1, device=device)})
+    else:
+        _check_encoder(model, batches, device)
+
+
+def check_trainer(trainer: Any, batches: ad.Batches) -> None:
+    """Refuse a trainer that can't run these batches rightly. Its model is checked at the first packed batch."""
+    check_parallelism(getattr(trainer.accelerator, "parallelism_config", None), batches)
+    if not batch_spec(batches).fixed_shapes and not isinstance(trainer._prepare_inputs, _CheckedInputs):
+        trainer._prepare_inputs = _CheckedInputs(trainer)
+
+
+def check_parallelism(config: Any, batches: ad.Batches) -> None:
+    """Refuse the ways of splitting a row among ranks that don't suit the batches. `config` is Accelerate's, or None."""
+    if getattr(config, "sp_enabled", False):
+        raise ad.DataError(
+            "DeepSpeed's Ulysses can't take Batches: it drops their attention mask, and it reads ahead of their saved "
+            "position. Set sp_size=1, or give the trainer ad.pad(corpus, length).to_dataset()."
+        )
+    if getattr(config, "cp_enabled", False) and not batch_spec(batches).fixed_shapes:
+        raise ad.DataError(
+            "Accelerate's context parallelism drops the attention mask, so packed documents would see each other. "
+            f"{_USE_PAD} Or set cp_size=1."
+        )
+
+
+class _CheckedInputs:
+    """Trainer's `_prepare_inputs`, which checks the model first. No callback sees a batch."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer, self._prepare = trainer, trainer._prepare_inputs
+        self._passed: set[tuple[int, bool, bool]] = set()
+
+    def __call__(self, inputs: Any) -> Any:
+        inputs, model = self._prepare(inputs), self._trainer.model
+        if isinstance(inputs, Mapping) and "seq_idx" in inputs:
+            # Models choose their kernels by their mode, and by whether there are several rows.
+            case = id(model), model.training, len(inputs["input_ids"]) > 1
+            if case not in self._passed:
+                with self._trainer.accelerator.autocast():
+                    _check_decoder(model, inputs)
+                self._passed.add(case)
+        return inputs
+
+
+def _check_decoder(model: Any, like: Mapping[str, Any]) -> None:
+    """Check the model on rows of our own, which are the same on every rank. `like` is a batch that it will get."""
+    name, num_rows = type(model).__name__, min(len(like["input_ids"]), 2)
+    fault = _fault(model, like, num_rows)
+    if fault is None:
+        return
+    try:
+        _first_outputs(model, _probe(model, like, num_rows, is_packed=False))
+    except Exception as error:  # Then packing is not the cause.
+        warnings.warn(
+            f"Can't check that {name} keeps packed documents apart, since it fails on short rows ({error}). "
+            "If in doubt, use ad.pad.",
+            ad.DataWarning,
+            stacklevel=3,
+        )
+        return
+    one_row_works = num_rows > 1 and _fault(model, like, 1) is None
+    other_remedy = " Or lower batch_size until each rank has one row, where they stay apart." if one_row_works else ""
+    raise ad.DataError(f"{name} {fault}. {_USE_PAD}{other_remedy}")
+
+
+def _fault(model: Any, like: Mapping[str, Any], num_rows: int) -> str | None:
+    """What goes wrong with packed rows, if anything does."""
+    batch = _probe(model, like, num_rows, is_packed=True)
+    # Every other document moves on to the next one's place, so each expert of a mixture keeps its number of tokens.
+    pairs = batch["input_ids"].reshape(-1, 2, _TOKENS)
+    changed = torch.stack([pairs[:, 0].roll(1, 0), pairs[:, 1]], dim=1).reshape(num_rows, -1)
+    try:
+        before, after = (_first_outputs(model, {**batch, "input_ids": ids}) for ids in (batch["input_ids"], changed))
+    except Exception as error:  # Models refuse the keys of a packed batch with errors of many types.
+        return f"can't run a packed batch ({error}), so its documents may see each other"
+
+    # In bfloat16, a leak can be smaller than rounding by the time it reaches the logits. Where it starts, it is large.
+    # Rounding grows slowly from layer to layer, and the median passes over a token that it sends to another expert.
+    rounding = max([1e-3, *(2 * torch.finfo(output.dtype).eps for output in before.values())])
+    earlier = 0.0
+    for layer in filter(after.__contains__, before):
+        old, new = before[layer].float(), after[layer].float()
+        moved = float((new - old).norm(dim=-1).median() / old.norm(dim=-1).mean().clamp(min=1e-30))
+        if moved > rounding + 10 * earlier:
+            where = layer or "the model"
+            return f"lets packed documents see each other: changing one moved the next by {moved:.1%} in {where}"
+        earlier = max(earlier, moved)
+    return None
+
+
+def _probe(model: Any, like: Mapping[str, Any], num_rows: int, is_packed: bool) -> dict[str, Any]:
+    """A few short rows, as arguments for the model."""
+    try:
+        num_ids = model.get_input_embeddings().num_embeddings
+    except (AttributeError, NotImplementedError):
+        num_ids = next((one.num_embeddings for one in model.modules() if isinstance(one, torch.nn.Embedding)), 2)
+    # Special and untrained tokens lie at the ends of a vocabulary.
+    ids = num_ids // 8 + np.arange(num_rows * _DOCUMENTS * _TOKENS) * 1009 % (num_ids // 2 | 1)
+    length, device = _DOCUMENTS * _TOKENS, like["input_ids"].device
+    rows = ad.pack(ad.Corpus.from_tokens(ids.reshape(-1, _TOKENS if is_packed else length)), length)
+    batch = ad.Batches(rows, num_rows, format="transformers")[0]
+    batch = map_arrays(lambda _, array: torch.as_tensor(array, device=device), batch)
+    batch |= {key: batch[key].long() for key in ("input_ids", "position_ids")}
+
+    parameters = inspect.signature(model.forward).parameters
+    needed = {key for key, parameter in parameters.items() if parameter.default is parameter.empty}
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    offered = batch.keys() - {"labels"} if is_packed else {"input_ids", "use_cache"}
+    taken = needed | (offered if takes_any else offered & parameters.keys())
+    arguments = {key: value for key, value in batch.items() if key in taken}
+
+    def resized(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.shape[:2] == like["input_ids"].shape:
+            return tensor[:num_rows, torch.arange(length) % tensor.shape[1]]
+        return tensor[:num_rows] if tensor.ndim else tensor
+
+    return {**map_tensors(resized, {key: like[key] for key in needed & like.keys()}), **arguments}
+
+
+def _first_outputs(model: Any, batch: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    """Each module's output at the first token of every second document, in the order in which the modules end."""
+    outputs: dict[str, torch.Tensor] = {}
+
+    def record(name: str, module: Any, arguments: Any, output: Any) -> None:
+        values = output.values() if isinstance(output, Mapping) else output if isinstance(output, tuple) else [output]
+        for value in values:
+            is_hidden_state = isinstance(value, torch.Tensor) and value.is_floating_point() and value.ndim == 3
+            if is_hidden_state and value.shape[:2] == batch["input_ids"].shape and not hasattr(value, "placements"):
+                outputs.setdefault(name, value[:, _TOKENS :: 2 * _TOKENS].clone())
+
+    hooks = [module.register_forward_hook(functools.partial(record, name)) for name, module in model.named_modules()]
+    try:
+        with _leaving_no_trace(model, batch["input_ids"].device):
+            model(**batch)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return outputs
+
+
+def _check_encoder(model: Any, batches: ad.Batches, device: torch.device) -> None:
+    """Compare the logits of packed documents with those that each gets alone."""
+    batch = batches[0]
+    keys = ("input_ids", "attention_mask", "position_ids")
+    if not (isinstance(batch, Mapping) and batch.keys() >= {*keys, "labels"} and batch["labels"].ndim == 2):
+        raise ad.DataError('These are not packed masked-LM batches in format="transformers", without micro-batches.')
+    probe = {key: batch[key] for key in keys}
+    inputs = map_arrays(lambda _, array: torch.as_tensor(array[:_ENCODER_ROWS], device=device), probe)
+    moved = 0.0
+    with _leaving_no_trace(model, device):
+        packed = model.eval()(**inputs).logits
+        for row, positions in enumerate(batch["position_ids"][:_ENCODER_ROWS]):
+            for columns in np.split(np.arange(len(positions)), np.flatnonzero(np.diff(positions) <= 0) + 1):
+                if (batch["labels"][row, columns] >= 0).any():  # Padding has no label.
+                    alone = model(input_ids=inputs["input_ids"][row, columns][None]).logits[0]
+                    moved = np.maximum(moved, float((packed[row, columns] - alone).abs().max()))
+    if not moved <= max(1e-3, 8 * torch.finfo(packed.dtype).eps) * float(packed.abs().max()):  # NaN fails too.
+        raise ad.DataError(
+            f"Packing moves the logits of {type(model).__name__} by {moved:.2g}. If it counts positions from above 0 "
+            'or has a sliding window, add a transform that returns its "position_ids" or "attention_mask". '
+            "Otherwise use ad.pad."
+        )
+
+
+@contextmanager
+def _leaving_no_trace(model: Any, device: torch.device) -> Iterator[None]:
+    """Run without gradients or compilation. Then put back the modes, the buffers and every random state."""
+    modes = {module: module.training for module in model.modules()}
+    buffers = [
+        (module, name, buffer, buffer.clone())
+        for module in modes
+        for name, buffer in module.named_buffers(recurse=False)
+        if buffer.numel() <= 2**16 and not buffer.is_meta  # Larger ones are masks or quantized weights, which stay.
+    ]
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    kind = device.type if hasattr(getattr(torch, device.type, None), "get_rng_state") else "cpu"
+    devices = {one for one in (device, *(weight.device for weight in model.parameters())) if one.type == kind != "cpu"}
+    try:
+        for module in modes:
+            if isinstance(module, torch.nn.Dropout):  # In an expert, it would drop other values once the tokens move.
+                module.eval()
+        with (
+            torch.no_grad(),
+            torch.random.fork_rng(devices, device_type=kind),
+            torch.compiler.set_stance("force_eager"),
+            warnings.catch_warnings(),
+        ):
+            warnings.simplefilter("ignore")  # Checkpointing and FlexAttention warn of the two settings above.
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        for module, training in modes.items():
+            module.training = training
+            if isinstance(module, getattr(getattr(torch.distributed, "fsdp", None), "FSDPModule", ())):
+                module.reshard()  # Its root stays whole until a backward pass.
+        for module, name, buffer, values in buffers:
+            if not torch.equal(buffer, values):
+                buffer.data.copy_(values)
+            if name not in module._non_persistent_buffers_set:  # The others are caches, which the module keeps in step.
+                setattr(module, name, buffer)
