@@ -127,8 +127,8 @@ def test_a_state_goes_on_past_steps_that_are_newly_skipped():
 @pytest.mark.parametrize(
     ("other", "named"),
     [
-        (lambda: ad.Batches(ad.pack(random_corpus(seed=1), 16), 4), "corpus was"),
-        (lambda: ad.Batches(ad.pack(random_corpus(), 17), 4), "layout was pack 16 .* and is pack 17"),
+        (lambda: ad.Batches(ad.pack(random_corpus(seed=1), 16), 4), "the corpus has other tokens"),
+        (lambda: ad.Batches(ad.pack(random_corpus(), 17), 4), "the layout's length was 16 and is 17"),
         (lambda: ad.Batches(ad.pack(random_corpus(), 16), 4, seed=5), "seed was 0 and is 5"),
         (lambda: ad.Batches(ad.pack(random_corpus(), 16), 4, shuffle=False), "shuffle was True and is False"),
     ],
@@ -142,7 +142,7 @@ def test_a_state_for_other_data_names_what_differs(other, named):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"version": 2}, "Upgrade"), ({"rows": 99}, "row 99"), ({"epoch": -1}, "epoch"), ({"epoch": 2}, "epochs is 1")],
+    [({"version": 3}, "Upgrade"), ({"rows": 99}, "row 99"), ({"epoch": -1}, "epoch"), ({"epoch": 2}, "epochs is 1")],
 )
 def test_a_broken_state_is_refused(change, message):
     iterator = iter(ad.Batches(numbered_rows(8), 4))

@@ -19,7 +19,7 @@ import agnostic_data as ad
 from agnostic_data.corpus.facts import notes_of
 from agnostic_data.errors import warn
 from agnostic_data.files.folder import Folder
-from agnostic_data.preparing.streaming.listing import ListedFile
+from agnostic_data.preparing.streaming.listing import ListedFile, changes
 from agnostic_data.preparing.streaming.slices import Slicing
 from agnostic_data.preparing.workers import Workers
 from agnostic_data.records.finding import source_file
@@ -202,10 +202,11 @@ def test_a_stopped_build_keeps_its_finished_tasks(tmp_path):
 @pytest.mark.parametrize("count", [3, 200])
 def test_a_changed_file_is_named_from_a_small_listing(tmp_path, count):
     paths = [write(tmp_path / "data" / f"{number}.jsonl", 1) for number in range(count)]
-    saved = json.dumps(ad.stream(tmp_path / "data", "bytes")._eras.listing)
+    saved = ad.Batches(ad.pad(ad.stream(tmp_path / "data", "bytes"), 16), 1).state_at(0)
     write(paths[2], 2)
-    assert len(saved) < 1000
-    assert ad.stream(tmp_path / "data", "bytes")._eras.changes(json.loads(saved)) == f"new or changed: '{paths[2]}'"
+    assert len(json.dumps(saved)) < 1300
+    with pytest.raises(ad.DataError, match=f"new or changed: '{paths[2]}'. Restore"):
+        iter(ad.Batches(ad.pad(ad.stream(tmp_path / "data", "bytes"), 16), 1)).set_state(saved)
 
 
 class Counting(AbstractFileSystem):
@@ -259,7 +260,7 @@ def test_a_hub_source_keeps_to_the_commit_that_was_listed(tmp_path):
         )
         later = ad.stream("hf://o/d", "bytes", split="train", era_bytes=400)._eras
         assert later.fingerprint != stream._eras.fingerprint
-        assert f"""train-1.jsonl'; revision="{commit}\"""" in later.changes(stream._eras.listing)
+        assert f"""train-1.jsonl'; revision="{commit}\"""" in changes(stream._eras.description[1], later._files)
         pinned = ad.stream("hf://o/d", "bytes", split="train", era_bytes=400, revision=commit)._eras
         assert pinned.fingerprint == stream._eras.fingerprint
 

@@ -11,6 +11,8 @@ from pathlib import Path
 import pytest
 
 import agnostic_data as ad
+from agnostic_data.migrations.fingerprints import fingerprint
+from agnostic_data.order.ramp import Cursor
 from helpers import MARKERS, ROOT, chat
 
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -58,9 +60,10 @@ def described(kind, folder):
         (folder / "source" / name).write_bytes(data)
     corpus = ad.tokenize(folder / "source", "bytes", cache_dir=folder / "cache", **options)
     manifest = json.loads(Path(corpus.path, "manifest.json").read_text())
+    order = ad.Batches(ad.blocks(corpus, 64, isolate=False, tail="drop"), 2)._builder.order
     return {
         "documents in each part": [part["num_documents"] for part in manifest["parts"]],
-        "state": iter(ad.Batches(ad.blocks(corpus, 64, isolate=False, tail="drop"), 2)).get_state()["corpus"],
+        "state": fingerprint(order, Cursor())["corpus"],
     }
 
 

@@ -7,6 +7,8 @@ import re
 import pytest
 
 import agnostic_data as ad
+from agnostic_data.migrations.fingerprints import fingerprint
+from agnostic_data.order.ramp import Cursor
 from first_cut_cases import CALLS, LINES, batches_of, next_batches, tokenized
 from helpers import ROOT
 
@@ -39,7 +41,10 @@ def test_arguments_that_say_what_is_detected_keep_the_fingerprint(tmp_path):
 @pytest.mark.parametrize("call", ["utf-8", "sound cuts"])
 def test_a_first_state_resumes_where_the_documents_are_the_same(call, tmp_path):
     corpus = pickle.loads(pickle.dumps(tokenized(call, tmp_path)))
-    assert state_of(corpus)["corpus"] != SAVED[call]["plain"]["state"]["corpus"]
+    assert (
+        fingerprint(batches_of(corpus)["plain"]._builder.order, Cursor())["corpus"]
+        != SAVED[call]["plain"]["state"]["corpus"]
+    )
     batches = batches_of(corpus)
     for kind in ("plain", "mix of views"):
         assert resumed(batches[kind], SAVED[call][kind]) == SAVED[call][kind]["next"]

@@ -87,7 +87,7 @@ def test_appending_a_future_phase_keeps_a_state_valid_and_changing_the_past_does
     resumed = iter(longer)
     resumed.set_state(iterator.get_state())
     assert seen + numbers(resumed) == numbers(longer)
-    with pytest.raises(ad.DataError, match="mixture was"):
+    with pytest.raises(ad.DataError, match="the mixture's"):
         iter(ad.Batches(ad.mix(more, {**first, 11: {"new": 1}}), 4)).set_state(iterator.get_state())
 
 

@@ -132,9 +132,9 @@ def test_a_far_step_plans_only_its_own_epoch():
 def test_a_state_names_the_options_only_if_they_are_set():
     corpus = ad.Corpus.from_tokens(DOCUMENTS)
     state = ad.Batches(ad.blocks(corpus, 8, tail="drop", stride=4), 4).state_at(1)
-    assert state["layout"] == 'blocks 8 [4,false,"drop",{"bos":null,"eos":null,"pad":0,"max_prompt":null}]'
+    assert state["layout"] == [["layout=blocks", "length=8", "stride=4", "isolate=False", "tail=drop", "pad=0"]]
     for options in ({"overlap": "context"}, {"reshuffle": True}):
-        with pytest.raises(ad.DataError, match="saved for other data: layout"):
+        with pytest.raises(ad.DataError, match=f"the layout's {next(iter(options))} was unset"):
             iter(ad.Batches(ad.blocks(corpus, 8, tail="drop", stride=4, **options), 4)).set_state(state)
 
 

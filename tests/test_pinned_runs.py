@@ -149,7 +149,8 @@ def test_a_run_keeps_its_batches_and_goes_on_from_its_saved_state(name, tmp_path
     resumed.set_state(pinned["state"])
     assert list(map(pinned_fields, resumed)) == pinned["batches"][step:]
     assert list(map(pinned_fields, batches)) == pinned["batches"]
-    assert batches.state_at(step) == pinned["state"]
+    resumed.set_state(pinned["state"])
+    assert batches.state_at(step) == resumed.get_state()
 
 
 def joined():

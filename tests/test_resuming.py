@@ -82,17 +82,16 @@ def test_num_rows_cannot_change_under_a_pool_that_has_begun():
         run_of(2, within, long, **options)
 
 
-def test_only_a_run_that_skips_has_more_in_its_state():
+def test_a_state_holds_the_rows_of_its_skips():
     plain, skipping = saved_after(4, run_of(2)), saved_after(4, run_of(2, skip=[(3, 5)]))
-    assert list(plain) == ["version", "epoch", "rows", "order", "corpus", "layout", "mixture", "seed", "shuffle"]
-    assert skipping == {**plain, "rows": 12, "skip": [[3, 5, 0, 6, 0, 10]], "epoch_rows": 40}
-    assert places(run_of(2, {**plain, "rows": 12}, skip=[(3, 5)]))[0] == [12, 13]  # As the first release saved it.
+    assert skipping == {**plain, "rows": 12, "order": [1, 40, [[3, 5, 0, 6, 0, 10]], []]}
+    assert places(run_of(2, {**plain, "rows": 12}, skip=[(3, 5)]))[0] == [12, 13]
 
 
 @pytest.mark.parametrize("skip", [None, 3, [[3, 5]], [[3, 5, 0, 6, 0, "x"]], [[3, 5, 0, 6, 0, 2]]], ids=str)
 def test_a_damaged_skip_in_a_state_is_refused(skip):
-    with pytest.raises(ad.DataError, match="state's skip"):
-        run_of(2, {**run_of(2).get_state(), "skip": skip})
+    with pytest.raises(ad.DataError, match="damaged"):
+        run_of(2, {**run_of(2).get_state(), "order": [1, 40, skip, []]})
 
 
 def walk(position, step, sizes, epoch_rows, drop):

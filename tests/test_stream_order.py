@@ -173,16 +173,16 @@ def test_resuming_on_an_empty_cache_builds_no_earlier_era(source, tmp_path, aske
     first = batches(source.parent / "cache", 4)
     expected = joined(taken(itertools.islice(first, step, step + 2)))[:6]
     state = first.state_at(step)
-    (anchor,) = state["streams"].values()
-    assert anchor["epoch"] == (step > 10) and anchor["turn"] > 0
+    epoch, turns, era, *_ = state["corpus"][-1][-1]
+    assert epoch == (step > 10) and turns > 0
     eras = first._builder.order.streams[int(mixed)]
-    behind = {eras.era_at(anchor["epoch"], turn) for turn in range(anchor["turn"])}
+    behind = {eras.era_at(epoch, turn) for turn in range(turns)}
     asked.clear()
     second = batches(tmp_path, 2)
     assert not asked
     runs = [pickle.loads(pickle.dumps(resumed(second.shard(rank, 2), state))) for rank in range(2)]
     assert [n for _ in range(3) for run in runs for n in numbers(next(run))] == expected
-    assert asked[0] == anchor["era"] and not behind & set(asked)
+    assert asked[0] == era and not behind & set(asked)
     for run in runs:
         run.close()
 
@@ -258,10 +258,18 @@ def test_a_source_that_changed_behind_a_state_is_refused_by_name(source, tmp_pat
         resumed(ad.Batches(ad.pad(stream_of(changed, tmp_path / "cache"), 4), 1), state)
 
 
-@pytest.mark.parametrize("change", [{"era": 99}, {"turn": "1"}, {"listing": {}}, {"epoch": 1}])
-def test_a_damaged_state_is_refused(stream, change):
-    state = ad.Batches(ad.pad(stream, 4), 4).state_at(5)
+@pytest.mark.parametrize("change", [{"era": 99}, {"turn": "1"}, {"listing": {}}, {"epoch": 0}])
+def test_a_damaged_state_of_version_1_is_refused(source, tmp_path, change):
+    state = json.loads(FIXTURE.read_text())["state"]
     state["streams"][""].update(change)
+    with pytest.raises(ad.DataError, match="as it was saved"):
+        resumed(ad.Batches(ad.pad(stream_of(source, tmp_path), 4), 8, seed=3, epochs=2), state)
+
+
+@pytest.mark.parametrize(("field", "value"), [(0, 1), (1, "1"), (2, 99)])
+def test_a_damaged_anchor_is_refused(stream, field, value):
+    state = ad.Batches(ad.pad(stream, 4), 4).state_at(5)
+    state["corpus"][0][-1][field] = value
     with pytest.raises(ad.DataError, match="as it was saved"):
         resumed(ad.Batches(ad.pad(stream, 4), 4), state)
 
@@ -292,7 +300,7 @@ def test_the_order_and_a_saved_state_stay_as_they_are(source, tmp_path):
     saved = json.loads(FIXTURE.read_text())
     batches = ad.Batches(ad.pad(stream_of(source, tmp_path), 4), 8, seed=3, epochs=2)
     assert taken(resumed(batches, saved["state"])) == saved["steps"][10:]
-    assert taken(batches) == saved["steps"] and batches.state_at(10) == saved["state"]
+    assert taken(batches) == saved["steps"] and batches.state_at(10) == resumed(batches, saved["state"]).get_state()
 
 
 def test_eviction_changes_no_batch_and_builds_no_era_twice_in_an_epoch(stream, source, tmp_path, monkeypatch):

@@ -50,7 +50,7 @@ def test_phases_start_at_rows_and_a_later_one_may_change():
     run = iter(ad.Batches(pickle.loads(pickle.dumps(mixture)), 10))
     run.set_state(state)
     assert_same([next(run)], [ad.Batches(mixture, 10)[3]])
-    with pytest.raises(ad.DataError, match="mixture was"):
+    with pytest.raises(ad.DataError, match="the mixture's phase"):
         iter(ad.Batches(ad.mix(sources(), even), 10)).set_state(state)
 
 

@@ -14,6 +14,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from agnostic_data.batches.run import Run
+from agnostic_data.batches.state import differences as state_differences
 from agnostic_data.errors import DataError
 from agnostic_data.hashing import digest
 
@@ -59,6 +60,10 @@ def check_ranks(batches: Any, run: Run, rank: int, ranks: Sequence[int], set_def
         first, theirs = json.loads(set_default(key, own))
         ours = json.loads(own)[1]
         differences = [
+            f"from rank {first} to rank {rank}, {clause}"
+            for clause in (state_differences(theirs.pop("data"), ours.pop("data")) if "data" in ours else ())
+        ]
+        differences += [
             f"{name} is {ours.get(name)} on rank {rank} and {theirs.get(name)} on rank {first}"
             for name in {**ours, **theirs}
             if ours.get(name) != theirs.get(name)
@@ -84,7 +89,7 @@ def check_ranks(batches: Any, run: Run, rank: int, ranks: Sequence[int], set_def
 def _settings(batches: Any) -> dict[str, Any]:
     sizes = batches._schedule.sizes
     return {
-        **batches._builder.order.fingerprint(0, 0),
+        "data": batches.state_at(0),
         "batch_size": sizes[0] if len(sizes) == 1 else sizes,
         "epochs": batches._epochs,
     }
@@ -92,4 +97,4 @@ def _settings(batches: Any) -> dict[str, Any]:
 
 def _position(run: Run) -> dict[str, Any]:
     state = run.get_state()
-    return {"the position": f"row {state['rows']:,} of epoch {state['epoch']}", "skip": state.get("skip")}
+    return {"the position": f"row {state['rows']:,} of epoch {state['epoch']}", "skip": state["order"][2] or None}

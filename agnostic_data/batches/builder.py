@@ -140,7 +140,8 @@ class Builder:
         sources, rows = self.order.at(steps[0].epoch, joined[real])
         filled = []
         for source, layout, indices, own in self.order.by_layout(sources, rows):
-            filled.append((source, Contents(layout, layout.sequences_of(own)), layout.sequences_of(real[indices])))
+            contents = Contents(layout, layout.sequences_of(own))
+            filled.append((self.order.numbers[source], contents, layout.sequences_of(real[indices])))
         num_sequences = [len(own) * self._layout.sequences_per_row for own in places]
         widths = self._widths(steps)
         pad = self._layout.frame.pad

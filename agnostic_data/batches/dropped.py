@@ -137,9 +137,9 @@ def _entry(layout: Layout, losses: Losses, cause: Cause, index: int, max_ids: in
 def _rows_not_drawn(batches: Batches, source: int) -> int:
     """How many of a source's rows a mixture never reaches. If it stops at an exhausted source, that is per epoch."""
     order = batches._builder.order
-    if order._mix is None or source in order.streams:
+    if order.mix is None or source in order.streams:
         return 0
-    epochs = (batches._epochs or _FAR) if order._mix._repeats else 1
+    epochs = (batches._epochs or _FAR) if order.mix._repeats else 1
     return max(order.layouts[source].num_rows - order.counts(order.num_rows or _FAR)[source] * epochs, 0)
 
 

@@ -3,100 +3,145 @@
 from collections.abc import Mapping
 from typing import Any
 
-from agnostic_data.batches.first_cuts import fits_first_cuts
-from agnostic_data.batches.stream_state import anchors_of, restore_anchors, saved_anchors
-from agnostic_data.batches.upgrades import fits_former_streams, upgrade_steps
-from agnostic_data.errors import DataError, check_int, excerpt, listing
+import msgspec
+
+from agnostic_data.batches.description import STATE_VERSION, Note, State, Steps, described, differences_of
+from agnostic_data.batches.stream_state import add_anchors, changed_reading, check_files, restore_anchors
+from agnostic_data.errors import DataError, listing
 from agnostic_data.order.order import Order
 from agnostic_data.order.ramp import Cursor
 from agnostic_data.order.schedule import Schedule
 from agnostic_data.order.skips import Gap, Skips, carried_over
 
-STATE_VERSION = 1
+_MOST_SAID = 6
 
 
 def state_of(order: Order, cursor: Cursor, schedule: Schedule) -> dict[str, Any]:
-    """The JSON object for a position, with a fingerprint of all that decided the order up to there.
-
-    Only a run that needs them gets the keys "skip", "epoch_rows" and "streams".
-    """
-    state = _common_state(order, cursor)
+    """The JSON object for a position, with a description of all that decided the order up to there."""
+    state = described(order, cursor)
     schedule = schedule.as_seen_from(cursor)
     skips, num_rows = schedule.skips, schedule.ramp.num_rows
-    if skips:
-        state["skip"] = [[*steps, *gap.start, *gap.stop] for steps, gap in skips.items()]
+    state.order.skip = [(*steps, *gap.start, *gap.stop) for steps, gap in skips.items()]
     if num_rows is not None and (skips or order.began_short_pool(cursor.epoch, cursor.row, num_rows)):
-        state["epoch_rows"] = num_rows
-    if order.streams:
-        state["streams"] = anchors_of(order, cursor)
-    return state
+        state.order.epoch_rows = num_rows
+    add_anchors(order, state)
+    return _as_json(state)
 
 
-def _common_state(order: Order, cursor: Cursor) -> dict[str, Any]:
-    """What every state has."""
-    return {"version": STATE_VERSION, "epoch": cursor.epoch, "rows": cursor.row, **order.fingerprint(*cursor)}
+def with_note(state: Mapping[str, Any], name: str, value: Note) -> dict[str, Any]:
+    """A copy of a state that also holds a value of an adapter's own. Its keys stay the same, and loading ignores it.
+
+    Args:
+        state: What `get_state` returned.
+        name: What `note_of` finds the value by.
+        value: A number, a string, a boolean or None.
+    """
+    steps = msgspec.convert(state["order"], Steps)
+    steps.notes = list({**dict(steps.notes), name: value}.items())
+    return {**state, "order": _as_json(steps)}
+
+
+def note_of(state: Mapping[str, Any], name: str) -> Any:
+    """The value that `with_note` put in a state, or None.
+
+    Args:
+        state: A saved state.
+        name: The value's name.
+    """
+    try:
+        if state["version"] == 1:
+            return state.get(name)
+        return dict(msgspec.convert(state["order"], Steps).notes).get(name)
+    except (KeyError, TypeError, msgspec.ValidationError):  # Loading the state says what is wrong with it.
+        return None
+
+
+def differences(one: Mapping[str, Any], other: Mapping[str, Any]) -> list[str]:
+    """What differs between the data of two states, each as a clause such as "seed was 0 and is 1"."""
+    return _first_few(differences_of(_parsed(one), _parsed(other)))
 
 
 def restored(order: Order, schedule: Schedule, state: Mapping[str, Any]) -> tuple[Cursor, Schedule]:
     """The position that a state holds, and `schedule` with the rows that its skips have in the resumed run."""
-    cursor = _cursor_of(order, state)
-    num_rows = check_int("The state's epoch_rows", state["epoch_rows"]) if "epoch_rows" in state else None
+    saved, advice = _checked(order, state)
+    cursor = Cursor(saved.epoch, saved.rows)
+    restore_anchors(order, saved, advice)
+    if order.lone_stream:
+        order.lone_stream.reach(cursor.row)
+    num_rows = (order.lone_stream or order).num_rows
+    # An endless mixture has a single epoch, of any number of rows.
+    if not (cursor.epoch == 0 if num_rows is None else cursor.row <= num_rows):
+        raise DataError(f"This state is at row {cursor.row:,} of epoch {cursor.epoch}, which this data lacks.")
+    num_rows = saved.order.epoch_rows
     if num_rows and num_rows != order.num_rows and order.began_short_pool(cursor.epoch, cursor.row, num_rows):
         raise DataError(
             f"This state was saved in the last pool of a mixture of {num_rows:,} rows, and group_by_length would sort "
             "that pool anew for another length. Restore num_rows, or load a state from before that pool."
         )
     seen = schedule.as_seen_from(cursor)
-    skips = carried_over(list(seen.skips), seen.ramp, _skips_of(state), num_rows, cursor)
+    skips = carried_over(list(seen.skips), seen.ramp, _skips_of(saved.order), num_rows, cursor)
     return cursor, schedule if skips == seen.skips else seen.with_skips(skips, cursor)
 
 
-def _skips_of(state: Mapping[str, Any]) -> Skips:
-    """Each entry has a range of steps, and then the epoch and row at which its gap starts and stops."""
-    entries = state.get("skip", [])
-    damaged = DataError(f"The state's skip is {excerpt(entries)}. Pass the state as it was saved.")
-    if not isinstance(entries, list | tuple):
-        raise damaged
-    skips = {}
-    for entry in entries:
-        if not isinstance(entry, list | tuple) or len(entry) != 6:
-            raise damaged
-        start, stop, *rows = (check_int("A number in the state's skip", number, 0) for number in entry)
-        gap = Gap(Cursor(*rows[:2]), Cursor(*rows[2:]))
-        if start >= stop or gap.start >= gap.stop or (gap.stop.epoch and "epoch_rows" not in state):
-            raise damaged
-        skips[start, stop] = gap
-    return skips
+def other_data(found: list[str], advice: str = "") -> DataError:
+    """The error for a state whose data differs in these ways."""
+    return DataError(
+        f"This state was saved for other data: {'; '.join(_first_few(found))}. "
+        f"Restore those settings, or start this data from its beginning, without the state.{advice}"
+    )
 
 
-def _cursor_of(order: Order, state: Mapping[str, Any]) -> Cursor:
-    """The position that a state holds. A state that is damaged, or was saved for other data, is refused."""
+def damaged(fault: object) -> DataError:
+    return DataError(f"This state is damaged: {fault}. Pass the state as it was saved.")
+
+
+def _checked(order: Order, state: Mapping[str, Any]) -> tuple[State, dict[str, str]]:
+    """A state that belongs to this order. With it comes, by stream, what to advise if its era has other documents."""
     if not isinstance(state, Mapping):
         state = {}
     version = state.get("version")
     if isinstance(version, int) and version > STATE_VERSION:
         raise DataError(f"This state has version {version}, from a later release. Upgrade agnostic-data.")
-    missing = [key for key in _common_state(order, Cursor()) if key not in state]
-    if missing:
+    if missing := [key for key in State.__struct_fields__ if key not in state]:
         raise DataError(f"This is no loader state: it lacks {listing(missing)}. Pass it as it was saved.")
+    if version == 1:
+        from agnostic_data.migrations.states import upgraded
 
-    epoch = check_int("The state's epoch", state["epoch"], 0)
-    row = check_int("The state's rows", state["rows"], 0)
-    anchors = saved_anchors(order, state)  # First, since this can name a file that has changed.
-    now = order.fingerprint(epoch, row)
-    differing = {key: f"{key} was {state[key]} and is {value}" for key, value in now.items() if state[key] != value}
-    if differing and not fits_first_cuts(order, state) and not fits_former_streams(order, state, differing):
-        raise DataError(
-            f"This state was saved for other data: {'; '.join(differing.values())}. "
-            "Restore those settings, or start this data from its beginning, without the state."
-            + upgrade_steps(differing)
-        )
-    restore_anchors(order, Cursor(epoch, row), anchors)
-    if order.lone_stream:
-        order.lone_stream.reach(row)
-    num_rows = (order.lone_stream or order).num_rows
-    # An endless mixture has a single epoch, of any number of rows.
-    exists = epoch == 0 if num_rows is None else row <= num_rows
-    if not exists:
-        raise DataError(f"This state is at row {row:,} of epoch {epoch}, which this data lacks.")
-    return Cursor(epoch, row)
+        return upgraded(order, state)
+    saved = _parsed(state)
+    now = described(order, Cursor(saved.epoch, saved.rows))
+    check_files(order, saved, now)
+    if found := differences_of(saved, now):
+        raise other_data(found)
+    return saved, changed_reading(saved, now)
+
+
+def _parsed(state: Mapping[str, Any]) -> State:
+    try:
+        return msgspec.convert(with_plain_numbers(state), State)
+    except msgspec.ValidationError as error:
+        raise damaged(error) from None
+
+
+def with_plain_numbers(value: Any) -> Any:
+    """Some checkpointers give numbers back as numpy's."""
+    try:
+        return msgspec.to_builtins(dict(value), enc_hook=lambda number: number.tolist())
+    except (AttributeError, TypeError) as error:
+        raise damaged(error) from None
+
+
+def _as_json(value: msgspec.Struct) -> Any:
+    return msgspec.json.decode(msgspec.json.encode(value))
+
+
+def _first_few(found: list[str]) -> list[str]:
+    return found if len(found) <= _MOST_SAID else [*found[:_MOST_SAID], f"and {len(found) - _MOST_SAID:,} more"]
+
+
+def _skips_of(steps: Steps) -> Skips:
+    skips = {(start, stop): Gap(Cursor(*rows[:2]), Cursor(*rows[2:])) for start, stop, *rows in steps.skip}
+    for (start, stop), gap in skips.items():
+        if start >= stop or gap.start >= gap.stop or (gap.stop.epoch and not steps.epoch_rows):
+            raise damaged(f"its skip {start, stop} has no rows")
+    return skips

@@ -54,8 +54,14 @@ class Mix(Exportable):
 
     @property
     def names(self) -> list[str]:
-        """The sources' names, sorted. The extra field `source` is an index into this list."""
-        return list(self._sources)
+        """The sources' names, which the extra field `source` is an index into.
+
+        They are sorted by the phase in which each first has a weight, and then by name. So adding a source in a later
+        phase changes no number that a run has used.
+        """
+        names = list(self._sources)
+        weighted = [names[source] for phase in self._interleaving.phases for source, _ in phase.weights]
+        return list(dict.fromkeys([*weighted, *names]))
 
     def __len__(self) -> int:
         if self._num_rows is None:
@@ -66,7 +72,7 @@ class Mix(Exportable):
         return True
 
     def __repr__(self) -> str:
-        names = self.names
+        names = list(self._sources)
         per_row = [float(_per_row(rows, self._by)) for rows in self._sources.values()]
         phases = []
         for first_row, row_weights, _ in self._interleaving.phases:

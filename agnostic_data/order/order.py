@@ -1,13 +1,13 @@
 """Which row of which source stands at each place of each epoch."""
 
 import bisect
-from collections.abc import Iterator, Sequence
-from typing import Any, Literal
+from collections.abc import Iterator
+from typing import Literal
 
 import numpy as np
 
 from agnostic_data.errors import DataError, a_type
-from agnostic_data.hashing import digest, random_key
+from agnostic_data.hashing import random_key
 from agnostic_data.layouts.contents import Contents
 from agnostic_data.layouts.frame import Intervals
 from agnostic_data.layouts.layout import Layout, Rows
@@ -18,9 +18,8 @@ from agnostic_data.order.locality import warn_if_scattered
 from agnostic_data.order.mix import Mix, check_ids
 from agnostic_data.order.ramp import Cursor
 from agnostic_data.order.reshuffling import reshuffled
-from agnostic_data.order.shuffle import ORDER_VERSION, permute, permute_locally, unpermute, unpermute_locally
+from agnostic_data.order.shuffle import permute, permute_locally, unpermute, unpermute_locally
 from agnostic_data.ragged import groups
-from agnostic_data.store.table import Table
 
 Shuffle = bool | Literal["local"]
 MAX_POOL = 2**26
@@ -47,19 +46,21 @@ class Order:
             raise DataError(f"rows is {a_type(rows)}. Pass what ad.blocks, ad.pack, ad.pad or ad.mix returns.")
         self.rows = rows
         self.seed = seed
-        self._shuffle = shuffle
-        self._pool = pool
-        self._mix = rows if isinstance(rows, Mix) else None
+        self.shuffle = shuffle
+        self.pool = pool
+        self.mix = rows if isinstance(rows, Mix) else None
         sources = rows._sources if isinstance(rows, Mix) else {"": rows}
         self.names = list(sources)
+        # What the extra "source" calls each of them.
+        self.numbers = list(map(rows.names.index, sources)) if isinstance(rows, Mix) else [0]
         self.layouts = [source._layout for source in sources.values()]
         # By the source's number. A stream reads only one era at a time anyway, so "local" shuffles it as True does.
         self.streams = {
-            number: EraOrder(source, name, None if shuffle is False else seed, None if self._mix else epochs)
+            number: EraOrder(source, name, None if shuffle is False else seed, None if self.mix else epochs)
             for number, (name, source) in enumerate(sources.items())
             if isinstance(source, StreamRows)
         }
-        self.lone_stream = None if self._mix else self.streams.get(0)  # A stream that is not in a mixture.
+        self.lone_stream = None if self.mix else self.streams.get(0)  # A stream that is not in a mixture.
         self._checked_eras: set[tuple[int, int]] = set()  # Each after its source's number.
         self.num_anchors = 0  # How often a loaded state has told a stream where it stands.
         # The rows in an epoch. None for an endless mixture and for a lone stream.
@@ -68,10 +69,10 @@ class Order:
             raise DataError(f"group_by_length is {pool:,}, and a pool may have {MAX_POOL:,} rows. Lower it.")
         # Whether tokens will be read in random order.
         self.scattered = shuffle is not False or any(layout.reshuffle for layout in self.layouts)
-        self._neighbourhoods = {}
+        self.neighbourhoods = {}
         for source, layout in enumerate(self.layouts):
             if shuffle == "local" and source not in self.streams:
-                self._neighbourhoods[source] = layout.neighbourhoods()
+                self.neighbourhoods[source] = layout.neighbourhoods()
                 warn_if_scattered(layout.table)
 
     def at(self, epoch: int, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -81,9 +82,9 @@ class Order:
         that reshuffles its documents has other rows in each of its epochs, and so an edition for each. Pass both arrays
         to `by_layout` to get the layouts.
         """
-        if self._pool is None:
+        if self.pool is None:
             return self._before_pooling(epoch, places)
-        pool_places, editions, rows, longest_first = self._sorted_pools(epoch, places, self._pool)
+        pool_places, editions, rows, longest_first = self._sorted_pools(epoch, places, self.pool)
         wanted = longest_first[pool_places.searchsorted(places)]
         return editions[wanted], rows[wanted]
 
@@ -133,19 +134,19 @@ class Order:
             is_drawn = (own_places >= first - start) & (own_places < stop - start)
             found.append(np.stack([indices, own_places + (start - earlier)])[:, is_drawn])
         indices, draws = np.concatenate(found, axis=1)
-        places = draws if self._mix is None else self._mix._interleaving.rows_of(source, draws)
+        places = draws if self.mix is None else self.mix._interleaving.rows_of(source, draws)
         return epoch, indices, self._after_pooling(epoch, places)
 
     def _after_pooling(self, epoch: int, places: np.ndarray) -> np.ndarray:
         """Where the rows at these places stand once each pool is sorted by length."""
-        if self._pool is None:
+        if self.pool is None:
             return places
         if self.streams:
             raise DataError(
                 "group_by_length sorts these rows among a stream's, so their steps can't be found without reading the "
                 "stream. Use ad.tokenize, not ad.stream, or leave out group_by_length."
             )
-        pool = min(self._pool, self.num_rows or self._pool)
+        pool = min(self.pool, self.num_rows or self.pool)
         _, pool_numbers = np.unique(places // pool, return_inverse=True)
         moved = np.empty_like(places)
         for _, some in groups(pool_numbers * pool // _PLACES_TO_SORT):
@@ -164,8 +165,8 @@ class Order:
                 yield source, self.in_epoch(self.layouts[source], source, epoch), in_edition, rows[in_edition]
                 continue
             for layout, indices, own in self.streams[source].by_era(rows[in_edition]):
-                if self._mix is not None and (source, layout.era) not in self._checked_eras:
-                    check_ids(self._mix._sources, self.names[source], layout.table)
+                if self.mix is not None and (source, layout.era) not in self._checked_eras:
+                    check_ids(self.mix._sources, self.names[source], layout.table)
                     self._checked_eras.add((source, layout.era))
                 yield source, self.in_epoch(layout, source, epoch), in_edition[indices], own
 
@@ -178,11 +179,11 @@ class Order:
         if not layout.reshuffle:
             return layout
         key = random_key(self.seed, "reshuffle", self.names[source], epoch, layout.era)
-        return reshuffled(layout, key, within_parts=source in self._neighbourhoods)
+        return reshuffled(layout, key, within_parts=source in self.neighbourhoods)
 
     def stream_cursors(self, cursor: Cursor) -> list[tuple[EraOrder, Cursor]]:
         """Where each stream that has begun stands in its own epochs. A pool that has begun is still needed whole."""
-        row = cursor.row - cursor.row % (self._pool or 1)
+        row = cursor.row - cursor.row % (self.pool or 1)
         begun = self.streams_begun(cursor)
         return [
             (eras, self._own_cursor(source, cursor.epoch, row))
@@ -192,11 +193,11 @@ class Order:
 
     def streams_begun(self, cursor: Cursor) -> list[EraOrder]:
         """The streams that have had a weight in any phase up to here."""
-        return [self.streams[source] for source in self._sources_begun(*cursor) if source in self.streams]
+        return [self.streams[source] for source in self.sources_begun(cursor) if source in self.streams]
 
     def end_of_eras(self, cursor: Cursor) -> int:
         """How far the epoch can be read without another era, once the rows before `cursor` have been read."""
-        pool = self._pool or 1
+        pool = self.pool or 1
         row = -(-cursor.row // pool) * pool  # Rounded up.
         if self.lone_stream:
             self.lone_stream.reach(row)
@@ -217,26 +218,26 @@ class Order:
 
     def _own_cursor(self, source: int, epoch: int, num_rows: int) -> Cursor:
         """Where a stream stands in its own epochs, after so many rows of this epoch of the run."""
-        if self._mix is None:
+        if self.mix is None:
             return Cursor(epoch, num_rows)
         return self.streams[source].cursor_after(self._earlier_draws(epoch)[source] + self.counts(num_rows)[source])
 
     def check_reach(self, epoch: int, num_rows: int) -> None:
         """Refuse a place that is too far into a mixture to be worked out."""
-        if self._mix is not None and epoch * (self.num_rows or 0) + num_rows > _MAX_DRAWS:
+        if self.mix is not None and epoch * (self.num_rows or 0) + num_rows > _MAX_DRAWS:
             raise DataError(f"This step lies beyond row {_MAX_DRAWS:,}, where a mixture ends. Take an earlier one.")
 
     def began_short_pool(self, epoch: int, num_rows: int, epoch_rows: int) -> bool:
         """Whether a mixture's first `num_rows` rows reach a pool that is cut short by the end of its first epoch."""
-        if self._mix is None or self._pool is None or epoch:
+        if self.mix is None or self.pool is None or epoch:
             return False
-        return num_rows > epoch_rows - epoch_rows % self._pool
+        return num_rows > epoch_rows - epoch_rows % self.pool
 
     def _before_pooling(self, epoch: int, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The same as `at`, but without sorting pools by length."""
-        if self._mix is None:
+        if self.mix is None:
             return np.full_like(places, self._edition(0, epoch)), self._shuffled(0, epoch, places)
-        sources, draws = self._mix._interleaving.at(places)
+        sources, draws = self.mix._interleaving.at(places)
         earlier_draws = self._earlier_draws(epoch)
         editions, rows = np.empty_like(places), np.empty_like(places)
         for source, from_source in groups(sources):
@@ -260,13 +261,13 @@ class Order:
 
         If the mixture repeats its sources, each goes on where it was. If it stops, each starts a new epoch of its own.
         """
-        if self._mix is not None and self._mix._repeats:
+        if self.mix is not None and self.mix._repeats:
             return [epoch * count for count in self.counts(self.num_rows or 0)]
         return [epoch * layout.num_rows for layout in self.layouts]
 
     def counts(self, num_rows: int) -> list[int]:
         """How many of an epoch's first `num_rows` rows each source gives."""
-        return [num_rows] if self._mix is None else self._mix._interleaving.counts(num_rows)
+        return [num_rows] if self.mix is None else self.mix._interleaving.counts(num_rows)
 
     def _shuffle_key(self, source: int, epoch: int) -> int:
         return random_key(self.seed, "shuffle", self.names[source], epoch)
@@ -275,20 +276,20 @@ class Order:
         """The rows at these places of one source's own epoch."""
         if source in self.streams:
             return self.streams[source].at(epoch, places)
-        if self._shuffle is False:
+        if self.shuffle is False:
             return places
         key = self._shuffle_key(source, epoch)
-        if self._shuffle == "local":
-            return permute_locally(places, *self._neighbourhoods[source], key)
+        if self.shuffle == "local":
+            return permute_locally(places, *self.neighbourhoods[source], key)
         return permute(places, self.layouts[source].num_rows, key)
 
     def _unshuffled(self, source: int, epoch: int, rows: np.ndarray) -> np.ndarray:
         """The inverse of `_shuffled`: the places of these rows in one source's own epoch."""
-        if self._shuffle is False:
+        if self.shuffle is False:
             return rows
         key = self._shuffle_key(source, epoch)
-        if self._shuffle == "local":
-            return unpermute_locally(rows, *self._neighbourhoods[source], key)
+        if self.shuffle == "local":
+            return unpermute_locally(rows, *self.neighbourhoods[source], key)
         return unpermute(rows, self.layouts[source].num_rows, key)
 
     def sizes(self, editions: np.ndarray, rows: np.ndarray) -> np.ndarray:
@@ -299,43 +300,15 @@ class Order:
             sizes[indices] = used.reshape(len(own), -1).max(axis=1)
         return sizes
 
-    def fingerprint(self, epoch: int, num_rows: int, tables: Sequence[Table] = ()) -> dict[str, Any]:
-        """For saved state: everything that decided the order up to `num_rows` rows into `epoch`.
-
-        A mixture's phases that have not begun are left out, so that the user can change them and still resume.
-        If given, `tables` stand in for those of the layouts.
-        """
-        tables = tables or [layout.table for layout in self.layouts]
-        sources = self._sources_begun(epoch, num_rows)
-        mixture = ""
-        if self._mix is not None:
-            phases = self._phases_begun(self._mix, epoch, num_rows)
-            shares = [[row, {self.names[source]: weight for source, weight in weights}] for row, weights, _ in phases]
-            mixture = digest(shares, [self.num_rows, self._mix._repeats] if epoch else None)
-        layouts = [self.layouts[source].description for source in sources]
-        shuffle = str(self._shuffle)
-        if self._shuffle == "local":
-            edges = [self._neighbourhoods[source][0] for source in sources if source not in self.streams]
-            shuffle += f" {digest(*edges)[:16]}"
-        streamed = {source: eras.rows._stream._eras.fingerprint for source, eras in self.streams.items()}
-        return {
-            "order": ORDER_VERSION,
-            "corpus": digest([streamed.get(source) or tables[source].fingerprint for source in sources]),
-            "layout": layouts[0] if len(layouts) == 1 else digest(layouts),
-            "mixture": mixture,
-            "seed": self.seed,
-            "shuffle": shuffle if self._pool is None else f"{shuffle}, group_by_length={self._pool}",
-        }
-
-    def _phases_begun(self, mix: Mix, epoch: int, num_rows: int) -> list[Phase]:
-        pool = self._pool or 1
+    def phases_begun(self, cursor: Cursor) -> list[Phase]:
+        """The phases of a mixture that have decided a row before `cursor`. The first always counts."""
+        if self.mix is None:
+            return []
+        pool = self.pool or 1
         # A pool that has begun was sorted whole, so round up to its end.
-        reached = np.inf if epoch else -(-num_rows // pool) * pool
-        return [phase for phase in mix._interleaving.phases if phase.first_row < max(reached, 1)]
+        reached = np.inf if cursor.epoch else -(-cursor.row // pool) * pool
+        return [phase for phase in self.mix._interleaving.phases if phase.first_row < max(reached, 1)]
 
-    def _sources_begun(self, epoch: int, num_rows: int) -> list[int]:
-        if self._mix is None:
-            return [0]
-        return sorted(
-            {source for phase in self._phases_begun(self._mix, epoch, num_rows) for source, _ in phase.weights}
-        )
+    def sources_begun(self, cursor: Cursor) -> list[int]:
+        """The sources that have a weight in those phases."""
+        return sorted({source for phase in self.phases_begun(cursor) for source, _ in phase.weights} or {0})

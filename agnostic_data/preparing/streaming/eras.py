@@ -4,7 +4,6 @@ import contextlib
 import functools
 import os
 import threading
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -16,9 +15,8 @@ from agnostic_data.preparing.build import RULES_VERSION
 from agnostic_data.preparing.mapping import Mapper
 from agnostic_data.preparing.source import ScannedSource
 from agnostic_data.preparing.streaming.era_build import EraBuild
-from agnostic_data.preparing.streaming.former_identities import unsettled
-from agnostic_data.preparing.streaming.identity import identity
-from agnostic_data.preparing.streaming.listing import ListedFile, changes, summary
+from agnostic_data.preparing.streaming.identity import identity, stream_options
+from agnostic_data.preparing.streaming.listing import ListedFile, Summary, summary
 from agnostic_data.preparing.streaming.prototype import Prototype
 from agnostic_data.preparing.streaming.slices import Slicing
 from agnostic_data.preparing.workers import Workers
@@ -31,7 +29,7 @@ class Eras:
     """A listed source, cut into eras.
 
     Attributes:
-        fingerprint: Identifies the stream in a saved state. It is the same wherever the files lie.
+        fingerprint: A hash of its files and options. It is the same wherever the files lie.
         key: Identifies its stores in a cache. It also covers where the files lie, and their versions.
         facts_key: Names what is remembered of the eras, such as their numbers of rows. It is usually `key`. With a
             `map` that has no version it is random, since the function may have been edited since the last run.
@@ -69,11 +67,6 @@ class Eras:
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_workers": self._workers.without_executor()}
 
-    def former_fingerprints(self) -> list[str]:
-        """The fingerprint, and those from before the user added an argument that changed no document."""
-        settings = (self.prototype.tokenizer, self._seed, self._era_bytes)
-        return list(dict.fromkeys(identity(self._files, source, *settings) for source in unsettled(self._source)))
-
     def size(self, era: int) -> int:
         """About how many bytes of source an era has."""
         return self._slicing.era_sizes[era]
@@ -83,13 +76,11 @@ class Eras:
         return list(dict.fromkeys(share.listed.file.label for share in self._slicing.shares(era)))
 
     @functools.cached_property
-    def listing(self) -> dict[str, Any]:
-        """A small JSON object to save in a state, and to give to `changes` later."""
-        return summary(self._files)
-
-    def changes(self, listing: Mapping[str, Any]) -> str:
-        """Name the files that differ from an earlier `listing`. It is empty if none does."""
-        return changes(listing, self._files)
+    def description(self) -> tuple[str, Summary, dict[str, str], str]:
+        """For saved state: a hash of the files, their summary, the options, and a hash of how the files are sliced."""
+        marks = digest([(file.name, file.mark) for file in self._files])
+        options = stream_options(self._source, self.prototype.tokenizer, self._seed, self._era_bytes)
+        return marks[:16], summary(self._files), options, digest(self._slicing._counts)[:16]
 
     def build(self, era: int, folder: Folder, stop: threading.Event) -> None:
         """Write an era's store, reusing the tasks that an earlier build finished. The caller holds any lock.

@@ -1,7 +1,7 @@
-"""What a stream's saved state calls its data, written out by hand.
+"""What a stream's saved state says of its options, written out by hand.
 
-Every string and key here is frozen, and so is their order, since saved states hold their hash. None is taken from
-a class, a field's name or a message, so those are free to change.
+Every name here is frozen, since saved states hold them. None is taken from a class, a field's name or a message, so
+those are free to change.
 """
 
 from typing import Any
@@ -9,10 +9,10 @@ from typing import Any
 import msgspec
 
 from agnostic_data.hashing import digest
-from agnostic_data.preparing.filters import BOOLEAN, BYTES, NUMBER, TEXT, TIME, ZONED_TIME, Condition, Filters
+from agnostic_data.preparing.filters import Filters
 from agnostic_data.preparing.source import ScannedSource
 from agnostic_data.preparing.streaming.listing import ListedFile
-from agnostic_data.records.types import ReadOptions, Shape
+from agnostic_data.records.types import MAX_RECORD_BYTES
 from agnostic_data.schemas.chat.encoder import ChatEncoder
 from agnostic_data.schemas.pair import PairEncoder
 from agnostic_data.schemas.schema import Encoder
@@ -21,132 +21,98 @@ from agnostic_data.schemas.text import TextEncoder
 from agnostic_data.schemas.tokens import TokensEncoder
 from agnostic_data.tokenizers.tokenizer import Tokenizer
 
-_COMPANIONS = (
-    "assistant_masks",
-    "attention_mask",
-    "completion_mask",
-    "labels",
-    "loss_mask",
-    "position_ids",
-    "seq_lengths",
-)
-_KINDS = {
-    None: None,
-    NUMBER: "a number",
-    BOOLEAN: "a boolean",
-    TEXT: "text",
-    BYTES: "bytes",
-    TIME: "a date or time",
-    ZONED_TIME: "a time with a zone",
-}
+DETECTED = ("format", "encoding", "delimiter", "header", "quotes")  # Each may be named, or left to be detected.
+_MOST_CHARACTERS = 80  # A longer value, such as a chat template, is kept as a hash.
 
 
 def identity(
     files: list[ListedFile], source: ScannedSource, tokenizer: Tokenizer | None, seed: int, era_bytes: int
 ) -> str:
-    """A hash of a stream's files and settings. It is the same wherever the files lie."""
-    columns = [[column.name, column.kind] for column in source.columns]
-    reading = [_options(source.options), _encoder(source.encoder, tokenizer), columns, source.mapper is not None]
-    return digest(
-        [(file.name, file.mark) for file in files],
-        msgspec.json.encode([str(seed), era_bytes, *reading]),  # Encoded here, since `digest` would sort the keys.
-        (tokenizer.fingerprint, tokenizer.definition.names) if tokenizer else None,
-        *([_filters(source.filters)] if source.filters else []),
-    )
+    """A hash of a stream's files and options, for its cache key. It is the same wherever the files lie."""
+    marks = [(file.name, file.mark) for file in files]
+    return digest(marks, stream_options(source, tokenizer, seed, era_bytes), repr(source.filters))
 
 
-def _options(options: ReadOptions) -> dict[str, Any]:
-    return {
-        "format": options.format,
-        "encoding": options.encoding,
-        "delimiter": options.delimiter,
-        "header": options.header,
-        "quotes": options.quotes,
-        "max_record_bytes": options.max_record_bytes,
-        "per": options.per,
-        "separator": options.separator,
-        "keep_newlines": options.keep_newlines,
-        "plain_text": options.plain_text,
-        "columns": [],
-        "numbered": options.numbered,
-        "whole_records": options.whole_records,
-        "extra_columns": [],
-        "restore_records": options.restore_records,
-        "shapes": list(map(_shape, options.shapes)),
-        **({"filtered": options.filtered} if options.filtered else {}),
+def stream_options(source: ScannedSource, tokenizer: Tokenizer | None, seed: int, era_bytes: int) -> dict[str, str]:
+    """The options that decide a stream's documents and their order, by name. Those that are unset are left out."""
+    read = source.options
+    options = {
+        "seed": seed,
+        "era_bytes": era_bytes,
+        "tokenizer": digest(tokenizer.fingerprint, tokenizer.definition.names)[:16] if tokenizer else None,
+        **_schema(source.encoder, tokenizer),
+        "per": None if read.per == "file" else read.per,
+        "separator": read.separator,
+        "keep_newlines": read.keep_newlines or None,
+        "filters": _filters(source.filters),
+        "map": source.mapper is not None or None,
+        "format": read.format,
+        "encoding": read.encoding,
+        "delimiter": read.delimiter,
+        "header": read.header,
+        "quotes": read.quotes,
+        "max_record_bytes": None if read.max_record_bytes == MAX_RECORD_BYTES else read.max_record_bytes,
     }
+    return {name: _short(value) for name, value in options.items() if value is not None}
 
 
-def _shape(shape: Shape) -> dict[str, Any]:
-    return {
-        "name": shape.name,
-        "kind": shape.kind,
-        **({"inner": list(map(_shape, shape.inner))} if shape.inner else {}),
-    }
+def _short(value: Any) -> str:
+    is_plain = isinstance(value, int) or (isinstance(value, str) and value.isalnum())
+    text = str(value) if is_plain else msgspec.json.encode(value, order="deterministic").decode()
+    return text if len(text) <= _MOST_CHARACTERS else f"{text[:24]}... (hash {digest(text)[:16]})"
 
 
-def _encoder(encoder: Encoder, tokenizer: Tokenizer | None) -> dict[str, Any]:
-    own: dict[str, Any]
-    if isinstance(encoder, TextEncoder):
-        own = {"type": "TextEncoder", "field": encoder.field}
-    elif isinstance(encoder, PairEncoder):
-        own = {
-            "type": "PairEncoder",
-            "sides": _sides(encoder.sides),
-            "join": encoder.join,
-            "joined": encoder.joins(tokenizer),
-        }
-    elif isinstance(encoder, TokensEncoder):
-        own = {
-            "type": "TokensEncoder",
+def _schema(encoder: Encoder, tokenizer: Tokenizer | None) -> dict[str, Any]:
+    """Whether the fields were named or detected is left out, since an error's remedy is often to name them."""
+    if isinstance(encoder, TokensEncoder):
+        return {
+            "schema": "Tokens",
             "ids": encoder.ids,
             "condition": encoder.condition,
-            "labels": encoder.labels,
             "mask": encoder.mask,
-            "companions": {key: encoder.companions[key] for key in _COMPANIONS if key in encoder.companions},
-            "first_is_masked": encoder.first_is_masked,
+            "labels": encoder.labels or encoder.companions.get("labels"),
         }
-    else:
-        assert isinstance(encoder, ChatEncoder)
-        own = {
-            "type": "ChatEncoder",
-            "sides": _sides(encoder.sides),
-            "template": encoder.template,
-            "train_on": encoder.train_on,
-            "per_turn": encoder.per_turn,
-            "reasoning": encoder.reasoning,
-            "prompts_only": encoder.prompts_only,
-            "system": encoder.system,
-            "variables": encoder.variables,
-            "allow_special": encoder.allow_special,
-            "max_tokens": encoder.max_tokens,
-            "reads_history": encoder.reads_history,
-            "ranked": encoder.ranked,
-            "tool_template": encoder.tool_template,
+    special = {"allow_special": encoder.allow_special or None}
+    if isinstance(encoder, TextEncoder):
+        return {"schema": "Text", "field": encoder.field, **special}
+    if isinstance(encoder, PairEncoder):
+        return {
+            "schema": "Pair",
+            **_sides(encoder.sides),
+            "join": encoder.join,
+            "joined": encoder.joins(tokenizer),
+            **special,
         }
-    return {**own, "fields_were_named": encoder.fields_were_named}
+    assert isinstance(encoder, ChatEncoder)
+    return {
+        "schema": "Chat",
+        **_sides(encoder.sides),
+        "template": encoder.template,
+        "tool_template": encoder.tool_template,
+        "train_on": encoder.train_on,
+        "per_turn": encoder.per_turn,
+        "reasoning": encoder.reasoning,
+        "prompts_only": encoder.prompts_only or None,
+        "ranked": encoder.ranked or None,
+        "system": encoder.system,
+        "variables": encoder.variables or None,
+        "max_tokens": encoder.max_tokens,
+        **special,
+    }
 
 
 def _sides(sides: Sides) -> dict[str, Any]:
-    return {
-        "schema_name": sides.schema_name,
-        "prompt": sides.prompt,
-        "responses": sides.responses,
-        "alpaca": sides.alpaca,
-        "rivals": sides.rivals,
-    }
+    return {"prompt": sides.prompt, "responses": sides.responses or None, "alpaca": sides.alpaca or None}
 
 
-def _filters(filters: Filters) -> str:
-    alternatives = [_tuple(list(map(_condition, conditions))) for conditions in filters.alternatives]
-    return f"Filters(alternatives={_tuple(alternatives)})"
-
-
-def _condition(one: Condition) -> str:
-    return (
-        f"Condition(field={one.field!r}, operator={one.operator!r}, values={one.values!r}, kind={_KINDS[one.kind]!r})"
-    )
-
-
-def _tuple(items: list[str]) -> str:
-    return f"({', '.join(items)}{',' * (len(items) == 1)})"
+def _filters(filters: Filters | None) -> list[list[str]] | None:
+    """A condition that every record meets is left out, since it only settles a doubt."""
+    alternatives = [
+        [
+            f"{one.field} {one.operator} {', '.join(sorted(map(str, one.values)))}"
+            for one in conditions
+            if one.operator != "not in" or one.values
+        ]
+        for conditions in (filters.alternatives if filters else ())
+    ]
+    return alternatives if alternatives and all(alternatives) else None

@@ -5,17 +5,19 @@ import contextlib
 import itertools
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import msgspec
 
 from agnostic_data.errors import DataError, counted, listing
 from agnostic_data.files.credentials import revealed
-from agnostic_data.files.locations import Stamp, is_remote, listed_stamps
+from agnostic_data.files.locations import Stamp, is_remote, listed_stamps, open_binary
 from agnostic_data.files.pointers import POINTER_BYTES
 from agnostic_data.files.urls import Url
 from agnostic_data.hashing import digest, random_key
-from agnostic_data.records.decoding import raw_chunks
+from agnostic_data.records.decoding import raw_chunks, unreadable
 from agnostic_data.records.scanning import stamp_file
 from agnostic_data.records.types import SourceFile
 
@@ -23,9 +25,19 @@ _COMMIT = re.compile(r"^(hf://[^@]+)@([0-9a-f]{40})/")
 _FEW_FILES = 4  # These are looked up one by one, since their folder may hold a great many others.
 _REQUESTS_AT_ONCE = 16
 _MOST_POINTERS_SOUGHT = 16
+_SAMPLE_BYTES, _MOST_SAMPLED = 1 << 14, 10_000  # Saved states hold the samples, so these are frozen.
 _MOST_NAMED = 32  # A summary lists up to this many files in full.
 # More files are summed up in buckets. Each file counts in one bucket of each row, so a changed one stands out.
 _ROWS, _BUCKETS = 3, 32
+
+
+class Summary(msgspec.Struct, array_like=True):
+    """What a saved state keeps of a listing, from which `changes` can tell how a later one differs."""
+
+    num_files: int
+    revision: str  # The commit on the hub, or "".
+    marks: list[tuple[str, int | str]] = []  # By name, if the files are few.
+    buckets: str = ""  # Hashes of the names and marks, if they are many.
 
 
 class ListedFile(NamedTuple):
@@ -33,11 +45,14 @@ class ListedFile(NamedTuple):
     name: str  # Its path from the folder that holds all the files, which stays the same if the source moves.
     size: int
     version: str  # Its `Stamp.version`, or as much of that as a remote folder's listing gives.
+    sample: str = ""  # A hash of some of its bytes, if another file has the same size.
 
     @property
     def mark(self) -> int | str:
-        """What is the same for every copy of the file: its size, or on the hub a hash of its content."""
-        return digest(self.version)[:16] if _COMMIT.match(self.file.label) else self.size
+        """What is the same for every copy of the file: its size and `sample`, or on the hub a hash of its content."""
+        if _COMMIT.match(self.file.label):
+            return digest(self.version)[:16]
+        return f"{self.size} {self.sample}" if self.sample else self.size
 
     def current_version(self) -> str:
         """The file's whole version. Raises a `DataError` if the file is not as it was listed."""
@@ -59,10 +74,29 @@ def list_source(files: list[SourceFile]) -> list[ListedFile]:
     for file in itertools.islice(small, _MOST_POINTERS_SOUGHT):
         with contextlib.closing(raw_chunks(file)) as chunks:
             next(chunks, None)
-    return [
-        ListedFile(file, name, stamp.size, stamp.version)
-        for file, name, stamp in zip(files, _relative_names(files), stamps, strict=True)
-    ]
+    named = zip(files, _relative_names(files), stamps, strict=True)
+    return _with_samples([ListedFile(file, name, stamp.size, stamp.version) for file, name, stamp in named])
+
+
+def _with_samples(files: list[ListedFile]) -> list[ListedFile]:
+    """Files of one size could trade names unseen. Their times and ETags don't survive a copy, so read a bit of each."""
+    sizes = collections.Counter(file.size for file in files if file.size and not _COMMIT.match(file.file.label))
+    alike = [file for file in files if sizes[file.size] > 1 and not _COMMIT.match(file.file.label)]
+    alike = sorted(alike, key=lambda file: (-file.size, file.name))[:_MOST_SAMPLED]
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE, "agnostic-data") as pool:
+        samples = dict(zip((file.name for file in alike), pool.map(_sample, alike), strict=True))
+    return [file._replace(sample=samples[file.name]) if file.name in samples else file for file in files]
+
+
+def _sample(listed: ListedFile) -> str:
+    """It is taken from the middle, since shards often begin and end alike."""
+    start = max(listed.size - _SAMPLE_BYTES, 0) // 2
+    try:
+        with open_binary(listed.file.location, _SAMPLE_BYTES, until=start + _SAMPLE_BYTES) as stream:
+            stream.seek(start)
+            return digest(stream.read(_SAMPLE_BYTES))[:8]
+    except OSError as error:
+        raise unreadable(listed.file, error) from None
 
 
 def _remote_stamps(files: list[SourceFile]) -> dict[str, Stamp]:
@@ -87,37 +121,38 @@ def _relative_names(files: list[SourceFile]) -> list[str]:
     return [path.removeprefix(f"{root}/") for path in paths]
 
 
-def summary(files: list[ListedFile]) -> dict[str, Any]:
-    """A small JSON object, from which `changes` can tell how a later listing differs."""
+def summary(files: list[ListedFile]) -> Summary:
     commits = {found[2] for file in files if (found := _COMMIT.match(file.file.label))}
-    facts = {"files": len(files), **({"revision": commits.pop()} if len(commits) == 1 else {})}
+    revision = commits.pop() if len(commits) == 1 else ""
     if len(files) <= _MOST_NAMED:
-        return {**facts, "marks": {file.name: file.mark for file in files}}
+        return Summary(len(files), revision, [(file.name, file.mark) for file in files])
     sums = [0] * (_ROWS * _BUCKETS)
     for file in files:
         for bucket in _buckets(file.name):
             sums[bucket] += random_key(file.name, file.mark)
-    return {**facts, "buckets": " ".join(digest(str(total))[:6] for total in sums)}
+    return Summary(len(files), revision, buckets=" ".join(digest(str(total))[:6] for total in sums))
 
 
-def changes(saved: Mapping[str, Any], files: list[ListedFile]) -> str:
-    """Say how the files differ from those that `saved` sums up. It is empty if they are the same."""
-    now = summary(files)
+def changes(saved: Summary, files: list[ListedFile]) -> str:
+    """Say how the files differ from those that `saved` sums up. It is empty if it can see no difference."""
+    changed: list[str] = []
     gone: list[str] = []
-    if "marks" in saved:
-        changed = [file.file.label for file in files if saved["marks"].get(file.name) != file.mark]
-        gone = sorted(saved["marks"].keys() - {file.name for file in files})
-    elif "buckets" in now:
-        same = [old == new for old, new in zip(saved["buckets"].split(), now["buckets"].split(), strict=True)]
-        changed = [file.file.label for file in files if not any(same[bucket] for bucket in _buckets(file.name))]
-    else:
-        changed = []
+    if marks := dict(saved.marks):
+        changed = [file.file.label for file in files if not _is_same(marks.get(file.name), file.mark)]
+        gone = sorted(marks.keys() - {file.name for file in files})
+    elif len(old := saved.buckets.split()) == len(new := summary(files).buckets.split()) > 0:
+        changed = [file.file.label for file in files if all(old[at] != new[at] for at in _buckets(file.name))]
     facts = [f"new or changed: {listing(changed, 5)}"] * bool(changed) + [f"gone: {listing(gone, 5)}"] * bool(gone)
-    if saved["files"] != len(files):
-        facts.append(f"it had {counted(saved['files'], 'file')} and has {len(files):,}")
-    if facts and "revision" in saved:
-        facts.append(f'revision="{saved["revision"]}" has the files as they were')
+    if saved.num_files != len(files):
+        facts.append(f"it had {counted(saved.num_files, 'file')} and has {len(files):,}")
+    if facts and saved.revision:
+        facts.append(f'revision="{saved.revision}" has the files as they were')
     return "; ".join(facts)
+
+
+def _is_same(saved: int | str | None, mark: int | str) -> bool:
+    """A file has a sample only while another has its size, so just one of its marks may have it."""
+    return all(old == new for old, new in zip(str(saved).split(), str(mark).split(), strict=False))
 
 
 def _buckets(name: str) -> Iterator[int]:

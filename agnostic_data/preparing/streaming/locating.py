@@ -20,7 +20,7 @@ _PEEK_BYTES = 1 << 14  # Small, since whatever is fetched here is fetched again 
 
 def locate(options: ReadOptions, share: Share) -> tuple[Slice | None, str | None]:
     """The slice that a share stands for, or None if no record starts in it. And the file's format, if it was seen."""
-    file, name, size, _ = share.listed
+    file, name, size, *_ = share.listed
     version = share.listed.current_version()
     key = digest(name, share.number, share.num_shares)
     whole = None if share.number else Slice(key, size, version=version)

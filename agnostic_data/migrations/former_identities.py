@@ -1,4 +1,4 @@
-"""What 27ed50d may have called a stream, before the user added an argument that settles a doubt.
+"""What a state of version 1 may have called a stream, before the user added an argument that settles a doubt.
 
 Such an argument leaves the documents as they were, so the state still belongs to them. Loading checks that on the era
 that the state is in.
@@ -7,13 +7,18 @@ that the state is in.
 import itertools
 from collections.abc import Iterator
 
+import numpy as np
 from msgspec import UNSET
 from msgspec.structs import replace
 
+from agnostic_data.migrations.stream_identity import identity
 from agnostic_data.preparing.columns import Column
 from agnostic_data.preparing.filters import Filters, with_filtered_columns
 from agnostic_data.preparing.source import ScannedSource
-from agnostic_data.records.types import plain_name
+from agnostic_data.preparing.streaming.eras import Eras
+from agnostic_data.preparing.streaming.identity import DETECTED
+from agnostic_data.preparing.streaming.slices import Slicing
+from agnostic_data.records.types import MAX_RECORD_BYTES, ReadOptions, plain_name
 from agnostic_data.schemas.chat.encoder import ChatEncoder
 from agnostic_data.schemas.pair import PairEncoder
 from agnostic_data.schemas.schema import Encoder
@@ -22,7 +27,24 @@ from agnostic_data.schemas.tokens import TokensEncoder
 from agnostic_data.schemas.unused_fields import BEARINGS
 
 
-def unsettled(source: ScannedSource) -> Iterator[ScannedSource]:
+def former_identities(eras: Eras) -> list[str]:
+    """The stream's identity, and those from before the user added an argument that changed no document."""
+    sources = (eras._source._replace(options=options) for options in _readings(eras))
+    return list(dict.fromkeys(identity(eras, former) for source in sources for former in _unsettled(source)))
+
+
+def _readings(eras: Eras) -> Iterator[ReadOptions]:
+    """The options, and the same without any that name what is detected or raise the limit, if the slices stay."""
+    options = eras._source.options
+    defaults = {**dict.fromkeys(DETECTED), "max_record_bytes": MAX_RECORD_BYTES}
+    choices = [dict.fromkeys([getattr(options, name), default]) for name, default in defaults.items()]
+    for values in itertools.product(*choices):
+        former = replace(options, **dict(zip(defaults, values, strict=True)))
+        if np.array_equal(Slicing(eras._files, former, eras._seed, eras._era_bytes)._counts, eras._slicing._counts):
+            yield former
+
+
+def _unsettled(source: ScannedSource) -> Iterator[ScannedSource]:
     """The source, and the same without each argument that may have been added to settle a doubt."""
     ways = itertools.product(_encoders(source.encoder), _columns(source.columns), (source.filters, _active(source)))
     for encoder, columns, filters in ways:

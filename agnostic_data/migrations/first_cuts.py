@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 
 from agnostic_data.errors import DataError
+from agnostic_data.migrations.fingerprints import fingerprint
 from agnostic_data.order.order import Order
+from agnostic_data.order.ramp import Cursor
 from agnostic_data.store.table import Table
 
 
@@ -14,7 +16,8 @@ def fits_first_cuts(order: Order, state: Mapping[str, Any]) -> bool:
     """Whether this is such a state. If it is, but its batches would differ from ours, it is refused with the reason."""
     if order.streams:  # The first release had none.
         return False
-    now = order.fingerprint(state["epoch"], state["rows"])
+    cursor = Cursor(state["epoch"], state["rows"])
+    now = fingerprint(order, cursor)
     differing = {key for key, value in now.items() if state[key] != value}
     # Building the earlier stores is slow, so first rule out all that other cuts can't explain.
     explicable = {"corpus", "mixture"}  # A mixture's default weights are its sources' numbers of rows.
@@ -24,7 +27,7 @@ def fits_first_cuts(order: Order, state: Mapping[str, Any]) -> bool:
         return False
     tables = [layout.table for layout in order.layouts]
     earlier = [table.as_first_cut() for table in tables]
-    if order.fingerprint(state["epoch"], state["rows"], earlier)["corpus"] != state["corpus"]:
+    if fingerprint(order, cursor, earlier)["corpus"] != state["corpus"]:
         return False
     for ours, theirs in zip(tables, earlier, strict=True):
         if ours.fingerprint == theirs.fingerprint:

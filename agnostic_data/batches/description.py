@@ -1,0 +1,224 @@
+"""What a saved state holds, written out by hand, and how two states differ in words.
+
+torch.distributed.checkpoint makes a key of each entry of a nested dict. It loads only the keys that a fresh loader
+has, and fails on any that the checkpoint lacks. So every state has the same nine keys, and its details are lists.
+The names and the order of the fields here are frozen.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any
+
+import msgspec
+
+from agnostic_data.errors import counted, listing
+from agnostic_data.hashing import digest
+from agnostic_data.order.order import Order
+from agnostic_data.order.ramp import Cursor
+from agnostic_data.order.shuffle import ORDER_VERSION
+from agnostic_data.preparing.streaming.identity import DETECTED
+from agnostic_data.preparing.streaming.listing import Summary
+
+STATE_VERSION = 2
+_MOST_LISTED_STREAMS = 16  # With more, a state only counts each one's files.
+_LAYOUT_OPTIONS = {
+    "blocks": ("stride", "isolate", "tail", "overlap", "reshuffle"),
+    "pack": ("overflow", "window", "cut", "max_response", "protected"),
+    "pad": ("overflow", "side", "train_on_padding", "cut", "max_response", "protected"),
+}
+_LAYOUT_DEFAULTS = {"overlap": "learn", "reshuffle": False, "cut": "end", "protected": 0}
+
+Count = Annotated[int, msgspec.Meta(ge=0)]
+Options = list[str]  # Each is "name=value". One that is unset is left out.
+Note = str | int | float | bool | None
+
+
+class Anchor(msgspec.Struct, array_like=True):
+    """Where one stream stands. It depends only on the position, and never on what has been built ahead."""
+
+    epoch: Count  # The stream's own.
+    turn: Count  # How many eras of that epoch are behind it.
+    era: Count | None  # None after the epoch's last.
+    first_row: Count
+    content: str  # The era's fingerprint, or "" if none of its rows has been drawn.
+    epoch_rows: Count | None  # None in the stream's first epoch.
+
+
+class Stored(msgspec.Struct, array_like=True, tag="corpus"):
+    name: str
+    layout: Count  # An index into the state's layouts.
+    fingerprint: str
+    num_documents: Count
+    parts: str  # With shuffle="local", a hash of where its parts end.
+
+
+class Streamed(msgspec.Struct, array_like=True, tag="stream"):
+    name: str
+    layout: Count
+    fingerprint: str  # Of its files.
+    files: Summary
+    options: Options
+    slices: str  # A hash of how many slices each file has.
+    anchor: Anchor | None = None
+
+
+class Steps(msgspec.Struct, array_like=True):
+    """What a state knows besides its data."""
+
+    version: int  # Of the shuffle's algorithm.
+    epoch_rows: Annotated[int, msgspec.Meta(ge=1)] | None = None
+    # Each is a range of steps, and then the epoch and row at which its rows start, and those at which they stop.
+    skip: list[tuple[Count, Count, Count, Count, Count, Count]] = []
+    notes: list[tuple[str, Note]] = []
+
+
+class Mixture(msgspec.Struct, array_like=True):
+    phases: list[tuple[Count, list[Count]]]  # Each first row, with a weight for each of the state's sources.
+    options: Options
+
+
+class State(msgspec.Struct):
+    version: int
+    epoch: Count
+    rows: Count
+    order: Steps
+    corpus: list[Stored | Streamed]
+    layout: list[Options]
+    mixture: Mixture
+    seed: int
+    shuffle: Options
+
+    def __post_init__(self) -> None:
+        if any(source.layout >= len(self.layout) for source in self.corpus):
+            raise ValueError("A source has no layout")
+        if any(len(weights) != len(self.corpus) for _, weights in self.mixture.phases):
+            raise ValueError("A phase lacks a weight")
+
+
+def described(order: Order, cursor: Cursor) -> State:
+    """All that decided the order up to `cursor`. Phases that have not begun are left out, so that they may change."""
+    begun = order.sources_begun(cursor)
+    layouts: dict[str, int] = {}
+    sources: list[Stored | Streamed] = []
+    is_listed = len(order.streams.keys() & begun) <= _MOST_LISTED_STREAMS
+    for source in begun:
+        name, table = order.names[source], order.layouts[source].table
+        layout = layouts.setdefault(order.layouts[source].description, len(layouts))
+        if source in order.streams:
+            fingerprint, files, options, slices = order.streams[source].rows._stream._eras.description
+            files = files if is_listed else Summary(files.num_files, files.revision)
+            sources.append(Streamed(name, layout, fingerprint, files, _written(options), slices))
+        else:
+            parts = digest(order.neighbourhoods[source][0])[:16] if order.neighbourhoods else ""
+            sources.append(Stored(name, layout, table.fingerprint[:16], table.num_documents, parts))
+    weighed = [(phase.first_row, dict(phase.weights)) for phase in order.phases_begun(cursor)]
+    phases = [(row, [weights.get(source, 0) for source in begun]) for row, weights in weighed]
+    ending = {}
+    if order.mix is not None and cursor.epoch:
+        ending = {"num_rows": order.num_rows, "when_exhausted": "repeat" if order.mix._repeats else "stop"}
+    return State(
+        STATE_VERSION,
+        *cursor,
+        Steps(ORDER_VERSION),
+        sources,
+        list(map(layout_options, layouts)),
+        Mixture(phases, _written(ending)),
+        order.seed,
+        _written({"shuffle": order.shuffle, "group_by_length": order.pool}),
+    )
+
+
+def layout_options(description: str) -> Options:
+    """A layout's `description`, with each option named."""
+    described, _, own = description.partition(" with own ")
+    name, length, encoded = described.split(" ", 2)
+    *given, frame = msgspec.json.decode(encoded)
+    values = [value for option in given for value in (option if isinstance(option, list) else [option])]
+    named = zip(_LAYOUT_OPTIONS[name][: len(values)], values, strict=True)
+    options = {key: value for key, value in named if value != _LAYOUT_DEFAULTS.get(key)}
+    return _written({"layout": name, "length": int(length), **options, **frame, "not added twice": own or None})
+
+
+def _written(options: dict[str, Any]) -> Options:
+    return [f"{name}={value}" for name, value in options.items() if value is not None]
+
+
+def _by_name(options: Sequence[str]) -> dict[str, str]:
+    return {name: value for name, _, value in (option.partition("=") for option in options)}
+
+
+def differences_of(saved: State, now: State) -> list[str]:
+    """What differs between two states' data, each as a clause."""
+    found = changed_options([f"seed={saved.seed}", *saved.shuffle], [f"seed={now.seed}", *now.shuffle])
+    if saved.order.version != now.order.version:
+        found.append(f"the shuffle's algorithm was version {saved.order.version} and is {now.order.version}")
+    old, new = ({source.name: source for source in state.corpus} for state in (saved, now))
+    if bool(saved.mixture.phases) != bool(now.mixture.phases):
+        was, now_is = (f"a mixture of {listing(names, 5)}" if "" not in names else "no mixture" for names in (old, new))
+        return [*found, f"the data was {was} and is {now_is}"]
+    for name in filter(new.__contains__, old):
+        owner = f" of the source {name!r}" if name else ""
+        found += _changed_data(old[name], new[name], f"the source {name!r}" if name else "the corpus")
+        found += changed_options(saved.layout[old[name].layout], now.layout[new[name].layout], owner, "the layout's ")
+    found += _changed_phases(_shares(saved), _shares(now))
+    return found + changed_options(saved.mixture.options, now.mixture.options, kind="the mixture's ")
+
+
+def changed_options(saved: Sequence[str], now: Sequence[str], owner: str = "", kind: str = "") -> list[str]:
+    """A clause for each option that differs. Where the layout or the schema itself does, its options go unsaid."""
+    old, new = _by_name(saved), _by_name(now)
+    names = [name for name in old | new if old.get(name) != new.get(name)]
+    if whole := [name for name in names if name in ("layout", "schema")]:
+        names, kind = whole, "the "
+    return [f"{kind}{name}{owner} was {old.get(name, 'unset')} and is {new.get(name, 'unset')}" for name in names]
+
+
+def _changed_data(old: Stored | Streamed, new: Stored | Streamed, called: str) -> list[str]:
+    if isinstance(old, Stored) and isinstance(new, Stored):
+        if old.num_documents != new.num_documents:
+            return [f"{called} had {counted(old.num_documents, 'document')} and has {new.num_documents:,}"]
+        if old.fingerprint != new.fingerprint:
+            return [f"{called} has other tokens, from another text, order, tokenizer or schema"]
+        is_recut = old.parts and new.parts and old.parts != new.parts
+        return [f'{called} is stored in other parts, and shuffle="local" goes by parts'] if is_recut else []
+    if not isinstance(old, Streamed) or not isinstance(new, Streamed):
+        return [
+            f"{called} was a stream and is not" if isinstance(old, Streamed) else f"{called} was no stream and is one"
+        ]
+    owner = f" of {called}" if old.name else ""
+    # These may name what was detected, or be an error's remedy. Loading checks that the era keeps its documents.
+    was, now = _by_name(old.options), _by_name(new.options)
+    free = {
+        "max_record_bytes",
+        *(name for name in DETECTED if name not in was or name not in now),
+        *({"map"} - was.keys()),
+    }
+    if old.slices != new.slices and old.fingerprint == new.fingerprint:
+        free = set()
+    kept = [_written({name: value for name, value in side.items() if name not in free}) for side in (was, now)]
+    found = changed_options(kept[0], kept[1], owner, "the stream's ")
+    if old.fingerprint != new.fingerprint:
+        found.append(f"{called} has other files")
+    elif old.slices != new.slices and not found:
+        found.append(f"{called} is cut into other slices")
+    return found
+
+
+def _shares(state: State) -> dict[int, dict[str, float]]:
+    """Each phase's sources and their shares, by its first row."""
+    return {
+        row: {source.name: weight / total for source, weight in zip(state.corpus, weights, strict=True) if weight}
+        for row, weights in state.mixture.phases
+        if (total := sum(weights))
+    }
+
+
+def _changed_phases(old: dict[int, dict[str, float]], new: dict[int, dict[str, float]]) -> Iterator[str]:
+    for row in sorted(old | new):
+        if row not in old or row not in new:
+            yield f"the mixture's phase at row {row:,} is {'gone' if row in old else 'new, and the run is past it'}"
+            continue
+        # Sources that came or went are first, since they change the share of every other.
+        names = sorted(old[row] | new[row], key=lambda name: name in old[row] and name in new[row])
+        for name in names:
+            if (was := old[row].get(name, 0)) != (share := new[row].get(name, 0)):
+                yield f"in the mixture's phase at row {row:,}, the share of {name!r} was {was:.6g} and is {share:.6g}"
