@@ -22,7 +22,6 @@ class ChatTrainer(agnostic_torch.TrainerMixin, Trainer):
 
 
 model = AutoModelForCausalLM.from_pretrained(arguments.model)
-agnostic_torch.check_packing(model)
 
 corpus = ad.tokenize(arguments.path, arguments.model, schema=ad.Chat())
 batches = ad.Batches(ad.pack(corpus, arguments.length), batch_size=4, format="transformers")

@@ -165,7 +165,6 @@ def test_trainer_resumed_in_its_second_epoch_equals_an_unbroken_run(tmp_path, wo
     [
         ({}, 'format="transformers"'),
         ({"accumulate": 2}, "accumulates by itself"),
-        ({"batch_size": {0: 2, 2: 4}}, "ramp"),
     ],
 )
 def test_trainer_refuses_batches_that_it_would_misuse(tmp_path, options, message):

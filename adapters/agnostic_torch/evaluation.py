@@ -54,7 +54,7 @@ class Evaluation:
         }
         if trainer.args.batch_eval_metrics and trainer.compute_metrics is not None:
             stand_ins["compute_metrics"] = functools.partial(self._batch_metrics, trainer.compute_metrics)
-        with _replaced(trainer, **stand_ins), _replaced(trainer.args, average_tokens_across_devices=False):
+        with replaced(trainer, **stand_ins), replaced(trainer.args, average_tokens_across_devices=False):
             output = loop()
         trainer.gather_function = trainer.accelerator.gather_for_metrics  # As the loop itself leaves it.
         if self._weighed_losses:
@@ -144,7 +144,7 @@ def _resized(values: Any, num_rows: int, wanted: int) -> Any:
 
 
 @contextlib.contextmanager
-def _replaced(owner: Any, **attributes: Any) -> Iterator[None]:
+def replaced(owner: Any, **attributes: Any) -> Iterator[None]:
     """Set attributes for a while. Those that hid a method of the class are then removed."""
     before = {name: value for name, value in vars(owner).items() if name in attributes}
     vars(owner).update(attributes)

@@ -3,15 +3,26 @@
 import functools
 import inspect
 import itertools
+import math
 import weakref
+from collections.abc import Iterable, Mapping
 from typing import Any
+
+import torch
 
 from agnostic_data import Batches, DataError
 from agnostic_data.adapting import batch_spec, for_evaluation
-from agnostic_torch.evaluation import Evaluation
-from agnostic_torch.loader import Loader, dataloader
+from agnostic_torch.evaluation import Evaluation, replaced
+from agnostic_torch.loader import ENDLESS, Loader, dataloader
 from agnostic_torch.ranks import RankChoice
-from agnostic_torch.trl import TRLMixin
+from agnostic_torch.tensors import IGNORED
+from agnostic_torch.trl import TRLMixin, loss_package
+
+# What the formats give a model. Any other field is an extra, or was added by a transform.
+_MODEL_ARGUMENTS = frozenset(
+    ("input_ids", "attention_mask", "position_ids", "token_type_ids", "labels", "shift_labels", "use_cache", "seq_idx")
+    + ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+)
 
 # The global batch size of each loader that was made for an evaluation.
 _evaluation_sizes: weakref.WeakKeyDictionary[Loader, int] = weakref.WeakKeyDictionary()
@@ -21,6 +32,7 @@ class TrainerMixin(TRLMixin):
     """Lets a Trainer take `Batches` as its data sets: ``class MyTrainer(TrainerMixin, transformers.Trainer)``.
 
     `batch_size` is then the global size of a micro-batch, and Trainer's own batch sizes and seed don't affect the data.
+    Each checkpoint holds the position in the data, so a run may resume at another batch size.
     Your own `compute_loss` gets the extras. The model gets only those that its `forward` names.
 
     It also works with TRL's `SFTTrainer`, `DPOTrainer` and `RewardTrainer`. Its methods override Trainer's own.
@@ -46,62 +58,150 @@ class TrainerMixin(TRLMixin):
     train_dataset: Any
     eval_dataset: Any
     model: Any
-    _withheld: frozenset[str] = frozenset()  # The extras that the model does not take.
+    callback_handler: Any
+    compute_loss_func: Any
+    label_smoother: Any
+    _withheld: frozenset[str] = frozenset()  # The fields that the model does not take.
     _withholding_hook: Any = None
-    _ignores_saved_position = False  # The user's `ignore_data_skip`, while `train` has its own in that place.
+    _checkpoint: str | None = None  # What `train` resumes from.
+    _training_loader: Any = None  # The loader whose state is saved, while `train` runs.
+    _target_weight: Any = None  # What each target of this update counts for, if Trainer would average the means.
 
-    def train(self, *args: Any, **kwargs: Any) -> Any:
-        """Trainer's own. A position in a stream is saved with each checkpoint, and restored from it.
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """Trainer's own. The position in the data is saved with each checkpoint, and restored from it.
 
         Args:
-            args: Trainer's arguments.
+            resume_from_checkpoint: A checkpoint's folder, or True for the last one.
+            args: Trainer's other arguments.
             kwargs: Those that are passed by name.
         """
-        if not _reads_stream(self.train_dataset):
-            return super().train(*args, **kwargs)  # type: ignore[misc]
-        from agnostic_torch.trainer_streams import resuming_by_state
+        from transformers.trainer_utils import get_last_checkpoint
 
-        self._ignores_saved_position = self.args.ignore_data_skip
-        with resuming_by_state(self):
-            return super().train(*args, **kwargs)  # type: ignore[misc]
+        from agnostic_torch.trainer_resuming import StreamPosition
+
+        takes_last = resume_from_checkpoint is True
+        self._checkpoint = get_last_checkpoint(self.args.output_dir) if takes_last else resume_from_checkpoint
+        try:
+            with replaced(self.args, ignore_data_skip=self.args.ignore_data_skip):
+                return super().train(resume_from_checkpoint, *args, **kwargs)  # type: ignore[misc]
+        finally:
+            self._checkpoint = self._training_loader = self._target_weight = None
+            self.callback_handler.pop_callback(StreamPosition)
 
     def get_train_dataloader(self) -> Any:
         """This rank's loader for `train_dataset`."""
-        if _reads_stream(self.train_dataset):
-            from agnostic_torch.trainer_streams import EndlessLoader
+        from agnostic_torch.trainer_resuming import TrainingLoader
 
-            one_pass = self._loader_for(self.train_dataset)
-            loader = EndlessLoader(one_pass.dataset, one_pass.device, one_pass.num_workers)
-            loader.starts_again = self._ignores_saved_position
-            return loader
-        if isinstance(self.train_dataset, Batches):
-            spec = batch_spec(self.train_dataset)
-            has_ramp = len(spec.batch_sizes) > 1
-            takes_one_pass = self.args.num_train_epochs <= 1 and self.args.max_steps < 0
-            if has_ramp and spec.epochs is not None and not takes_one_pass:
-                raise DataError(
-                    "Trainer takes every epoch to have as many steps as the first, which a ramp of batch sizes breaks. "
-                    "Pass epochs=None to Batches, and max_steps to Trainer."
-                )
-        return self._loader_for(self.train_dataset) or super().get_train_dataloader()  # type: ignore[misc]
+        loader = self._loader_for(self.train_dataset)
+        if loader is None:
+            return super().get_train_dataloader()  # type: ignore[misc]
+        is_stock_model = type(self._inner_model()).forward.__module__.startswith("transformers")
+        if loader.dataset.spec.preferences and is_stock_model and self._takes_models_loss():
+            raise DataError(
+                "Trainer's own loss would learn the rejected side of each preference too. Use TRL's DPOTrainer on "
+                "ad.pad rows, override compute_loss, or read only the chosen side with ad.Pair."
+            )
+        return TrainingLoader(loader.dataset, loader.device, loader.num_workers)
+
+    def set_initial_training_values(self, args: Any, dataloader: Any, *more: Any, **kwargs: Any) -> Any:
+        """Trainer's counts of epochs and updates, with the rest of the run planned from the loader's position.
+
+        Args:
+            args: Trainer's arguments.
+            dataloader: The training loader.
+            more: What else this release of Trainer passes.
+            kwargs: What it passes by name.
+        """
+        from agnostic_torch.trainer_resuming import StreamPosition, TrainingLoader
+
+        values = super().set_initial_training_values(args, dataloader, *more, **kwargs)  # type: ignore[misc]
+        if not isinstance(dataloader, TrainingLoader):
+            return values
+        _check_end(args, dataloader)
+        if values[5] != len(dataloader):  # Under Ulysses, Trainer wraps the loader and cuts each batch into steps.
+            return values
+        num_epochs, max_steps = dataloader.plan(args, self._checkpoint)
+        self._training_loader, args.ignore_data_skip = dataloader, True
+        self.callback_handler.pop_callback(StreamPosition)
+        self.callback_handler.add_callback(StreamPosition)
+        return num_epochs, *values[1:-1], max_steps
+
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> Any:
+        """Give transformers 5 the length of each epoch, which transformers 4 asks the loader for."""
+        if (loader := self._training_loader) is not None and {"epoch", "steps_in_epoch"} <= kwargs.keys():
+            loader.set_epoch(kwargs["epoch"])
+            kwargs["steps_in_epoch"] = len(loader)
+            kwargs["num_update_steps_per_epoch"] = math.ceil(len(loader) / self.args.gradient_accumulation_steps)
+        return super()._run_epoch(*args, **kwargs)  # type: ignore[misc]
 
     def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: Any) -> Any:
-        """The micro-batches of one update, and Trainer's count of their targets.
-
-        A row's last target is only in `shift_labels`, which transformers 4 does not count.
+        """The micro-batches of one update, and the count of their targets.
 
         Args:
             epoch_iterator: The iterator of the training loader.
             num_batches: How many micro-batches to take.
             device: Where to put the count.
         """
+        from agnostic_torch.trainer_resuming import StreamPosition
+
+        # Ours corrects the epoch that the others see. Trainer moves it to the end if it restores callbacks.
+        self.callback_handler.callbacks.sort(key=lambda callback: not isinstance(callback, StreamPosition))
         take = super().get_batch_samples  # type: ignore[misc]
         is_stock = take.__module__.startswith("transformers")  # Some of TRL's trainers rewrite the batches here.
         if not is_stock or not isinstance(self.train_dataset, Batches):
             return take(epoch_iterator, num_batches, device)
         batches = list(itertools.islice(epoch_iterator, num_batches))
-        _, num_targets = take(map(_with_shifted_labels, batches), num_batches, device)
+        if not batches or not isinstance(batches[0], Mapping):
+            return take(iter(batches), num_batches, device)
+        self._withhold_added(batches[0])
+        if "labels" not in batches[0]:
+            return take(iter(batches), num_batches, device)
+        if self.compute_loss_func is not None:  # It gets only `labels`, which lack a row's last target.
+            counted = [{"labels": batch["labels"]} for batch in batches]
+        else:  # Each release of Trainer counts under one of these names.
+            counted = [dict.fromkeys(("labels", "shift_labels"), _targets(batch)) for batch in batches]
+        _, num_targets = take(iter(counted), num_batches, device)
+        if num_targets is None:
+            total = torch.stack([_count(batch) for batch in batches]).sum().to(device).float()
+            if self.args.average_tokens_across_devices:
+                total = self.accelerator.gather(total).mean()
+            self._target_weight = len(batches) / total.clamp(min=1)
         return batches, num_targets
+
+    def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        """Trainer's own, in which each target of an update counts the same, whichever micro-batch it is in.
+
+        Args:
+            model: The model to run.
+            inputs: The micro-batch.
+            args: Trainer's other arguments.
+            kwargs: Those that it passes by name.
+        """
+        compute = functools.partial(super().compute_loss, model, inputs)  # type: ignore[misc]
+        if not isinstance(inputs, Mapping) or "labels" not in inputs:
+            return compute(*args, **kwargs)
+        smoother = self.label_smoother
+        if smoother is not None and "shift_labels" in inputs:
+            smoother = functools.partial(_smoothed, smoother, inputs["shift_labels"])
+        options = {**dict(zip(("return_outputs", "num_items_in_batch"), args, strict=False)), **kwargs}
+        share, total = None, options.get("num_items_in_batch")
+        is_ours = isinstance(self.train_dataset, Batches) and self.model.training
+        if is_ours and total is not None and self._takes_models_loss(below=TrainerMixin):
+            # Some models divide by the count that they get, and others take a mean. Given their own count, all agree.
+            count = _count(inputs) / max(self.args.n_gpu, 1)  # DataParallel averages its devices.
+            total = torch.as_tensor(total, device=count.device)
+            options["num_items_in_batch"] = torch.where(count > 0, count, 1).expand(total.shape)
+            share = torch.where(count > 0, count / total.flatten()[0], 0)
+        elif is_ours and self._target_weight is not None and self._takes_models_loss():
+            share = _count(inputs) * self._target_weight
+        with replaced(self, label_smoother=smoother):
+            result = compute(**options)
+        if share is None:
+            return result
+        loss = result[0] if options.get("return_outputs") else result
+        share = share.to(loss.device)
+        loss = torch.where(share > 0, loss, 0) * share  # The mean of no targets is NaN.
+        return (loss, result[1]) if options.get("return_outputs") else loss
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         """This rank's loader for `eval_dataset`.
@@ -154,18 +254,38 @@ class TrainerMixin(TRLMixin):
             args: Trainer's other arguments.
             kwargs: Those that it passes by name.
         """
-        if getattr(self.args, "predict_with_generate", False):
-            unknown = {"document"} - set(inspect.signature(self.model.forward).parameters)
-            _, inputs = _without(self._withheld | unknown, model, (), inputs)
+        if self._withholding_hook is not None and isinstance(inputs, Mapping):
+            self._withhold_added(inputs)
+            if getattr(self.args, "predict_with_generate", False):
+                inputs = _without(self._unnamed(inputs.keys() - _MODEL_ARGUMENTS), model, (), inputs)[1]
         return super().prediction_step(model, inputs, *args, **kwargs)  # type: ignore[misc]
 
-    def _withhold(self, extras: tuple[str, ...]) -> None:
-        """Take the extras out as the model is called. A hook works with any `compute_loss`, which still sees them."""
-        self._withheld |= set(extras) - set(inspect.signature(self.model.forward).parameters)
+    def _takes_models_loss(self, below: type | None = None) -> bool:
+        """Whether the loss is the one that Trainer takes from the model, or its label smoother's."""
+        return loss_package(self, below) == "transformers" and self.compute_loss_func is None
+
+    def _inner_model(self) -> Any:
+        """The model inside any wrappers, whose own `forward` takes every argument and hands it on."""
+        model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+        return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+    def _unnamed(self, names: Iterable[str]) -> frozenset[str]:
+        return frozenset(names) - set(inspect.signature(self._inner_model().forward).parameters)
+
+    def _withhold(self, names: Iterable[str]) -> None:
+        """Take fields out as the model is called. A hook works with any `compute_loss`, which still sees them."""
+        self._withheld = self._unnamed({*self._withheld, *names})
         if self._withholding_hook is not None:
             self._withholding_hook.remove()
         hook = functools.partial(_without, self._withheld)
         self._withholding_hook = self.model.register_forward_pre_hook(hook, with_kwargs=True)
+
+    def _withhold_added(self, batch: Mapping[str, Any]) -> None:
+        """A transform's fields may be meant for the model's ``**kwargs``, so only a model without them is spared."""
+        if added := batch.keys() - _MODEL_ARGUMENTS - self._withheld:
+            parameters = inspect.signature(self._inner_model().forward).parameters
+            if added - set(parameters) and all(one.kind != one.VAR_KEYWORD for one in parameters.values()):
+                self._withhold(added)
 
     def _evaluation_loader(self, batches: Any) -> Any:
         """A loader that takes each row once and in order. None for any other kind of data set."""
@@ -185,12 +305,10 @@ class TrainerMixin(TRLMixin):
             raise DataError(
                 "Trainer accumulates by itself. Leave accumulate= out, and set gradient_accumulation_steps."
             )
-        has_stock_loss = type(self).compute_loss.__module__.startswith("transformers")
-        if has_stock_loss and not spec.model_arguments:
+        if loss_package(self) == "transformers" and not spec.model_arguments:
             raise DataError('Trainer hands every field to the model. Pass format="transformers" to Batches.')
-        if spec.extras:
-            self._withhold(spec.extras)
-        has_own_loss = not type(self).compute_loss.__module__.startswith(("transformers.", "trl."))
+        self._withhold(spec.extras)
+        has_own_loss = loss_package(self) not in ("transformers", "trl")
         if "loss_weights" in spec.extras and "loss_weights" in self._withheld and not has_own_loss:
             raise DataError(
                 "The batches have loss_weights, which neither the trainer's loss nor the model takes. "
@@ -208,14 +326,34 @@ class TrainerMixin(TRLMixin):
         return RankChoice(rank=None, world_size=None, group=mesh)
 
 
-def _reads_stream(data_set: Any) -> bool:
-    return isinstance(data_set, Batches) and batch_spec(data_set).streamed
+def _check_end(args: Any, loader: Loader) -> None:
+    """Refuse a run whose number of updates is unknown, or is counted twice."""
+    spec = loader.dataset.spec
+    if args.max_steps > 0:
+        return
+    if len(loader) == ENDLESS:
+        cause = "A stream's length is unknown" if spec.unknown_length else "These batches have no end"
+        raise DataError(f"{cause}, so Trainer can't count in epochs. Set max_steps in its arguments.")
+    if spec.epochs and spec.epochs > 1 and args.num_train_epochs > 1:
+        raise DataError(
+            f"Batches has epochs={spec.epochs}, and Trainer would go through them num_train_epochs="
+            f"{args.num_train_epochs:g} times. Leave epochs= out of Batches, or set num_train_epochs=1."
+        )
 
 
-def _with_shifted_labels(batch: Any) -> Any:
-    """The batch with its `shift_labels`, if it has any, in the place of its labels."""
-    has_shifted = isinstance(batch, dict) and "shift_labels" in batch
-    return {**batch, "labels": batch["shift_labels"]} if has_shifted else batch
+def _targets(batch: Mapping[str, Any]) -> torch.Tensor:
+    """The labels that are learned. A row's last target is only in `shift_labels`."""
+    targets: torch.Tensor = batch.get("shift_labels", batch["labels"])
+    return targets
+
+
+def _count(batch: Mapping[str, Any]) -> torch.Tensor:
+    return (_targets(batch) != IGNORED).sum()
+
+
+def _smoothed(smoother: Any, targets: torch.Tensor, outputs: Any, labels: Any, **options: Any) -> Any:
+    """Trainer's label smoother, on targets that are shifted already."""
+    return smoother(outputs, targets, **{**options, "shift_labels": False})
 
 
 def _without(names: frozenset[str], model: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

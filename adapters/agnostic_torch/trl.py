@@ -71,8 +71,7 @@ class TRLMixin:
         super().__init__(*args, **{**kwargs, **changes})
         if isinstance(train, Batches):
             self.train_dataset = train
-        has_trls_loss = type(self).compute_loss.__module__.startswith("trl.")
-        if kind != "SFTTrainer" and (ours or has_trls_loss):
+        if kind != "SFTTrainer" and (ours or loss_package(self) == "trl"):
             # This wraps a subclass's own loss too, so that it gets the inputs that TRL would give it.
             self.compute_loss = PairLoss(self, is_reward=kind == "RewardTrainer")
 
@@ -96,6 +95,14 @@ class TRLMixin:
             return dataset
 
         self._prepare_dataset = prepare_unless_ours
+
+
+def loss_package(trainer: Any, below: type | None = None) -> str:
+    """The package that defines the trainer's `compute_loss`, leaving out our mixin and any class before `below`."""
+    bases = type(trainer).__mro__
+    owners = (base for base in bases[bases.index(below) if below else 0 :] if "compute_loss" in vars(base))
+    packages = (base.__module__.partition(".")[0] for base in owners)
+    return next(package for package in packages if package != "agnostic_torch")
 
 
 def _stand_in(has_prompt: bool) -> Any:
