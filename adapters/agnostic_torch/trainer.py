@@ -14,15 +14,16 @@ from agnostic_data import Batches, DataError
 from agnostic_data.adapting import batch_spec, for_evaluation
 from agnostic_torch.evaluation import Evaluation, replaced
 from agnostic_torch.loader import ENDLESS, Loader, dataloader
+from agnostic_torch.model_check import check_trainer
 from agnostic_torch.ranks import RankChoice
 from agnostic_torch.tensors import IGNORED
 from agnostic_torch.trl import TRLMixin, loss_package
 
 # What the formats give a model. Any other field is an extra, or was added by a transform.
-_MODEL_ARGUMENTS = frozenset(
-    ("input_ids", "attention_mask", "position_ids", "token_type_ids", "labels", "shift_labels", "use_cache", "seq_idx")
-    + ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
-)
+_MODEL_ARGUMENTS = {
+    *("input_ids", "attention_mask", "position_ids", "token_type_ids", "labels", "shift_labels", "use_cache"),
+    *("seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"),
+}
 
 # The global batch size of each loader that was made for an evaluation.
 _evaluation_sizes: weakref.WeakKeyDictionary[Loader, int] = weakref.WeakKeyDictionary()
@@ -314,6 +315,7 @@ class TrainerMixin(TRLMixin):
                 "The batches have loss_weights, which neither the trainer's loss nor the model takes. "
                 "Override compute_loss to apply them."
             )
+        check_trainer(self, batches)
         rank, world_size, group = self._rank_choice()
         workers = self.args.dataloader_num_workers
         return dataloader(batches, rank=rank, world_size=world_size, group=group, num_workers=workers)
