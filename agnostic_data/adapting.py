@@ -7,6 +7,7 @@ An **adapter** turns numpy batches into a framework's arrays.
 - `Run` goes through the batches, and saves and restores its position.
 - `batch_spec` describes the batches before any is built, and `for_evaluation` gives those to evaluate on.
 - `map_arrays` converts a batch, `holds_ids` says which fields hold ids, and `prefetched` hides the time that takes.
+- `check_ranks` refuses ranks that would take their shares from different batches.
 - `mask_rule` gives an attention mask as a function, for kernels that never build the whole mask.
 
 A **transform** changes a batch. It is called with a `Batch` and a `Random`, and its `check` method with `RowFacts`.
@@ -22,11 +23,13 @@ All three can report bad input as the library does, with `check_int`, `check_num
 [([[1, 2]], [[2, 3]])]
 """
 
+from agnostic_data.batches.agreement import check_ranks
 from agnostic_data.batches.evaluating import for_evaluation
 from agnostic_data.batches.prefetch import prefetched
 from agnostic_data.batches.run import Run
-from agnostic_data.batches.spec import BatchSpec, batch_spec, holds_ids
+from agnostic_data.batches.spec import BatchSpec, batch_spec
 from agnostic_data.errors import DataError, check_int, check_number, warn
+from agnostic_data.output.id_types import holds_ids
 from agnostic_data.output.masks import mask_rule
 from agnostic_data.output.nested import map_arrays
 from agnostic_data.output.transforms import Batch, Random, RowFacts
@@ -45,6 +48,7 @@ __all__ = [
     "batch_spec",
     "check_int",
     "check_number",
+    "check_ranks",
     "for_evaluation",
     "holds_ids",
     "map_arrays",

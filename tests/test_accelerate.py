@@ -38,6 +38,10 @@ def test_a_schedule_that_would_run_too_fast_is_refused(seen):
     assert "2 times" in seen["usual"] and "split_batches" in seen["usual"]
 
 
+def test_deepspeed_is_told_the_real_batch_sizes_with_and_without_split_batches(seen):
+    assert seen["deepspeed"] == [[2, 4], [2, 4]]
+
+
 def test_each_pass_ends_its_short_accumulation(seen):
     assert seen["two epochs"]["updates"] == [[step, 1 - at / 8] for at, step in enumerate([2, 5, 7, 2, 5, 7])]
 

@@ -1,4 +1,4 @@
-"""Lightning's predict, overfit_batches and tensor parallelism."""
+"""Lightning's validation, predict, overfit_batches and tensor parallelism."""
 
 import json
 import sys
@@ -9,7 +9,7 @@ import torch
 
 import agnostic_data as ad
 from agnostic_torch import dataloader
-from helpers import ROOT, numbered_rows, numbers, run
+from helpers import ROOT, numbered_rows, numbers, run, write_jsonl
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "error::agnostic_data.DataWarning")
 
@@ -85,6 +85,57 @@ def test_overfitting_repeats_the_first_batches_even_when_resumed(tmp_path, epoch
     unbroken, expected = train(None), numbers(batches[step] for step in range(count)) * 3
     assert unbroken.trained == unbroken.validated == expected
     assert train(tmp_path / f"step={stop}.ckpt").trained == expected[stop:]
+
+
+def streamed(folder, **options):
+    path = write_jsonl(folder / "rows.jsonl", [{"input_ids": [number, 0]} for number in range(1, 11)])
+    return dataloader(ad.Batches(ad.pad(ad.stream(path, "bytes"), 4), 2, **options))
+
+
+def one_batch():
+    return dataloader(ad.Batches(numbered_rows(1), 1))
+
+
+def test_an_epoch_of_a_stream_ends_as_that_of_a_corpus_does(tmp_path):
+    class Scheduled(Module):
+        def configure_optimizers(self):
+            optimizer = torch.optim.SGD(self.parameters(), lr=1)
+            return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]
+
+    for loader in (streamed(tmp_path), dataloader(ad.Batches(numbered_rows(10), 2))):
+        module, fitting = Scheduled(), trainer(max_epochs=2, accumulate_grad_batches=2)
+        fitting.fit(module, loader, one_batch())
+        assert (len(module.trained), len(module.validated), fitting.global_step) == (10, 2, 6)
+        assert module.weight.item() == 1 - 2.5 - 1.25  # Five batches of half a gradient each, at the rates 1 and 0.5.
+
+
+@pytest.mark.parametrize(
+    ("epochs", "name", "share"),
+    [(1, "val_check_interval", 0.5), (None, "val_check_interval", 1.0), (1, "limit_train_batches", 0.5)],
+)
+def test_a_share_of_an_epoch_of_unknown_length_is_refused(tmp_path, epochs, name, share):
+    module = Module()
+    with pytest.raises(ad.DataError, match=f"{name} is {share}.*Set it to a number of batches"):
+        trainer(max_steps=4, **{name: share}).fit(module, streamed(tmp_path, epochs=epochs), one_batch())
+    trainer(max_steps=4, **{name: 2}).fit(module, streamed(tmp_path, epochs=epochs), one_batch())
+    assert (len(module.trained), len(module.validated)) == (4, 2)
+
+
+@pytest.mark.parametrize(("stop", "size"), [(2, 2), (2, 1), (4, 6), (6, 1), (6, 4)])
+def test_a_resumed_epoch_has_its_rows_and_its_validation_even_if_the_loader_is_set_up_early(tmp_path, stop, size):
+    class Planning(Module):
+        def configure_optimizers(self):
+            assert self.trainer.estimated_stepping_batches
+            return super().configure_optimizers()
+
+    rows, module = numbered_rows(12), Planning()
+    saving = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=stop, save_top_k=-1)
+    trainer(max_epochs=1, callbacks=saving).fit(Module(), dataloader(ad.Batches(rows, 2)))
+    loader = dataloader(ad.Batches(rows, size))
+    trainer(max_epochs=2).fit(module, loader, one_batch(), ckpt_path=tmp_path / f"step={stop}.ckpt")
+    expected = [number for step in numbers(ad.Batches(rows, 2, epochs=2))[stop:] for number in step]
+    assert [number for step in module.trained for number in step] == expected
+    assert len(module.validated) == (1 if stop == 6 else 2)
 
 
 @pytest.fixture(scope="module")

@@ -98,6 +98,16 @@ def test_a_state_resumes_on_an_empty_cache_without_tokenizing_what_lies_behind(s
     assert source.tokenized() == set(flat(expected)[3 * PER_FILE :])
 
 
+@pytest.mark.parametrize("shuffle", [True, False])
+def test_a_loop_after_a_break_gives_other_rows_if_shuffled_and_reads_no_further(source, shuffle):
+    expected = numbers(source.batches(shuffle=shuffle))
+    loader = dataloader(source.batches(shuffle=shuffle))
+    assert numbers(itertools.islice(loader, 2)) == expected[:2]
+    next(iter(loader))
+    assert numbers(itertools.islice(loader, 2)) == (expected[2:4] if shuffle else expected[:2])
+    assert source.tokenized().isdisjoint(expected[-1])
+
+
 @pytest.mark.parametrize("feed", ["torch", "torch workers", "accelerate", "grain"])
 def test_a_failure_comes_at_the_step_that_needs_its_era(source, monkeypatch, feed):
     expected = numbers(source.batches(1))
@@ -263,8 +273,8 @@ class RecordingModule(lightning.LightningModule):
         return torch.optim.SGD(self.parameters())
 
 
-@pytest.mark.parametrize(("size", "stop"), [(2, 8), (2, 13), (5, 5), (2, 15)])
-def test_lightning_goes_through_epochs_and_resumes_at_any_step(source, tmp_path, size, stop):
+@pytest.mark.parametrize(("size", "stop"), [(2, 13), (5, 5)])
+def test_lightning_resumes_after_the_last_batch_of_an_epoch(source, tmp_path, size, stop):
     def train(checkpoint):
         saving = lightning.pytorch.callbacks.ModelCheckpoint(
             tmp_path, "{step}", every_n_train_steps=stop, save_top_k=-1

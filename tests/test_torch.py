@@ -76,9 +76,29 @@ def test_a_peek_or_set_epoch_does_not_lose_a_loaded_place():
     assert numbers(iterator) == numbers(ad.Batches(batches.rows, 2, epochs=2))[8:]
 
 
-def test_an_unfinished_pass_starts_again_but_an_endless_one_goes_on():
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_shuffled_pass_that_is_left_gives_way_to_the_next(workers):
+    rows = numbered_rows(20)
+    expected, loader = numbers(ad.Batches(rows, 2, epochs=3)), dataloader(ad.Batches(rows, 2), num_workers=workers)
+    assert numbers([next(iter(loader)), next(iter(loader))]) == [expected[0]] * 2
+    assert numbers(itertools.islice(loader, 3)) == expected[:3]
+    assert numbers(itertools.islice(loader, 3)) == expected[10:13]
+    loader.set_epoch(1)
+    assert numbers(itertools.islice(loader, 3)) == expected[10:13]
+    assert numbers(loader) == expected[20:]
+
+
+def test_a_look_at_the_last_batch_of_a_pass_does_not_use_it_up():
+    batches = ad.Batches(numbered_rows(6), 2)
+    loader = dataloader(batches)
+    loader.load_state_dict(batches.state_at(2))
+    next(iter(loader))
+    assert numbers(loader) + numbers(loader) == numbers(ad.Batches(batches.rows, 2, epochs=2))[2:]
+
+
+def test_an_unshuffled_pass_starts_again_but_an_endless_one_goes_on():
     once, endless = (dataloader(ad.Batches(numbered_rows(4), 1, shuffle=False, epochs=epochs)) for epochs in (1, None))
-    assert numbers(next(iter(once)) for _ in range(2)) == [[1], [1]]
+    assert [numbers(itertools.islice(once, 2)) for _ in range(2)] == [[[1], [2]]] * 2
     assert numbers(next(iter(endless)) for _ in range(5)) == [[1], [2], [3], [4], [1]]
     assert len(endless) > 10**9
 

@@ -29,6 +29,9 @@ class PreparedFlag:
         reader = next(callers_in(["accelerate"]), None)
         if loader is not None and reader is not None and isinstance(reader, sys.modules["accelerate"].Accelerator):
             _accelerator_of[loader] = weakref.ref(reader)
+            # DeepSpeed's settings are filled in from this. With split_batches, it is first divided among the processes.
+            parts = reader.num_processes if reader.split_batches else 1
+            vars(loader)["batch_size"] = loader.dataset.rows_per_rank() * parts
         return True
 
     def __set__(self, loader: Any, value: bool) -> None:

@@ -2,6 +2,9 @@
 
 Lightning and Accelerate tell a loader nothing unless they wrap it, and ours must not be wrapped. So when one of them
 reads an attribute of the loader, or iterates over it, the loader looks for it among its callers.
+
+Fabric and Accelerate have no hook for this. Lightning's Trainer has callbacks, but the user would have to pass ours,
+or an entry point would add it to every Trainer in the environment, whatever its data.
 """
 
 import inspect

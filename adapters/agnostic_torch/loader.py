@@ -8,6 +8,7 @@ import contextlib
 import functools
 import itertools
 import multiprocessing
+import operator
 import os
 import weakref
 from collections.abc import Generator, Iterable, Iterator, Mapping
@@ -25,6 +26,7 @@ from agnostic_torch.tensors import checked_device, on_device, to_tensors
 
 ENDLESS = 2**31 - 1  # The length of an endless loader, and a stream's. With none, Lightning skips a batch at a resume.
 _OVERFIT_EPOCH = "overfit_epoch"  # In a state, the epoch that Lightning was in while the first pass was repeated.
+_METHODS = ("state_dict", "load_state_dict", "set_epoch", "num_targets", "num_real_rows")
 
 
 def dataloader(
@@ -80,11 +82,12 @@ class _Steps(Dataset[Any]):
             self._rank_choice = RankChoice(*found, None)
 
     def begin(self) -> None:
-        """Settle the rank for a pass."""
+        """Settle the rank for a pass, and compare with the other ranks."""
         self.follow_lightning()
         if self._rank_choice.may_be_lightnings:
             strategies.check_no_tensor_parallel_peers()
         self.follow_rank()
+        self._given_choice.check_others(self._batches, self.run)
 
     def without_filler(self) -> "_Steps":
         """The same steps from the start, with only their real rows."""
@@ -94,6 +97,10 @@ class _Steps(Dataset[Any]):
         """Make the run build the rows of the rank that this process has now."""
         rank, self.world_size = self._rank_choice.resolve()
         self.run.set_shard(rank, self.world_size)
+
+    def rows_per_rank(self) -> int:
+        """The most rows that one rank gets in a micro-batch."""
+        return max(self.spec.row_counts) // (self.spec.accumulate or 1) // self._rank_choice.resolve()[1]
 
     def __len__(self) -> int:
         length = self.run.pass_length
@@ -131,6 +138,7 @@ class _Sampler(DistributedSampler[Any]):
         self.repeats = repeats  # Whether every pass is the first one again.
         self.epoch = 0
         self.shuffle = self.drop_last = False
+        self.follows_set_epoch = True
         self.loaded_pass: int | None = None  # The pass in which a stream's state was saved, until the next one begins.
         self.stays_in_loaded_pass = False
 
@@ -146,6 +154,17 @@ class _Sampler(DistributedSampler[Any]):
         yield from steps
 
     def set_epoch(self, epoch: int) -> None:
+        if not self.follows_set_epoch:
+            return
+        trainer = strategies.trainer_of(self)
+        resumes = trainer is not None and trainer.fit_loop.restarting
+        if resumes:
+            strategies.load_pending_state(trainer)
+        self.choose(epoch)
+        if resumes and not self.repeats and self.dataset.run.pass_length is not None:
+            strategies.count_batches_anew(trainer, len(self) - operator.length_hint(self.dataset.run.begin_pass()))
+
+    def choose(self, epoch: int) -> None:
         self.epoch = check_int("epoch", epoch, 0)
         self.stays_in_loaded_pass = self.epoch == self.loaded_pass
         if not self.repeats and not self.stays_in_loaded_pass:
@@ -215,8 +234,13 @@ class Loader(DataLoader[Any]):
 
     @property
     def worker_init_fn(self) -> Any:
-        """As in DataLoader. Trainer and Fabric read this of each loader that they set up, so here we learn the rank."""
+        """As in DataLoader. Trainer and Fabric read this of each loader that they set up, so here we learn of them."""
         self.dataset.follow_lightning()
+        if strategies.caller_with("setup_dataloaders"):
+            # Fabric's wrapper sets the epoch to its own count of loops, which knows nothing of a loaded state.
+            self.sampler.follows_set_epoch = False
+            # It copies a loader's attributes, but not its methods.
+            vars(self).update({name: getattr(self, name) for name in _METHODS})
         return vars(self)["worker_init_fn"]
 
     @worker_init_fn.setter
@@ -225,14 +249,14 @@ class Loader(DataLoader[Any]):
 
     def __iter__(self) -> Generator[Any]:  # type: ignore[override]
         """Nothing happens until the first batch is drawn, since Lightning sets the epoch after it calls this."""
-        self.dataset.begin()
         if self.sampler.repeats and self._resumes_in != self.sampler.epoch:
             self.dataset.run.seek(0)
         self._resumes_in = None
+        self.dataset.begin()
         if not self.sampler.begin():
             return
         one_pass = self.dataset.run.take_pass(functools.partial(self._delivered, os.getpid()))
-        with contextlib.closing(accelerating.reported(self, one_pass)) as batches:
+        with contextlib.closing(accelerating.reported(self, strategies.reported(self, one_pass))) as batches:
             yield from (batch for batch in batches if batch is not None) if self._predicts else batches
 
     def _delivered(self, began_in: int, numpy_batches: Iterator[Any]) -> Generator[Any]:
@@ -258,7 +282,7 @@ class Loader(DataLoader[Any]):
         Args:
             epoch: The number of the pass, from 0.
         """
-        self.sampler.set_epoch(epoch)
+        self.sampler.choose(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """A small JSON object that counts the batches handed out. It is the same on every rank."""

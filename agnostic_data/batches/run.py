@@ -47,8 +47,8 @@ class Run:
         batches: The `Batches` to go through, or a shard of them.
         deliver: A function that turns a numpy batch into what `next` returns. With it, `next` prefetches: batches
             are built and delivered ahead of time, on a thread.
-        id_dtype: The type to build token ids in, `np.int32` or `np.int64`. This only saves a copy: some ids, such as
-            those that pass through a transform, still come as int32.
+        id_dtype: The type of token ids and labels, `np.int32` or `np.int64`. A function given as `format` gets its ids
+            in this type, and what it returns is kept.
         filler: Whether a short last batch is filled up with rows of weight 0. With False, it has only its real rows,
             and a shard that gets none of them gives None for that step.
 
@@ -82,6 +82,8 @@ class Run:
         # state lies inside one of our steps, `_schedule` is a copy of that whose steps start at the state's row.
         self._unshifted = batches._schedule
         self._move_to(Cursor())
+        self._left_open = False  # Whether the last `take_pass` has not run to its end.
+        self._pass_is_chosen = False  # Whether `set_pass` was called since a pass last began.
         self._coming: Generator[Any] | None = None  # What `next` draws from.
         self._generation = forks.generation()  # A fork's child has another, and must make `_coming` anew.
         self._after_last_read: dict[tuple[Builder, Schedule, int], Generator[Any]] = {}  # What `batch_at` draws from.
@@ -197,6 +199,7 @@ class Run:
             number: The pass, from 0.
         """
         number = check_int("number", number, 0)
+        self._pass_is_chosen = True
         if self._epochs is not None and number != self.pass_of(self._step):
             self.close()
             self._move_to(Cursor(number * self._epochs))
@@ -204,17 +207,17 @@ class Run:
     def begin_pass(self) -> Iterable[int]:
         """Get ready for a pass, and return its steps. `take_pass` does this itself; call it to feed `batch_at`.
 
-        A pass that was left unfinished starts again, from the loaded state if that lies within it. An endless pass
-        always goes on.
+        A shuffled pass that was left unfinished gives way to the next. A stream's, or an endless one, goes on instead.
+        A pass starts again, from the loaded state if that lies within it, if it is not shuffled, if only one batch was
+        drawn from it, or if `set_pass` chose it.
         """
         self.close()
         if self._epochs is None:
             return self._schedule.steps(self._step, None)
-        number = self.pass_of(self._step)
         if self._has_moved:
-            started_within = self.pass_of(self._start_step) == number
-            self._move_to(self._start_cursor if started_within else Cursor(number * self._epochs))
-        return self._schedule.steps(self._step, (number + 1) * self._epochs)
+            self._move_to(self._next_start(self._epochs))
+        self._pass_is_chosen = False
+        return self._schedule.steps(self._step, (self.pass_of(self._step) + 1) * self._epochs)
 
     def take_pass(self, pipeline: Callable[[Iterator[Any]], Generator[Any]] = prefetched) -> Generator[Any]:
         """Yield the batches of one pass, and count each as it is handed out. The pass begins with the first `next`.
@@ -235,6 +238,7 @@ class Run:
         builder = self._builder
         step = self._step
         generation = None
+        self._left_open = True
         while generation != forks.generation():  # A fork's child comes round again, for the rest of the pass.
             generation = forks.generation()
             with contextlib.closing(pipeline(builder.batches_from(schedule, step, epochs, self._id_dtype))) as coming:
@@ -246,6 +250,7 @@ class Run:
                     yield batch
                     if generation != forks.generation():
                         break
+        self._left_open = False
 
     def batch_at(self, step: int) -> Any:
         """Build the numpy batch of any step, and leave the position alone. Steps asked for in order share their work.
@@ -284,6 +289,18 @@ class Run:
         self._schedule, self._step = self._unshifted.resumed(cursor)
         self._start_step = self._step
         self._start_cursor = cursor
+
+    def _next_start(self, epochs: int) -> Cursor:
+        """Where a pass begins, now that batches have been drawn."""
+        if self._left_open and self._step == self._start_step + 1 and not self._pass_is_chosen:
+            return self._start_cursor  # A look at one batch uses up nothing.
+        number, order = self.pass_of(self._step), self._builder.order
+        if number != self.pass_of(self._start_step):
+            return Cursor(number * epochs)
+        if self._pass_is_chosen or not order.scattered:
+            return self._start_cursor
+        # To find a stream's next pass, all the rest of this one would have to be tokenized.
+        return self._schedule.cursor_before(self._step) if order.lone_stream else Cursor((number + 1) * epochs)
 
     def _build(self, first: int, epochs: int | None) -> Generator[Any]:
         return self._builder.batches_from(self._schedule, first, epochs, self._id_dtype)

@@ -1,9 +1,11 @@
 """Run on two ranks. Each writes what it saw under Accelerate."""
 
+import contextlib
 import json
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -57,6 +59,21 @@ def refusal(**options):
         return str(error)
 
 
+def deepspeed_sizes(split_batches):
+    """The batch sizes that Accelerate fills in for "auto". It is stopped there, before it needs DeepSpeed itself."""
+    accelerator = Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(split_batches=split_batches))
+    plugin = mock.Mock(deepspeed_config={}, is_auto=lambda name: "batch_size" in name, get_value=lambda name: 1)
+    plugin.deepspeed_config_process.side_effect = InterruptedError
+    with (
+        mock.patch.dict(sys.modules, deepspeed=mock.MagicMock()),
+        mock.patch.object(Accelerator, "deepspeed_plugin", plugin),
+        contextlib.suppress(InterruptedError),
+    ):
+        accelerator._prepare_deepspeed(torch.nn.Linear(1, 1), loader_of(8))
+    filled = plugin.deepspeed_config_process.call_args.kwargs
+    return filled["train_micro_batch_size_per_gpu"], filled["train_batch_size"]
+
+
 def gathered(loader):
     return [number for batch in loader for number in accelerator.gather_for_metrics(batch["input_ids"][:, 0]).tolist()]
 
@@ -72,6 +89,7 @@ seen = {
     "unbroken": train(accumulate=3, save_after=2),
     "resumed": train(accumulate=3, resume=True),
 }
+seen["deepspeed"] = [deepspeed_sizes(split_batches) for split_batches in (True, False)]
 accelerator = Accelerator(cpu=True)
 seen["gathered"] = {count: gathered(accelerator.prepare(loader_of(count))) for count in (1, 8, 9, 10, 11)}
 seen["with a worker"] = gathered(accelerator.prepare_data_loader(loader_of(10, num_workers=1)))
