@@ -2,6 +2,8 @@
 
 import functools
 import inspect
+import itertools
+import math
 import random
 import warnings
 from collections.abc import Iterator, Mapping
@@ -12,12 +14,12 @@ import numpy as np
 import torch
 
 import agnostic_data as ad
-from agnostic_data.adapting import batch_spec, map_arrays
+from agnostic_data.adapting import BatchSpec, batch_spec, map_arrays
 from agnostic_torch.tensors import map_tensors
 
 _DOCUMENTS = 8  # In each row of the probe.
 _TOKENS = 3  # In each document.
-_ENCODER_ROWS = 4
+_ENCODER_KEYS = ("input_ids", "attention_mask", "position_ids")
 _USE_PAD = "Use ad.pad, which gives each document a row of its own."
 
 
@@ -36,28 +38,41 @@ def check_packing(model: Any, batches: ad.Batches | None = None) -> None:
     >>> config = transformers.LlamaConfig(vocab_size=64, hidden_size=64, intermediate_size=8, num_hidden_layers=1)
     >>> check_packing(transformers.LlamaForCausalLM(config))
     """
-    device = model.get_input_embeddings().weight.device
+    embedding = model.get_input_embeddings().weight
+    device = embedding.device
     if batches is None:
         _check_decoder(model, {"input_ids": torch.zeros(2, 1, device=device)})
-    else:
-        _check_encoder(model, batches, device)
+        return
+    batch = batches[0]
+    if not (isinstance(batch, Mapping) and batch.keys() >= {*_ENCODER_KEYS, "labels"} and batch["labels"].ndim == 2):
+        raise ad.DataError('These are not packed masked-LM batches in format="transformers", without micro-batches.')
+    arrays = {key: batch[key] for key in _ENCODER_KEYS}
+    inputs = map_arrays(lambda _, array: torch.as_tensor(array[:4], device=device), arrays)
+    documents = [
+        (row, columns)
+        for row, positions in enumerate(inputs["position_ids"])
+        for columns in _documents_in(positions)
+        if (batch["labels"][row, columns] >= 0).any()  # Padding has no label.
+    ]
+    _check_encoder(model, inputs, documents, max(1e-3, 8 * torch.finfo(embedding.dtype).eps))
 
 
 def check_trainer(trainer: Any, batches: ad.Batches) -> None:
     """Refuse a trainer that can't run these batches rightly. Its model is checked at the first packed batch."""
-    check_parallelism(getattr(trainer.accelerator, "parallelism_config", None), batches)
-    if not batch_spec(batches).fixed_shapes and not isinstance(trainer._prepare_inputs, _CheckedInputs):
+    spec = batch_spec(batches)
+    check_parallelism(getattr(trainer.accelerator, "parallelism_config", None), spec)
+    if not spec.fixed_shapes and not isinstance(trainer._prepare_inputs, _CheckedInputs):
         trainer._prepare_inputs = _CheckedInputs(trainer)
 
 
-def check_parallelism(config: Any, batches: ad.Batches) -> None:
+def check_parallelism(config: Any, spec: BatchSpec) -> None:
     """Refuse the ways of splitting a row among ranks that don't suit the batches. `config` is Accelerate's, or None."""
     if getattr(config, "sp_enabled", False):
         raise ad.DataError(
             "DeepSpeed's Ulysses can't take Batches: it drops their attention mask, and it reads ahead of their saved "
-            "position. Set sp_size=1, or give the trainer ad.pad(corpus, length).to_dataset()."
+            "position. Set sp_size=1, or train on ad.pad(corpus, length).to_dataset()."
         )
-    if getattr(config, "cp_enabled", False) and not batch_spec(batches).fixed_shapes:
+    if getattr(config, "cp_enabled", False) and not spec.fixed_shapes:
         raise ad.DataError(
             "Accelerate's context parallelism drops the attention mask, so packed documents would see each other. "
             f"{_USE_PAD} Or set cp_size=1."
@@ -73,13 +88,15 @@ class _CheckedInputs:
 
     def __call__(self, inputs: Any) -> Any:
         inputs, model = self._prepare(inputs), self._trainer.model
-        if isinstance(inputs, Mapping) and "seq_idx" in inputs:
-            # Models choose their kernels by their mode, and by whether there are several rows.
-            case = id(model), model.training, len(inputs["input_ids"]) > 1
-            if case not in self._passed:
-                with self._trainer.accelerator.autocast():
-                    _check_decoder(model, inputs)
-                self._passed.add(case)
+        if not isinstance(inputs, Mapping) or "position_ids" not in inputs:
+            return inputs
+        has_square_mask = getattr(inputs.get("attention_mask"), "ndim", None) == 4
+        # Models choose their kernels by their mode, and by whether there are several rows.
+        case = id(model), model.training, len(inputs["position_ids"]) > 1
+        if case not in self._passed and ("seq_idx" in inputs or has_square_mask):
+            with self._trainer.accelerator.autocast():
+                (_check_masked_lm if has_square_mask else _check_decoder)(model, inputs)
+            self._passed.add(case)
         return inputs
 
 
@@ -179,23 +196,32 @@ def _first_outputs(model: Any, batch: Mapping[str, Any]) -> dict[str, torch.Tens
     return outputs
 
 
-def _check_encoder(model: Any, batches: ad.Batches, device: torch.device) -> None:
-    """Compare the logits of packed documents with those that each gets alone."""
-    batch = batches[0]
-    keys = ("input_ids", "attention_mask", "position_ids")
-    if not (isinstance(batch, Mapping) and batch.keys() >= {*keys, "labels"} and batch["labels"].ndim == 2):
-        raise ad.DataError('These are not packed masked-LM batches in format="transformers", without micro-batches.')
-    probe = {key: batch[key] for key in keys}
-    inputs = map_arrays(lambda _, array: torch.as_tensor(array[:_ENCODER_ROWS], device=device), probe)
+def _check_masked_lm(model: Any, batch: Mapping[str, Any]) -> None:
+    """Check the first row's longest document. That is two forward passes on every rank, as a sharded model needs."""
+    if not any(type(module).__name__.endswith("ForMaskedLM") for module in model.modules()):
+        return
+    inputs = {key: batch[key][:1] for key in _ENCODER_KEYS}
+    columns = max(_documents_in(inputs["position_ids"][0]), key=lambda one: one.stop - one.start)
+    # A mask of the user's own may be meant to change the logits, and padding has none that matter.
+    is_plain = not inputs["attention_mask"][0, :, columns, columns].any() and columns.stop - columns.start > 1
+    _check_encoder(model, inputs, [(0, columns)], 8 * torch.finfo(torch.bfloat16).eps if is_plain else math.inf)
+
+
+def _documents_in(positions: torch.Tensor) -> list[slice]:
+    """The columns of each document in a row."""
+    edges = [0, *((positions.diff() <= 0).nonzero().flatten() + 1).tolist(), len(positions)]
+    return [slice(*pair) for pair in itertools.pairwise(edges)]
+
+
+def _check_encoder(model: Any, inputs: dict[str, Any], documents: list[tuple[int, slice]], tolerance: float) -> None:
+    """Compare the logits of packed documents with those that each gets alone, to this share of the largest."""
     moved = 0.0
-    with _leaving_no_trace(model, device):
+    with _leaving_no_trace(model, inputs["input_ids"].device):
         packed = model.eval()(**inputs).logits
-        for row, positions in enumerate(batch["position_ids"][:_ENCODER_ROWS]):
-            for columns in np.split(np.arange(len(positions)), np.flatnonzero(np.diff(positions) <= 0) + 1):
-                if (batch["labels"][row, columns] >= 0).any():  # Padding has no label.
-                    alone = model(input_ids=inputs["input_ids"][row, columns][None]).logits[0]
-                    moved = np.maximum(moved, float((packed[row, columns] - alone).abs().max()))
-    if not moved <= max(1e-3, 8 * torch.finfo(packed.dtype).eps) * float(packed.abs().max()):  # NaN fails too.
+        for row, columns in documents:
+            alone = model(input_ids=inputs["input_ids"][row, columns][None]).logits[0]
+            moved = np.maximum(moved, float((packed[row, columns] - alone).abs().max()))
+    if not moved <= tolerance * float(packed.abs().max()):  # NaN fails too.
         raise ad.DataError(
             f"Packing moves the logits of {type(model).__name__} by {moved:.2g}. If it counts positions from above 0 "
             'or has a sliding window, add a transform that returns its "position_ids" or "attention_mask". '
