@@ -29,6 +29,8 @@ class Hub(http.server.ThreadingHTTPServer):
         self.web_headers: dict[str, str] = {}
         self.token: str | None = None  # If set, every repository's files are gated.
         self.busy: list[int] = []  # The statuses of the next replies.
+        self.stalled: str | None = None  # A pattern of the requests that get no answer, such as "HEAD ".
+        self.closing = threading.Event()
         self.requests: list[str] = []
         self.sent: list[tuple[str, int]] = []  # The name and bytes of each file, or range of one.
 
@@ -43,6 +45,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         self.server.requests.append(self.path)
+        if self.server.stalled is not None and re.search(self.server.stalled, self.requestline):
+            self.server.closing.wait()
+            return
         status, headers, body, file = self._reply()
         if file and self.command == "GET":
             self.server.sent.append((file, len(body)))
@@ -112,4 +117,5 @@ def small_hub(folder: Path) -> Iterator[Hub]:
         assert huggingface_hub.hf_hub_url("any/name", "file").startswith(hub.url)
         threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
         stack.callback(hub.shutdown)
+        stack.callback(hub.closing.set)
         yield hub

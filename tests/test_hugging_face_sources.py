@@ -61,7 +61,7 @@ def test_hub_names_go_through_the_real_clients(splits, tmp_path):
     files, dump, several, missing = run_python(code, cwd=tmp_path, env=environment).stdout.splitlines()
     assert (files, dump) == ("fr test", "d")
     assert "several splits" in several
-    assert missing.startswith("hf://owner/missing: can't be loaded (ConnectionError")
+    assert missing.startswith("hf://owner/missing: this is not in the hub's cache, and HF_HUB_OFFLINE is set")
 
 
 def test_a_stream_refuses_an_iterable_dataset_by_name():

@@ -37,7 +37,6 @@ def relay():
         for name, value in settings.items():
             patch.setenv(name, value)
         patch.setattr("agnostic_data.files.retrying.RETRY_WAITS", (0, 0, 0, 0))
-        patch.setattr("s3fs.S3FileSystem.retries", 1)
         yield relay
     server.stop()
 

@@ -4,6 +4,7 @@ import hashlib
 import http.server
 import json
 import threading
+from pathlib import Path
 
 import huggingface_hub.hf_api
 import pytest
@@ -21,7 +22,9 @@ class Handler(http.server.BaseHTTPRequestHandler):
         hub.requests.append(self.path)
         file = self.path.partition("/resolve/")[2].partition("/")[2]
         headers, status, body = {"X-Repo-Commit": COMMIT}, 200, hub.files.get(file, "").encode()
-        if "/tree/" in self.path:
+        if hub.page:
+            body = hub.page
+        elif "/tree/" in self.path:
             body = json.dumps([{"type": "file", "path": name, "size": 1, "oid": "0"} for name in hub.files]).encode()
         elif "/api/" in self.path:
             body = json.dumps(
@@ -49,7 +52,7 @@ def server(tmp_path, monkeypatch):
     tokenizer = Tokenizer(models.WordLevel({"a": 0}, unk_token="a"))
     tokenizer.add_special_tokens(["</s>", "<end>"])
     hub = http.server.HTTPServer(("127.0.0.1", 0), Handler)
-    hub.requests, hub.failing, hub.is_mirror = [], set(), False
+    hub.requests, hub.failing, hub.is_mirror, hub.page = [], set(), False, None
     hub.files = {"tokenizer.json": tokenizer.to_str(), "tokenizer_config.json": '{"eos_token": "<end>"}'}
     hub.files["chat_template.jinja"] = "{{ messages }}"
     endpoint = f"http://127.0.0.1:{hub.server_port}"
@@ -62,6 +65,7 @@ def server(tmp_path, monkeypatch):
         monkeypatch.setattr(module, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
     monkeypatch.setattr(constants, "ENDPOINT", endpoint)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
     monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", endpoint)
     assert huggingface_hub.hf_hub_url(NAME, "any").startswith(endpoint)
@@ -88,24 +92,39 @@ def eos_and_template():
 
 
 @pytest.mark.parametrize("is_mirror", [False, True])
-def test_a_name_is_looked_up_once_and_then_loads_offline(server, monkeypatch, is_mirror):
+def test_a_cached_name_costs_one_request_and_loads_offline(server, monkeypatch, is_mirror):
     server.is_mirror = is_mirror
     assert eos_and_template() == (2, "{{ messages }}")
     server.requests.clear()
     assert eos_and_template() == (2, "{{ messages }}")
     go_offline(monkeypatch)
     assert eos_and_template() == (2, "{{ messages }}")
-    assert server.requests == []
+    assert len(server.requests) == 1
+    assert not list(Path(huggingface_hub.constants.HF_HUB_CACHE).rglob(".no_exist"))
 
 
 @pytest.mark.skipif(
     not hasattr(huggingface_hub, "get_cached_repo_tree"), reason="this client lists no snapshot's files"
 )
-def test_a_snapshot_loads_with_no_request(server):
+def test_a_snapshot_knows_offline_which_files_there_are(server, monkeypatch):
+    del server.files["tokenizer_config.json"]
     huggingface_hub.snapshot_download(NAME)
-    server.requests.clear()
+    go_offline(monkeypatch)
+    assert eos_and_template()[1] == "{{ messages }}"
+
+
+def test_the_hubs_cache_alone_loads_offline(server, monkeypatch, tmp_path):
+    eos_and_template()
+    monkeypatch.setattr(huggingface_hub.constants, "HF_ASSETS_CACHE", str(tmp_path / "elsewhere"))
+    go_offline(monkeypatch)
     assert eos_and_template() == (2, "{{ messages }}")
-    assert server.requests == []
+
+
+def test_a_mistyped_name_is_named_when_the_hub_answers_with_a_page(server):
+    server.page = b"<html>"
+    with pytest.raises(ad.DataError, match="byte: no such tokenizer.*Did you mean 'bytes'"):
+        ad.tokenize([{"text": "a"}], "byte")
+    assert len(server.requests) == 1
 
 
 def test_a_snapshot_loads_offline(server, monkeypatch):
@@ -127,7 +146,7 @@ def test_a_config_that_is_not_cached_is_an_error_offline(server, monkeypatch):
 def test_a_failed_fetch_is_an_error_and_is_not_remembered(server, file):
     server.files["added_tokens.json"] = "{}"
     server.failing = {file}
-    with pytest.raises(ad.DataError, match=f"{file} can't be fetched"):
+    with pytest.raises(ad.DataError, match=f"{file}: the hub has no such.*HF_TOKEN"):
         eos_and_template()
     server.failing = set()
     assert eos_and_template() == (2, "{{ messages }}")

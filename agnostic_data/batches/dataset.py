@@ -9,8 +9,9 @@ import numpy as np
 
 from agnostic_data.batches.batches import Batches
 from agnostic_data.errors import DataError, check_choice, require, warn
-from agnostic_data.files.folder import Folder, work_lock
+from agnostic_data.files.folder import Folder
 from agnostic_data.files.locations import local_cache_location
+from agnostic_data.files.locks import work_lock
 from agnostic_data.files.sealed import recall, seal, warn_of_remaking
 from agnostic_data.hashing import Hasher
 from agnostic_data.layouts.contents import Contents

@@ -1,6 +1,7 @@
 """Write a corpus, or a view of one, as a store in a folder of the user's choice."""
 
 import contextlib
+import functools
 import itertools
 import os
 import re
@@ -15,6 +16,7 @@ from agnostic_data.errors import DataError, listing
 from agnostic_data.files.folder import UNFINISHED, Blob, Folder
 from agnostic_data.files.locations import local_cache_location
 from agnostic_data.files.maps import damaged
+from agnostic_data.files.retrying import interruptibly
 from agnostic_data.files.sums import sums_name
 from agnostic_data.hashing import digest
 from agnostic_data.ragged import offsets_of, ranges
@@ -39,6 +41,7 @@ from agnostic_data.store.writer import writing_parts
 # cache, so the copy uses the starts of its own files instead.
 _MOST_FILES_PER_PART = 4
 _CLAIM = re.compile(r"\.saving-[0-9a-f]{32}-[0-9a-f]{16}")  # A hash of what is being saved, and a random number.
+_SECONDS_TO_WITHDRAW = 5.0  # So that Ctrl-C does not wait for a server that has stalled.
 _CLAIM_WAITS = (0.05, 0.2, 0.75, 2.0)  # The seconds that a save gives another to withdraw.
 _NO_REASON = "the reason may quote the record, so it is saved only with records=True"
 
@@ -151,7 +154,7 @@ def _claimed(folder: Folder, identity: str) -> Iterator[None]:
     finally:
         for name in set(mine):
             with contextlib.suppress(DataError, OSError):  # If the save failed, its own error matters more.
-                folder.remove(name)
+                interruptibly(functools.partial(folder.remove, name), _SECONDS_TO_WITHDRAW)
 
 
 def _copy(store: Store, folder: Folder) -> Manifest:

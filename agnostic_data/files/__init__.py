@@ -7,5 +7,6 @@ Start with `locations`, which opens a path or a URL, and `folder`, which writes 
 - Remote files: `retrying`, `credentials` and `fetched` serve each request. `snapshots` pins a repository on the hub to
   a commit, and `mirror` keeps local copies of a remote store's files.
 - Reading a store: `maps` keeps the memory maps, and `checked` compares the blocks that are read with their `sums`.
-- `sealed` is for small JSON files with a checksum, and `locks` lets processes share a stream's eras.
+- `sealed` is for small JSON files with a checksum, and `locks` has the one lock between processes.
+- `obstacles` names why a sound file can't be opened.
 """

@@ -1,6 +1,7 @@
 """A folder in which a file either exists whole or does not exist."""
 
 import contextlib
+import errno
 import os
 import re
 from collections.abc import Iterator
@@ -12,12 +13,14 @@ from agnostic_data.errors import DataError
 from agnostic_data.files.credentials import with_options
 from agnostic_data.files.locations import filesystem, inside, is_remote, open_binary, stamp
 from agnostic_data.files.maps import damaged
-from agnostic_data.files.retrying import with_retries
+from agnostic_data.files.obstacles import unwritable
+from agnostic_data.files.retrying import interruptibly, upload_seconds, with_retries
 from agnostic_data.files.sums import HASHED_WHOLE, MAPPED_SUFFIXES, Summer, sums_name
 from agnostic_data.hashing import Hasher
 
 UNFINISHED = re.compile(r".+\.[0-9a-f]{16}\.tmp")  # The name that a file has while it is being written.
 _CHUNK_BYTES = 1 << 22
+_NO_RENAME = (errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EPERM, errno.EXDEV)
 
 
 class Blob(msgspec.Struct, frozen=True, gc=False):
@@ -48,7 +51,7 @@ class BlobWriter:
             try:
                 self._file.write(view)
             except OSError as error:
-                raise _unwritable(self._location, error) from error
+                raise unwritable(self._location, error) from error
             self._size += view.nbytes
 
     @property
@@ -189,11 +192,11 @@ class Folder(msgspec.Struct, frozen=True):
                 if os.fstat(file.fileno()).st_size != writer.blob.size:
                     raise OSError("the file came out shorter than what was written")
                 file.close()
-                self._publish(temporary, writer.blob)
+                self.publish(temporary, writer.blob)
         if writer.summer and writer.blob.size > HASHED_WHOLE:
             self.write(sums_name(writer.blob.hash), writer.summer.sums())
 
-    def _publish(self, temporary: str, blob: Blob) -> None:
+    def publish(self, temporary: str, blob: Blob) -> None:
         """Give a finished temporary file its real name, or upload it under that name."""
         if not self.remote:
             try:
@@ -202,41 +205,32 @@ class Folder(msgspec.Struct, frozen=True):
                 if self.holds(blob):  # Another builder finished first, and swept up our temporary file.
                     return None
                 raise
+            except OSError as error:
+                if error.errno not in _NO_RENAME:
+                    raise
+            return self._copy_into_place(temporary, blob)
         # Object stores can't rename, so upload under the real name. That is safe, because readers trust a file only
         # once the manifest, which is written last, gives its hash.
         system, path = filesystem(self.path(blob.name))
 
         def upload() -> None:
-            system.put_file(temporary, path)
+            interruptibly(lambda: system.put_file(temporary, path), upload_seconds(blob.size))
             if system.size(path) != blob.size:
                 raise OSError("the upload was cut short")
 
         return with_retries(self.path(blob.name), upload)
 
+    def _copy_into_place(self, temporary: str, blob: Blob) -> None:
+        """For a mount of an object store, which has no rename. There a file appears only once it is closed."""
+        import shutil
 
-@contextlib.contextmanager
-def work_lock(location: str) -> Iterator[None]:
-    """Let one process at a time do the job that makes `location`, while the others wait.
-
-    The lock only saves repeated work. So where there are no locks, as in an object store, the job runs without one.
-    """
-    import filelock
-
-    path = f"{location}.lock"
-    with contextlib.ExitStack() as stack:
-        if not is_remote(location):
-            with contextlib.suppress(OSError, NotImplementedError):  # filelock raises the latter if there is no flock.
-                os.makedirs(os.path.dirname(path), exist_ok=True)
-                stack.enter_context(filelock.FileLock(path))
-                stack.callback(_remove_quietly, path)
-        yield
-
-
-def _unwritable(location: str, error: OSError) -> DataError:
-    return DataError(
-        f"{location}: can't write here ({error.strerror or error}). "
-        "Free some space or fix the folder's permissions, or choose another folder (cache_dir= for the cache)."
-    )
+        if not self.holds(blob):
+            self.remove(blob.name)  # Writing over it would change what a reader has mapped.
+            try:
+                shutil.copyfile(temporary, self.path(blob.name))
+            except BaseException:
+                _remove_quietly(self.path(blob.name))
+                raise
 
 
 @contextlib.contextmanager
@@ -244,7 +238,7 @@ def _writing(location: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise _unwritable(location, error) from error
+        raise unwritable(location, error) from error
 
 
 def _close_quietly(file: IO[bytes]) -> None:

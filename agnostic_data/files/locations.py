@@ -9,7 +9,7 @@ from typing import IO, Any, NamedTuple
 from agnostic_data.errors import DataError, excerpt
 from agnostic_data.files.credentials import concealed, options_for, revealed, without_secrets
 from agnostic_data.files.fetched import BLOCK_BYTES, FETCHED, Fetched
-from agnostic_data.files.retrying import with_retries
+from agnostic_data.files.retrying import with_retries, with_timeouts
 from agnostic_data.files.snapshots import pinned
 from agnostic_data.files.urls import Url
 
@@ -92,7 +92,14 @@ def filesystem(url: str) -> tuple[Any, str]:
         system = _archive(*parts.archive).system
         return system, system._strip_protocol(parts.address + parts.query)
     try:
-        system, path = fsspec.core.url_to_fs(revealed(url), **options_for(url))
+        protocol, options = (parts.container[2:] or parts.address).partition("://")[0], options_for(url)
+        if parts.wrappers or parts.container:  # The last link of a chain makes the requests.
+            options = {**options, protocol: dict(with_timeouts(protocol, options.get(protocol, {})))}
+        else:
+            options = with_timeouts(protocol, options)
+        system, path = fsspec.core.url_to_fs(revealed(url), **options)
+        if protocol in ("s3", "s3a"):  # s3fs nests two loops of its own around botocore's, which has 25 times the wait.
+            getattr(system, "fs", system).retries = 1
         system.invalidate_cache()  # A remembered listing would hide what other machines wrote.
         return system, path
     except (ImportError, ValueError) as error:

@@ -7,8 +7,9 @@ import threading
 
 from agnostic_data.errors import DataError
 from agnostic_data.files.checked import CheckedFile
-from agnostic_data.files.folder import Blob, Folder, work_lock
+from agnostic_data.files.folder import Blob, Folder
 from agnostic_data.files.locations import filesystem
+from agnostic_data.files.locks import work_lock
 from agnostic_data.files.maps import Map, damaged, forget_maps
 from agnostic_data.files.retrying import with_retries
 from agnostic_data.files.sealed import warn_of_remaking
@@ -54,15 +55,17 @@ class Mirror:
             if room >= 0 and self._local.size(blob.hash) is None:
                 wanted.append(blob)
         if wanted and not (self._ahead and self._ahead.is_alive()):
-            self._ahead = threading.Thread(target=self._fetch_quietly, args=(wanted,), name="agnostic-data-fetch")
+            self._ahead = threading.Thread(
+                target=self._fetch_quietly, args=(wanted,), name="agnostic-data-fetch", daemon=True
+            )
             self._ahead.start()
 
     def _fetch_quietly(self, blobs: list[Blob]) -> None:
         with contextlib.suppress(DataError):  # The read that needs the file tries again, and reports.
             for blob in blobs:
-                self._fetch(blob)
+                self._fetch(blob, retries=False)
 
-    def _fetch(self, blob: Blob) -> str:
+    def _fetch(self, blob: Blob, retries: bool = True) -> str:
         """Make sure that there is a local copy, and return its path."""
         url, path = self._remote.path(blob.name), self._local.path(blob.hash)
         if not COPY_NAME.fullmatch(blob.hash):
@@ -75,7 +78,7 @@ class Mirror:
             if self._local.size(blob.hash) != blob.size:
                 self._make_room(blob)
                 try:
-                    with_retries(url, lambda: self._download(url, blob))
+                    with_retries(url, lambda: self._download(url, blob), retries=retries)
                 except FileNotFoundError:
                     raise damaged(url, "is missing") from None
                 self._local.remove_unfinished(blob.hash)
@@ -89,7 +92,7 @@ class Mirror:
             system.get_file(path, self._local.path(staging))
             if not self._local.holds(Blob(staging, blob.size, blob.hash)):
                 raise OSError("what arrived does not have the size and hash that the manifest gives")
-            os.replace(self._local.path(staging), self._local.path(blob.hash))
+            self._local.publish(self._local.path(staging), Blob(blob.hash, blob.size, blob.hash))
         finally:
             self._local.remove(staging)
 

@@ -8,7 +8,7 @@ import os
 import re
 import stat
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from agnostic_data.errors import DataError
 from agnostic_data.files.credentials import revealed
@@ -136,6 +136,14 @@ def _not_a_file(path: str) -> DataError:
     )
 
 
+def _is_file(system: Any, path: str) -> bool:
+    """fsspec's own `isfile` takes a server that fails for a missing file."""
+    try:
+        return bool(system.info(path)["type"] == "file")
+    except (FileNotFoundError, PermissionError):  # One may be allowed to list a prefix, but not to look it up.
+        return False
+
+
 def _list_remote(location: str) -> Listing:
     url = Url.parse(location)
     name = url.address.rpartition("/")[2]
@@ -143,7 +151,7 @@ def _list_remote(location: str) -> Listing:
     if url.is_on_the_web:  # The web has no folders or patterns.
         return one_file
     system, path = filesystem(location)
-    if "*" not in path and with_retries(location, lambda: system.isfile(path)):
+    if "*" not in path and with_retries(location, lambda: _is_file(system, path)):
         return one_file
     path = path.removesuffix(Url.parse(revealed(location)).query)
 

@@ -36,9 +36,6 @@ class SnapshotSystem(AbstractFileSystem):
             raise FileNotFoundError(path)
         return {"name": path, "type": "directory", "size": 0}
 
-    def isfile(self, path: str) -> bool:
-        return path in self._snapshot.files()  # fsspec's own would take a refusal for a missing file.
-
     def ls(self, path: str, detail: bool = True, **_: Any) -> list[Any]:
         paths = sorted(self._folders.get(self.info(path)["name"], [path]))
         return [self.info(path) for path in paths] if detail else paths

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import json
 import os
 import re
@@ -12,7 +13,7 @@ from urllib.parse import quote, unquote
 
 from agnostic_data.errors import DataError
 from agnostic_data.files.credentials import options_for, use_options
-from agnostic_data.files.retrying import reply_of, with_retries
+from agnostic_data.files.retrying import RequestError, interruptibly, reply_of, with_retries
 
 T = TypeVar("T")
 
@@ -21,11 +22,11 @@ _URL = re.compile(
     r"hf://(?!buckets/)(?:(?P<kind>dataset|space|model)s/)?(?P<name>[\w.-]+(?:/[\w.-]+)?)"
     r"(?:@(?P<revision>refs/(?:convert|pr)/[\w.-]+|[^/]+))?(?:/(?P<path>.*))?"
 )
-_TIMEOUT_SECONDS = 60
+_PAGE_ENTRIES = 1000  # The hub lists this many files in one reply.
 
 
-class UnreachableError(DataError):
-    """The hub gives no answer, or this process is set to work offline."""
+class _NoRevisionError(DataError):
+    """The hub has the repository, but not this branch or tag."""
 
 
 class HubUrl(NamedTuple):
@@ -60,9 +61,12 @@ class Snapshot(NamedTuple):
         """Our own folder for this commit, among the hub's caches."""
         return _notes(self.kind, self.name) / self.commit
 
-    def files(self) -> dict[str, tuple[int, str]]:
+    def files(self, retries: bool = True) -> dict[str, tuple[int, str]]:
         """The size and hash of each file, by its path."""
-        return _listing(self, self.notes / "files.json")
+        note = self.notes / "files.json"
+        with contextlib.suppress(OSError, ValueError):
+            return _noted_files(note)
+        return _listed_files(self, note, retries)
 
     def local_copy(self, path: str) -> str | None:
         """Where a file lies in the hub's cache, if it has been downloaded."""
@@ -73,25 +77,36 @@ class Snapshot(NamedTuple):
 
     def download(self, path: str) -> str:
         """Put a file in the hub's cache, unless it is there, and return its local path."""
-        fetch = functools.partial(_client(self.url()).hf_hub_download, repo_type=self.kind, revision=self.commit)
-        return self.local_copy(path) or _ask(self.url(path), lambda: fetch(self.name, path))
+        if copy := self.local_copy(path):
+            return copy
+        from huggingface_hub import get_hf_file_metadata
+
+        client, url = _client(self.url()), self.url(path)
+        # The download retries and resumes by itself, but its own look-up waits six minutes for a hub that stalls.
+        _ask(url, lambda: get_hf_file_metadata(self._web_url(path), token=client.token, timeout=_idle_seconds()))
+        fetch = functools.partial(client.hf_hub_download, self.name, path, repo_type=self.kind, revision=self.commit)
+        return _ask(url, fetch, stalls=1)
 
     def read_range(self, path: str, start: int, stop: int) -> bytes:
         """Fetch a stretch of a file. Nothing is written to the disk."""
-        from huggingface_hub import get_session, hf_hub_url
+        from huggingface_hub import get_session
         from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
-        client = _client(self.url())
-        url = hf_hub_url(self.name, path, repo_type=self.kind, revision=self.commit, endpoint=client.endpoint)
         wanted = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
 
         def fetch() -> bytes:
-            headers = build_hf_headers(token=client.token, headers=wanted)
-            response = get_session().get(url, headers=headers, timeout=_TIMEOUT_SECONDS)
+            headers = build_hf_headers(token=_client(self.url()).token, headers=wanted)
+            response = get_session().get(self._web_url(path), headers=headers, timeout=_idle_seconds())
             hf_raise_for_status(response)
             return response.content
 
         return _ask(self.url(path), fetch)
+
+    def _web_url(self, path: str) -> str:
+        from huggingface_hub import hf_hub_url
+
+        endpoint = _client(self.url()).endpoint
+        return hf_hub_url(self.name, path, repo_type=self.kind, revision=self.commit, endpoint=endpoint)
 
 
 def pinned(url: str) -> tuple[Snapshot, str] | None:
@@ -102,38 +117,59 @@ def pinned(url: str) -> tuple[Snapshot, str] | None:
     return Snapshot(parts.kind, parts.name, parts.revision), parts.path
 
 
-def pin(url: str, parts: HubUrl) -> Snapshot:
-    """Find the commit that a revision stands for today. With the hub out of reach, it is the one last found."""
+def pin(url: str, parts: HubUrl, retries: bool = True) -> Snapshot:
+    """Find the commit that a revision stands for today, and list its files.
+
+    If the hub fails at the first try, the commit that was last found is used, as in `huggingface_hub`.
+    """
     commit = revision = parts.revision or "main"
+    note = _notes(parts.kind, parts.name) / "refs" / quote(revision, safe="")
+    last = note.read_text() if note.is_file() else None
     if not COMMIT.fullmatch(revision):
-        note = _notes(parts.kind, parts.name) / "refs" / quote(revision, safe="")
-        look_up = functools.partial(_client(url).repo_info, repo_type=parts.kind, timeout=_TIMEOUT_SECONDS)
+        look_up = functools.partial(_client(url).repo_info, repo_type=parts.kind, timeout=_idle_seconds())
         try:
-            commit = _ask(url, lambda: look_up(parts.name, revision=revision, expand=["sha"]).sha)
-            _write_note(note, commit)
-        except UnreachableError:
-            if not note.exists():
+            commit = _ask(
+                url, lambda: look_up(parts.name, revision=revision, expand=["sha"]).sha, retries=retries and not last
+            )
+            retries = True  # The hub answers, so a new commit is worth waiting for.
+        except DataError as error:
+            if not last or isinstance(error, _NoRevisionError):
                 raise
-            commit = note.read_text()
+            commit = last
     snapshot = Snapshot(parts.kind, parts.name, commit)
     use_options([snapshot.url()], options_for(url) or None)
+    snapshot.files(retries)
+    if commit not in (last, revision):
+        _write_note(note, commit)
     return snapshot
 
 
 @functools.lru_cache(16)
-def _listing(snapshot: Snapshot, note: Path) -> dict[str, tuple[int, str]]:
-    with contextlib.suppress(OSError, ValueError):
-        return {path: (size, hash) for path, (size, hash) in json.loads(note.read_bytes()).items()}
+def _noted_files(note: Path) -> dict[str, tuple[int, str]]:
+    return {path: (size, hash) for path, (size, hash) in json.loads(note.read_bytes()).items()}
 
+
+@functools.lru_cache(16)
+def _listed_files(snapshot: Snapshot, note: Path, retries: bool) -> dict[str, tuple[int, str]]:
     def list_files() -> dict[str, tuple[int, str]]:
         entries = _client(snapshot.url()).list_repo_tree(
             snapshot.name, recursive=True, revision=snapshot.commit, repo_type=snapshot.kind
         )
-        return {entry.path: (entry.size, entry.blob_id) for entry in entries if hasattr(entry, "blob_id")}
+        files = {}
+        # This call takes no timeout. A page is slow to make, so it gets more time than other replies.
+        while page := interruptibly(lambda: list(itertools.islice(entries, _PAGE_ENTRIES)), 3 * _idle_seconds()):
+            files |= {entry.path: (entry.size, entry.blob_id) for entry in page if hasattr(entry, "blob_id")}
+        return files
 
-    files = _ask(snapshot.url(), list_files)
+    files = _ask(snapshot.url(), list_files, retries=retries)
     _write_note(note, json.dumps(files))
     return files
+
+
+def _idle_seconds() -> float:
+    from huggingface_hub import constants
+
+    return constants.HF_HUB_DOWNLOAD_TIMEOUT
 
 
 def _client(url: str) -> Any:
@@ -145,39 +181,33 @@ def _client(url: str) -> Any:
     return HfApi(**options)
 
 
-def _ask(url: str, request: Callable[[], T]) -> T:
+def _ask(url: str, request: Callable[[], T], **policy: Any) -> T:
     """Make a request of the hub. An answer that waiting can't change is an error at once."""
     from huggingface_hub import constants, errors
 
-    answered = False
-
     def attempt() -> T:
-        nonlocal answered
         try:
             return request()
         except Exception as error:  # The errors of the hub's HTTP client share no narrower base with its own.
             status, headers = reply_of(error)
-            answered = status is not None
-            if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
-                answered = True
+            # Some mirrors answer for an unknown name with a web page.
+            if status in (401, 403, 404) or isinstance(error, errors.HFValidationError | json.JSONDecodeError):
                 raise _refusal(url, headers.get("X-Error-Code", "")) from None
             raise
 
     if constants.HF_HUB_OFFLINE:
-        raise UnreachableError(f"{url}: this is not in the hub's cache, and HF_HUB_OFFLINE is set. Unset it.")
-    try:
-        return with_retries(url, attempt)
-    except DataError as error:
-        raise (error if answered else UnreachableError(str(error))) from None
+        raise RequestError(f"{url}: this is not in the hub's cache, and HF_HUB_OFFLINE is set. Unset it.")
+    return with_retries(url, attempt, **policy)
 
 
 def _refusal(url: str, code: str) -> DataError:
-    token = 'set HF_TOKEN or pass storage_options={"token": ...}'
+    is_tokenizer = "://" not in url or url.startswith("hf://models/")
+    token = "set HF_TOKEN" + ("" if is_tokenizer else ' or pass storage_options={"token": ...}')
     if code == "GatedRepo":
         return DataError(f"{url}: this repository is gated. Ask for access on its page, then {token}.")
     if code == "RevisionNotFound":
-        return DataError(f"{url}: the repository has no such revision. Name a branch, a tag or a commit.")
-    prefix = "" if url.startswith("hf://datasets/") else " A data set's files are under hf://datasets/."
+        return _NoRevisionError(f"{url}: the repository has no such revision. Name a branch, a tag or a commit.")
+    prefix = "" if is_tokenizer or url.startswith("hf://datasets/") else " A data set's files are under hf://datasets/."
     return DataError(
         f"{url}: the hub has no such repository or file. Check the name.{prefix} If it is private, {token}."
     )

@@ -9,7 +9,8 @@ import numpy as np
 
 from agnostic_data.errors import DataError
 from agnostic_data.files.checked import CheckedArray, CheckedFile
-from agnostic_data.files.folder import Blob, BlobWriter, Folder, work_lock
+from agnostic_data.files.folder import Blob, BlobWriter, Folder
+from agnostic_data.files.locks import work_lock
 from agnostic_data.files.maps import Map
 from agnostic_data.files.sealed import recall, seal, warn_of_remaking
 from agnostic_data.hashing import digest

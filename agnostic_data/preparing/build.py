@@ -6,7 +6,8 @@ import msgspec
 from msgspec.structs import replace
 
 from agnostic_data.errors import DataError, warn
-from agnostic_data.files.folder import Blob, Folder, work_lock
+from agnostic_data.files.folder import Blob, Folder
+from agnostic_data.files.locks import work_lock
 from agnostic_data.files.sealed import recall
 from agnostic_data.files.sums import sums_name
 from agnostic_data.hashing import digest

@@ -10,7 +10,8 @@ import os
 from collections.abc import Iterator
 
 from agnostic_data.errors import DataError, warn
-from agnostic_data.files.folder import Folder, work_lock
+from agnostic_data.files.folder import Folder
+from agnostic_data.files.locks import work_lock
 from agnostic_data.files.sealed import recall
 from agnostic_data.files.sums import sums_name
 from agnostic_data.hashing import digest

@@ -6,10 +6,11 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import CancelledError, Executor, Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Executor, Future
 from typing import Any, TypeVar
 
-from agnostic_data.errors import WORKING_FOR, DataError, a_type, check_int, users_line
+from agnostic_data.errors import DataError, a_type, check_int
+from agnostic_data.files.retrying import thread_pool
 from agnostic_data.preparing.encoding_ahead import encoding_processes
 from agnostic_data.preparing.processes import CAN_START, Processes
 from agnostic_data.preparing.running import Job, run_task
@@ -114,7 +115,7 @@ class Workers:
         """A pool to use in a `with`. Ours is shut down afterwards, and the user's is left running."""
         if self._executor is not None:
             return contextlib.nullcontext(self._executor)
-        return ThreadPoolExecutor(self._threads, "agnostic-data", WORKING_FOR.set, (users_line(),))
+        return thread_pool(self._threads)
 
 
 def _in_order(futures: list[Future[T]], stop: threading.Event | None) -> Iterator[T]:

@@ -12,7 +12,8 @@ from agnostic_data.files.credentials import revealed, use_options
 from agnostic_data.files.folder import Folder
 from agnostic_data.files.locations import absolute, check_location, is_remote, look_afresh
 from agnostic_data.files.patterns import Listing, as_folder, in_each_archive, list_files
-from agnostic_data.files.snapshots import HubUrl, UnreachableError, pin
+from agnostic_data.files.retrying import RequestError
+from agnostic_data.files.snapshots import HubUrl, pin
 from agnostic_data.files.urls import Url
 from agnostic_data.records import hub, hub_repository
 from agnostic_data.records.decoding import COMPRESSED_SUFFIXES
@@ -167,11 +168,10 @@ def _find_on_hub(
         return _already_chosen(hub_repository.files_without_the_hub(location, parts.name, split, subset), split)
     try:
         snapshot = pin(location, parts._replace(revision=revision or parts.revision))
-    except UnreachableError:
+    except RequestError as error:
         if not is_bare:
             raise
-        return _already_chosen(hub_repository.files_without_the_hub(location, parts.name, split, subset), split)
-    snapshot.files()  # A refusal must come here, since fsspec would take it for a missing file.
+        return _already_chosen(hub_repository.files_without_the_hub(location, parts.name, split, subset, error), split)
     # With nothing chosen, hf://datasets/owner/name@revision is a folder, as it is to fsspec.
     is_folder = parts.revision and location.startswith("hf://datasets/") and split is None and subset is None
     if is_folder or not is_whole:

@@ -8,6 +8,7 @@ from typing import Any
 
 from agnostic_data.errors import DataError, listing, suggest
 from agnostic_data.files.folder import Folder
+from agnostic_data.files.retrying import RequestError
 from agnostic_data.files.urls import Url
 from agnostic_data.records.restoring import column_shapes
 from agnostic_data.records.types import Shape
@@ -82,5 +83,7 @@ def _json_field(folder: Folder, name: str, key: str) -> Any:
     """One field of a JSON file in the folder, or None if the file or the field is missing or can't be read."""
     try:
         return json.loads(folder.read(name) or b"{}").get(key)
+    except RequestError:
+        raise
     except (ValueError, AttributeError, OSError):
         return None

@@ -9,12 +9,12 @@ import glob
 import os
 import shutil
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from agnostic_data.errors import DataError, listing, require
 from agnostic_data.files.credentials import without_secrets
-from agnostic_data.files.folder import work_lock
+from agnostic_data.files.locks import work_lock
+from agnostic_data.files.retrying import thread_pool
 from agnostic_data.files.snapshots import Snapshot, pinned
 from agnostic_data.records.hub import choose_split, dump_files
 from agnostic_data.records.types import ReadOptions
@@ -35,7 +35,7 @@ def download(locations: list[str]) -> list[str]:
         found = pinned(location)
         return found[0].download(found[1]) if found else location
 
-    with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE, "agnostic-data-fetch") as pool:
+    with thread_pool(_DOWNLOADS_AT_ONCE) as pool:
         return list(pool.map(local, locations))
 
 
@@ -102,16 +102,29 @@ def arrow_files(
     return [file["filename"] for file in dataset.cache_files]
 
 
-def files_without_the_hub(location: str, name: str, split: str | None, subset: str | None) -> list[str]:
-    """The Arrow files of a repository that other tools left in their caches, or that is a local folder."""
+def files_without_the_hub(
+    location: str, name: str, split: str | None, subset: str | None, failure: DataError | None = None
+) -> list[str]:
+    """The Arrow files of a repository that is a local folder, or that other tools left in their caches.
+
+    `failure` says why the hub can't be asked. It is raised if the caches don't have the repository.
+    """
+    from unittest import mock
+
     from huggingface_hub import try_to_load_from_cache
 
     for marker in _DUMP_MARKERS:
         path = try_to_load_from_cache(name, f"{subset}/{marker}" if subset else marker, repo_type="dataset")
         if isinstance(path, str):
             return dump_files(os.path.dirname(path), split) or []
-    with _loading(location):
-        splits = require("datasets", "hf").load_dataset(name, subset)
+    datasets = require("datasets", "hf")
+    # No argument keeps `datasets` from waiting for the same hub again.
+    offline = mock.patch.object(datasets.config, "HF_HUB_OFFLINE", True) if failure else contextlib.nullcontext()
+    with _loading(location), offline:
+        try:
+            splits = datasets.load_dataset(name, subset)
+        except ConnectionError as error:
+            raise failure or error from None
     return [file["filename"] for file in splits[choose_split(location, list(splits), split)].cache_files]
 
 

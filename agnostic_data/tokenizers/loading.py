@@ -13,7 +13,7 @@ from agnostic_data.tokenizers.byte_tokenizer import ByteTokenizer
 from agnostic_data.tokenizers.huggingface import HuggingFaceTokenizer, without_batching
 from agnostic_data.tokenizers.pretrained import from_pretrained
 from agnostic_data.tokenizers.python_tokenizer import PythonTokenizer
-from agnostic_data.tokenizers.repository import HubRepository, LocalRepository, NotJsonError, Repository, read_file
+from agnostic_data.tokenizers.repository import HubRepository, LocalRepository, Repository, read_file
 from agnostic_data.tokenizers.sentencepiece_tokenizer import SentencePieceTokenizer
 from agnostic_data.tokenizers.tiktoken_tokenizer import TiktokenTokenizer
 from agnostic_data.tokenizers.tokenizer import ROLES, Definition, Tokenizer, choose_template, named_templates, names_of
@@ -59,12 +59,13 @@ def load_tokenizer(given: Any, trust_remote_code: bool = False) -> Tokenizer:
     if not on_hub or name.endswith((".json", ".model")):
         raise DataError(f"{name}: no such tokenizer file or folder. {_CHOICES}")
     try:
-        return _from_repository(HubRepository(on_hub[1], on_hub[2]), trust_remote_code)
-    except NotJsonError:  # Some servers answer for an unknown name with a web page.
+        files = HubRepository(on_hub[1], on_hub[2])
+    except DataError as error:
         raise DataError(
-            f"{name}: no such tokenizer file or folder, and what the hub gives for this name is no tokenizer."
-            f"{suggest(name, ['bytes'])} Check the name. {_CHOICES}"
+            f"{name}: no such tokenizer file or folder.{suggest(name, ['bytes'])} "
+            f"As a name on the hub, it can't be fetched: {str(error).removeprefix(f'{on_hub[1]}: ')}"
         ) from None
+    return _from_repository(files, trust_remote_code)
 
 
 def _from_object(given: Any) -> Tokenizer:
@@ -154,5 +155,5 @@ def _from_json(name: str, data: bytes, files: Repository) -> Tokenizer:
     try:
         data = without_batching(data.removeprefix(_UTF8_BOM))
     except ValueError as error:
-        raise NotJsonError(f"{name}: this is not a tokenizer.json ({error}). {_CHOICES}") from None
+        raise DataError(f"{name}: this is not a tokenizer.json ({error}). {_CHOICES}") from None
     return from_pretrained(data, files)

@@ -3,23 +3,17 @@
 import contextlib
 import json
 import os
-from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from agnostic_data.errors import DataError
-from agnostic_data.files.retrying import reply_of, with_retries
-from agnostic_data.files.snapshots import COMMIT
+from agnostic_data.files.retrying import IDLE_SECONDS, interruptibly
+from agnostic_data.files.snapshots import HubUrl, Snapshot, pin
 
 
 class _UnreachableError(DataError):
     """A file is not in the local cache, and the hub does not say whether there is such a file."""
-
-
-class NotJsonError(DataError):
-    """A file that should hold a JSON object holds something else."""
 
 
 class Repository:
@@ -52,7 +46,7 @@ class Repository:
         try:
             return msgspec.convert(json.loads(data or b"{}"), dict[str, Any])
         except ValueError as error:
-            raise NotJsonError(
+            raise DataError(
                 f"{self.name}/{file}: this is not a JSON object ({error}). Fix or fetch it again."
             ) from None
 
@@ -65,91 +59,56 @@ class LocalRepository(Repository):
 
 
 class HubRepository(Repository):
-    """A repository on the hub. The local cache is asked first, so that many ranks don't all send requests."""
+    """A repository on the hub, at the commit that its revision stands for. If the hub fails, its cache is used."""
 
     def __init__(self, name: str, revision: str | None = None) -> None:
         super().__init__(name)
-        self.revision = revision
+        self.revision = self._branch = revision
+        self._snapshot: Snapshot | None = None
+        is_cached = any(isinstance(self._cached(file), str) for file in ("tokenizer.json", "tokenizer_config.json"))
+        try:
+            self._snapshot = pin(name, HubUrl("model", name, revision or "", ""), retries=not is_cached)
+            self.revision = self._snapshot.commit
+        except DataError as error:
+            if not is_cached:
+                raise
+            self._failure = error
 
     def _read(self, file: str) -> bytes | None:
-        import huggingface_hub
-        from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
-
-        cached = huggingface_hub.try_to_load_from_cache(self.name, file, revision=self.revision)
-        if isinstance(cached, str):
+        if self._snapshot:
+            return read_file(self._download(self._snapshot, file)) if file in self._snapshot.files() else None
+        if isinstance(cached := self._cached(file), str):
             return read_file(cached)
-        # The cache may remember that the repository has no such file.
-        if cached is not None or self._snapshot_lacks(file):
+        if cached is not None or self._is_unlisted(file):  # The cache may know that there is no such file.
             return None
-        try:
-            return read_file(self._download(file))
-        except (OSError, ValueError, EntryNotFoundError) as error:
-            hub_says_missing = isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError)
-            # Some mirrors answer for a missing file as if the request had failed. The list of files tells them apart.
-            if not hub_says_missing and (self._files is None or file in self._files):
-                kind = _UnreachableError if self._files is None else DataError
-                raise kind(
-                    f"{self.name}: the tokenizer's {file} can't be fetched ({str(error).strip().splitlines()[0]}). "
-                    "Check the name, your connection and your access token, or pass the tokenizer's folder."
-                ) from None
-        self._remember_missing(file)
-        return None
+        raise _UnreachableError(f"{self.name}: the tokenizer's {file} can't be fetched. {self._failure}")
 
-    def _download(self, file: str) -> str:
-        """Fetch a file, and wait while the hub is busy. Any other failure is raised as the client raised it."""
-        import huggingface_hub
+    def _download(self, snapshot: Snapshot, file: str) -> str:
+        from huggingface_hub import hf_hub_download
 
-        def attempt() -> str | Exception:
-            try:
-                return huggingface_hub.hf_hub_download(self.name, file, revision=self.revision)
-            except Exception as error:
-                if reply_of(error)[0] in (429, 503):
-                    raise
-                return error
+        is_new = not snapshot.local_copy(file)
+        path = snapshot.download(file)
+        if is_new and self._cached(file) != path:
+            # Asking by the branch moves it in the hub's cache, so that a copy of that cache alone works offline.
+            with contextlib.suppress(Exception):
+                interruptibly(lambda: hf_hub_download(self.name, file, revision=self._branch), IDLE_SECONDS)
+        return path
 
-        try:
-            outcome = with_retries(self.name, attempt)
-        except DataError as error:
-            raise OSError(str(error)) from None
-        if isinstance(outcome, Exception):
-            raise outcome
-        return outcome
+    def _cached(self, file: str) -> Any:
+        from huggingface_hub import try_to_load_from_cache
 
-    @cached_property
-    def _files(self) -> list[str] | None:
-        """The names of all the files. None if the hub does not say."""
-        import huggingface_hub
+        with contextlib.suppress(ValueError):  # No repository can have this name.
+            return try_to_load_from_cache(self.name, file, revision=self._branch)
 
-        try:
-            return huggingface_hub.list_repo_files(self.name, revision=self.revision)
-        except Exception:  # The errors of the hub's HTTP client share no narrower base with its own.
-            return None
-
-    @property
-    def _cache(self) -> Path:
-        """This repository's folder in the hub's cache."""
-        from huggingface_hub import constants
-
-        return Path(constants.HF_HUB_CACHE, "--".join(["models", *self.name.split("/")]))
-
-    def _cached_commit(self) -> str:
-        revision = self.revision or "main"
-        return revision if COMMIT.fullmatch(revision) else (self._cache / "refs" / revision).read_text()
-
-    def _snapshot_lacks(self, file: str) -> bool:
+    def _is_unlisted(self, file: str) -> bool:
         """Whether the cache lists all the files, and this is not one. Newer clients leave a list with a snapshot."""
-        try:
-            tree = json.loads((self._cache / "trees" / f"{self._cached_commit()}.json").read_bytes())
-            return tree["format_version"] == 1 and file not in tree["files"]
-        except (OSError, ValueError, KeyError, TypeError):
-            return False
+        import huggingface_hub
 
-    def _remember_missing(self, file: str) -> None:
-        """Note in the hub's cache that there is no such file. Its client does so only for some servers."""
-        with contextlib.suppress(OSError):  # Without the note, the hub is asked again next time.
-            note = self._cache / ".no_exist" / self._cached_commit() / file
-            note.parent.mkdir(parents=True, exist_ok=True)
-            note.touch()
+        with contextlib.suppress(Exception):  # An older client has neither the function nor its errors.
+            return all(
+                entry.path != file for entry in huggingface_hub.get_cached_repo_tree(self.name, revision=self.revision)
+            )
+        return False
 
 
 def read_file(path: str) -> bytes | None:

@@ -11,6 +11,7 @@ from concurrent.futures import CancelledError
 from typing import Any, Generic, TypeVar
 
 from agnostic_data.errors import WORKING_FOR, Line
+from agnostic_data.files.retrying import STOP
 
 T = TypeVar("T")
 _PATIENCE_SECONDS = 5.0  # A fork waits this long for the work to stop.
@@ -57,6 +58,7 @@ class Background(Generic[T]):
 
     def _run(self, work: Callable[[threading.Event], T], line: Line) -> None:
         WORKING_FOR.set(line)
+        STOP.set(self._stop)
         try:
             while not self._attempt(work):
                 self._restarts += 1

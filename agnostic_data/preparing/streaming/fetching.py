@@ -32,11 +32,25 @@ class Fetch:
         self.waiters = 0
         self.is_needed = threading.Event()
         self._generation = forks.generation()
-        self.background = Background(functools.partial(_fetch, eras, shelf, room, number, self.is_needed), line)
+        fetch = functools.partial(_fetch, eras, shelf, room, number, self.is_needed)
+        self.background = Background(functools.partial(_again_when_needed, fetch, self.is_needed), line)
 
     def cancel(self) -> None:
         if self._generation == forks.generation():
             self.background.cancel()
+
+
+def _again_when_needed(
+    fetch: Callable[[threading.Event], Table], is_needed: threading.Event, stop: threading.Event
+) -> Table:
+    """A server or a disk that failed ahead of need may be well again by the step that needs the era."""
+    try:
+        return fetch(stop)
+    except (DataError, OSError):
+        if is_needed.is_set():
+            raise
+    _poll(is_needed.is_set, stop)
+    return fetch(stop)
 
 
 def _fetch(
