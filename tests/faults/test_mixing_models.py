@@ -1,6 +1,7 @@
 """Packed documents stay apart in the model, or training is refused."""
 
 import copy
+import functools
 import os
 import random
 import subprocess
@@ -29,6 +30,7 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is n
 
 DOCUMENTS = [[2 + (number + place) % 7 for place in range(size)] for number, size in enumerate((5, 3, 4, 6, 2, 4))]
 CORPUS = ad.Corpus.from_tokens(DOCUMENTS)
+BLOCKS = functools.partial(ad.blocks, tail="drop")
 SMALL = {"num_key_value_heads": 2, "intermediate_size": 32}
 MIXING = {
     "lfm2": {**SMALL, "layer_types": ["conv", "full_attention"]},
@@ -229,7 +231,7 @@ def test_a_sharded_model_is_checked_and_then_trains_as_before(tmp_path):
 @pytest.mark.parametrize(
     ("size", "refused", "says", "remedies"),
     [
-        ("cp_size", [ad.pack], "drops the attention mask.*ad.pad", [batches(ad.pad), batches(ad.blocks)]),
+        ("cp_size", [ad.pack], "drops the attention mask.*ad.pad", [batches(ad.pad), batches(BLOCKS)]),
         ("sp_size", [ad.pack, ad.pad], r"Ulysses.*to_dataset\(\)", [ad.pad(CORPUS, 12)]),
     ],
 )
