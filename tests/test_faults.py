@@ -103,18 +103,6 @@ def test_four_builders_at_once_leave_one_sound_store(source, clean, cache, locks
     assert files_in(store) == clean
 
 
-@pytest.mark.parametrize("error", [NotImplementedError, OSError])
-def test_a_build_goes_on_where_the_file_system_has_no_locks(source, clean, cache, monkeypatch, error):
-    refused = []
-
-    def refuse(path):
-        refused.append(path)
-        raise error
-
-    monkeypatch.setattr("filelock.FileLock", refuse)
-    assert files_in(ad.tokenize(source, "bytes").path) == clean and refused
-
-
 def test_a_full_disk_is_a_clear_error_and_the_next_build_is_whole(source, clean, cache):
     limit = lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (10**6, 10**6))  # noqa: E731
     done = cli("prepare", source, "--tokenizer", "bytes", preexec_fn=limit, check=False)

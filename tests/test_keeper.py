@@ -347,7 +347,8 @@ def test_the_cache_command_lists_a_stream_and_removes_it_once_it_is_out_of_use(k
     [entry] = json.loads(CliRunner().invoke(app, ["cache", "--json", *where]).stdout)["entries"]
     assert (entry["status"], entry["num_bytes"]) == ("stream", disk(tmp_path / "shelf"))
     assert entry["num_documents"] == tables[0].num_documents + tables[1].num_documents
-    assert CliRunner().invoke(app, ["cache", "remove", "--all", *where]).exit_code != 0
+    assert CliRunner().invoke(app, ["cache", "remove", entry["name"], *where]).exit_code != 0
+    assert "Kept stream-" in CliRunner().invoke(app, ["cache", "remove", "--all", *where]).stderr
     assert len(texts(ad.Corpus(tables[0]))) == tables[0].num_documents
     del tables
     gc.collect()

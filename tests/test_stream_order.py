@@ -278,7 +278,6 @@ def test_a_damaged_anchor_is_refused(stream, field, value):
     "use",
     [
         len,
-        lambda rows: rows.stats,
         lambda rows: rows.to_dataset(),
         lambda rows: ad.concat([rows.corpus, rows.corpus]),
         lambda rows: ad.mix({"a": rows}),

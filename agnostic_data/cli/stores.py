@@ -18,6 +18,7 @@ from agnostic_data.files.locations import absolute, cache_location, local_cache_
 from agnostic_data.showing.text import in_units, print_json, print_table, visible
 from agnostic_data.store import cache as caches
 from agnostic_data.store import verifying
+from agnostic_data.store.shelf import InUseError
 
 
 def prepare(
@@ -134,10 +135,16 @@ def cache(
     expected_action = "remove" if names or everything else "list"
     if action != expected_action:
         raise DataError("Write one of: cache list, cache remove NAME..., cache remove --all")
-    removed = [entry.name for entry in caches.entries(folder)] if everything else names or []
-    for name in removed:
-        for path in caches.remove(folder, name):
-            print(f"warning: left {visible(path)}, which is not one of ours.", file=sys.stderr)
+    removed = []
+    for name in [entry.name for entry in caches.entries(folder)] if everything else names or []:
+        try:
+            for path in caches.remove_unused(folder, name):
+                print(f"warning: left {visible(path)}, which is not one of ours.", file=sys.stderr)
+            removed.append(name)
+        except InUseError:
+            if not everything:
+                raise
+            print(f"Kept {name}, which a running program is using.", file=sys.stderr)
     entries = caches.entries(folder)
     if as_json:
         return print_json({"cache": folder.location, "removed": removed, "entries": [one._asdict() for one in entries]})

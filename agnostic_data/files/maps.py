@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from agnostic_data import forks
 from agnostic_data.errors import DataError
+from agnostic_data.files.obstacles import obstacle, open_files_share
 from agnostic_data.hashing import Hasher
 
 MAX_MAPS = 256
@@ -25,7 +26,7 @@ class Map:
                 self._check_size(os.fstat(file.fileno()).st_size)
                 self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if size else None
         except OSError as error:
-            raise damaged(path, f"can't be opened ({error.strerror})") from None
+            raise obstacle(path, error) or damaged(path, f"can't be opened ({error.strerror})") from None
 
     def data(self, scattered: bool = False) -> mmap.mmap | bytes:
         """The file's bytes. Pass `scattered=True` before reading small stretches here and there."""
@@ -66,7 +67,8 @@ _lock = forks.Lock()
 def cached_map(key: str, opener: Callable[[], Map]) -> Map:
     """Return the map known by `key`, calling `opener` if it is not open.
 
-    Past `MAX_MAPS`, the least recently used map is forgotten. It closes once nothing else refers to it.
+    Past `MAX_MAPS`, or the maps' share of open files, the least recently used map is forgotten. It closes once nothing
+    else refers to it.
     """
     with _lock.here():
         if key in _open:
@@ -75,7 +77,7 @@ def cached_map(key: str, opener: Callable[[], Map]) -> Map:
     opened = opener()
     with _lock.here():
         _open[key] = opened
-        if len(_open) > MAX_MAPS:
+        while len(_open) > min(MAX_MAPS, open_files_share()):
             _open.popitem(last=False)
     return opened
 

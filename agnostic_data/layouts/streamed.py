@@ -3,10 +3,13 @@
 import weakref
 from typing import Any, NamedTuple, NoReturn
 
+from msgspec.structs import asdict
+
 from agnostic_data.errors import DataError, counted, warn
-from agnostic_data.layouts.layout import Layout, Rows
+from agnostic_data.layouts.layout import Layout, Rows, Stats
 from agnostic_data.preparing.streaming.stream import Stream, needs_whole_corpus
 
+_COUNTS = [name for name in Stats.__struct_fields__ if name.startswith(("tokens", "documents"))]
 _FACTS_VERSION = 2  # Raise it if a layout comes to give another number of rows, since each era's is cached.
 
 
@@ -54,9 +57,14 @@ class StreamRows(Rows):
         return self._stream
 
     @property
-    def stats(self) -> NoReturn:
-        """A stream has none."""
-        raise DataError(needs_whole_corpus("rows.stats"))
+    def stats(self) -> Stats:
+        """Running totals over the eras that have been laid out with this cache, by any process. Each counts once."""
+        kept = (self._stream._keeper.recall(era, f"stats {self._key}") for era in range(len(self._stream._eras)))
+        eras = list(filter(None, kept))
+        counts = {name: sum(era[name] for era in eras) for name in _COUNTS}
+        fill = sum(era["fill"] * era["num_rows"] for era in eras) / (sum(era["num_rows"] for era in eras) or 1)
+        most = max((era["max_segments"] for era in eras if era["max_segments"] is not None), default=None)
+        return Stats(fill, **counts, max_segments=most)
 
     def _known_facts(self, era: int) -> EraFacts | None:
         """An era's facts, if some process has laid it out before."""
@@ -71,9 +79,10 @@ class StreamRows(Rows):
         layout = self._layout.over(self._stream._keeper.get(era))
         layout.era, layout.num_eras = era, len(self._stream._eras)
         self._learn(era, EraFacts(layout.num_rows, layout.content))
+        self._stream._keeper.remember(era, f"stats {self._key}", {**asdict(layout.stats), "num_rows": layout.num_rows})
         if self._warns and (loss := layout.describe_loss()):
             self._warns = False
-            warn(f"In era {era} of the stream, {loss}")
+            warn(f"In era {era} of the stream, {loss} rows.stats has the running totals.")
         self._in_use[era] = layout
         return layout
 

@@ -104,7 +104,7 @@ def run_task(
             try:
                 worker.read(place, input)
             finally:  # If the file was being written meanwhile, that is the cause of any other error.
-                check_unchanged(input.file, input.version)
+                check_unchanged(input.file, input.version, input.slice)
         worker.finish()
     worker.receipt.parts = writer.parts
     job.folder.write(task.receipt_name, seal(worker.receipt))
@@ -125,7 +125,7 @@ def hash_mapped(filters: Filters | None, mapper: Mapper, options: ReadOptions, t
             for _ in map_records(id, input.file, input.slice, options, format=format, on_bad=lambda *_: 0, ahead=ahead):
                 pass
         finally:
-            check_unchanged(input.file, input.version)
+            check_unchanged(input.file, input.version, input.slice)
     return run.digest()
 
 

@@ -48,6 +48,19 @@ def _row_groups(file: SourceFile) -> list[tuple[int, int]]:
         return [(group.num_rows, group.total_byte_size) for group in groups]
 
 
+def bytes_of_row_groups(file: SourceFile, slice: Slice) -> list[tuple[int, int]]:
+    """The ranges of a Parquet file that a slice's records depend on: its row groups' columns, and the footer."""
+    with _opened(file, "parquet") as stream:
+        metadata = require("pyarrow.parquet", "hf").ParquetFile(stream).metadata
+        size = stream.seek(0, 2)
+        ranges = [(size - 8 - metadata.serialized_size, size)]
+        for group in map(metadata.row_group, range(metadata.num_row_groups)[slice.start : slice.stop]):
+            for column in map(group.column, range(group.num_columns)):
+                start = column.dictionary_page_offset or column.data_page_offset
+                ranges.append((start, start + column.total_compressed_size))
+        return ranges
+
+
 PARQUET = FileFormat(
     name="parquet",
     suffixes=(".parquet",),

@@ -1,6 +1,8 @@
 """Hash files and find where they can be cut, remembering the answer for as long as a file is unchanged."""
 
 import contextlib
+import functools
+import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -12,6 +14,7 @@ from agnostic_data.files.folder import Folder
 from agnostic_data.files.locations import Stamp, open_binary, stamp
 from agnostic_data.files.sealed import recall, seal
 from agnostic_data.hashing import Hasher, digest
+from agnostic_data.records.columnar import PARQUET, bytes_of_row_groups
 from agnostic_data.records.cutting import BLOCK_BYTES, line_slices, row_group_slices, share_of_work
 from agnostic_data.records.decoding import compression_of, unreadable, wide_encoding_of
 from agnostic_data.records.formats import FORMATS, WHOLE_FILE, format_by_magic, format_of
@@ -21,6 +24,8 @@ from agnostic_data.records.types import LongText, ReadOptions, Slice, SourceFile
 # Files are handed to workers in groups, each of which ends on reaching either size.
 _GROUP_FILES = 256
 _GROUP_BYTES = 64 << 20
+_READ_BYTES = 1 << 20
+_HASHED = "hash "
 
 
 class Scan(msgspec.Struct, frozen=True, gc=False):
@@ -41,10 +46,43 @@ def stamp_file(file: SourceFile) -> Stamp:
         raise unreadable(file, error) from None
 
 
-def check_unchanged(file: SourceFile, version: str) -> None:
-    """Raise a `DataError` if a file is no longer at `version`. An empty version is not checked."""
-    if version and stamp_file(file).version != version:
+def check_unchanged(file: SourceFile, version: str, slice: Slice | None = None) -> None:
+    """Raise a `DataError` if a file has changed since it was at `version`. An empty version is not checked.
+
+    `chmod`, `touch` and another mount give a file another version too. So then the content of `slice` decides.
+    """
+    if version and (now := stamp_file(file).version) != version and not (slice and _holds(file, slice, now)):
         raise DataError(f"{file.label}: this file changed while it was being read. Run again once it is complete.")
+
+
+def _holds(file: SourceFile, slice: Slice, version: str) -> bool:
+    if slice.version:
+        return slice.version.startswith(_HASHED) and hash_slice(file, slice) == slice.version
+    return not slice.take and slice in _slices_at(file, version)
+
+
+@functools.lru_cache(64)
+def _slices_at(file: SourceFile, version: str) -> set[Slice]:
+    scan = scan_file(file)
+    return {scan.whole, *scan.slices}
+
+
+def hash_slice(file: SourceFile, slice: Slice) -> str:
+    """A version for a stream's slice that depends only on its bytes."""
+    hasher = Hasher()
+    try:
+        with open_binary(file.location) as stream:
+            if slice.stop is not None and format_by_magic(stream.read(1024)) is PARQUET:
+                ranges = bytes_of_row_groups(file, slice)
+            else:
+                ranges = [(slice.start, stream.seek(0, os.SEEK_END) if slice.stop is None else slice.stop)]
+            for start, stop in ranges:
+                stream.seek(start)
+                for at in range(start, stop, _READ_BYTES):
+                    hasher.update(stream.read(min(_READ_BYTES, stop - at)))
+    except OSError as error:
+        raise unreadable(file, error) from None
+    return _HASHED + hasher.hexdigest()
 
 
 def scan_file(file: SourceFile) -> Scan:

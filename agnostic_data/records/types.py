@@ -66,7 +66,7 @@ class Slice(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     take: int | None = None  # If set, the slice ends after this many records, bad ones included.
     # With `take`, a hash of what `digest` leaves out of a table's records. See `scanning.scan_start`.
     full_digest: str = ""
-    # A stream hashes no content. Its slices have their file's `Stamp.version`, and `digest` only names them.
+    # A stream's `digest` only names a slice. This is its `scanning.hash_slice`, or a remote file's `Stamp.version`.
     version: str = ""
     uncounted: bool = False  # Whether lines are numbered from the slice's start, as those before it were not counted.
 

@@ -9,15 +9,18 @@ import msgspec
 
 from agnostic_data.errors import DataError, counted
 from agnostic_data.files.folder import Blob, Folder
+from agnostic_data.files.locks import LEASE_SUFFIX, FileLock, work_lock
+from agnostic_data.files.obstacles import obstacle
 from agnostic_data.store.manifest import MANIFEST, STORE_FILE, Manifest, read_manifest
 from agnostic_data.store.origins import Origins
-from agnostic_data.store.shelf import STREAM_NAME, Shelf
+from agnostic_data.store.shelf import STREAM_NAME, InUseError, Shelf
 
 _STORE_NAME = re.compile(r"[0-9a-f]{16}-[0-9a-f]{16}")
 # Beside its stores, a cache has these folders. What they hold can be made again when it is needed.
 DERIVED_FOLDERS = ("plans", "copies", "scans", "tokenizers", "exports")
 _DERIVED_FILE = re.compile(
     r"[0-9a-f]{32}(\.(json|lock|sums|arrow|[a-z_]+\.plan))?(\.[0-9a-f]{16}\.tmp)?"
+    rf"|[0-9a-f]{{32}}\.lock{LEASE_SUFFIX}"
     r"|cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow"  # `Dataset.map` writes its results beside the file that we exported.
 )
 
@@ -101,6 +104,30 @@ def _describe_source(folder: Folder, manifest: Manifest) -> str | None:
     return f"{first.label} and {len(others):,} more" if others else first.label
 
 
+def hold(store: Folder) -> FileLock | None:
+    """A lock that keeps a cache's store from `remove_unused`. None for any other store, or if it can't be had."""
+    if store.remote or not _STORE_NAME.fullmatch(os.path.basename(store.location)):
+        return None
+    lock = FileLock(store.path(MANIFEST), create=False)
+    lock.leave_to_children()
+    with contextlib.suppress(DataError):
+        if lock.take(shared=True):
+            return lock
+    return None
+
+
+def remove_unused(cache: Folder, name: str) -> list[str]:
+    """Like `remove`, but raises `InUseError` for a store that some process is building or has open."""
+    folder = cache.child(name)
+    if cache.remote or _pattern_of_our_files(cache, name) is not STORE_FILE or name not in cache.names():
+        return remove(cache, name)
+    with work_lock(folder.location, wait=False) as is_free, FileLock(folder.path(MANIFEST), create=False) as readers:
+        if not is_free or (folder.size(MANIFEST) is not None and not readers.take()):
+            raise InUseError(f"{folder.location}: a running program is using this store. Let it end first.")
+        remove(cache, name)
+    return _remove_if_empty(folder)  # Until now, the lock kept a file in it.
+
+
 def remove(cache: Folder, name: str) -> list[str]:
     """Delete an entry. Files in it that this library did not write are kept, and their paths are returned."""
     folder = cache.child(name)
@@ -114,7 +141,12 @@ def remove(cache: Folder, name: str) -> list[str]:
         else:
             Shelf(folder).clear()
     except OSError as error:
-        raise DataError(f"{error.filename}: can't be removed ({error.strerror}). Check its permissions.") from None
+        refusal = DataError(f"{error.filename}: can't be removed ({error.strerror}). Check its permissions.")
+        raise obstacle(folder.location, error) or refusal from None
+    return _remove_if_empty(folder)
+
+
+def _remove_if_empty(folder: Folder) -> list[str]:
     if not folder.remote:
         with contextlib.suppress(OSError):
             os.rmdir(folder.location)

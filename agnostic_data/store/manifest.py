@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from agnostic_data.errors import DataError
 from agnostic_data.files.folder import Blob, Folder
 from agnostic_data.files.maps import damaged, forget_maps
+from agnostic_data.files.obstacles import obstacle
 from agnostic_data.files.sealed import BrokenSealError, seal, unseal
 from agnostic_data.schemas.documents import CorpusType
 from agnostic_data.tokenizers.loading import from_definition
@@ -193,7 +194,8 @@ def read_manifest(folder: Folder) -> Manifest | None:
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise damaged(path, f"is not a valid manifest ({error})") from None
     except OSError as error:
-        raise DataError(f"{path}: can't be read ({error.strerror}). Check its permissions.") from None
+        unreadable = DataError(f"{path}: can't be read ({error.strerror}). Check its permissions.")
+        raise obstacle(path, error) or unreadable from None
     token_bytes = np.dtype(manifest.dtype).itemsize
     for part in manifest.parts:
         tokens_size = part.num_tokens * token_bytes

@@ -62,13 +62,15 @@ class Origins(msgspec.Struct, frozen=True):
 
     def passed_over(self, records: bool) -> list[Skipped]:
         """The bad records that were skipped, or else the lines that were not records."""
-        chosen = (remark for remark in self.remarks if remark.is_record == records)
-        return [Skipped(self.files[remark.file].label, remark.line, remark.text) for remark in chosen]
+        chosen = [remark for remark in self.remarks if remark.is_record == records]
+        files = {remark.file for remark in chosen}  # A stream's store lists a file once for each of its slices.
+        before = {origin.file: self.lines_before(origin) for origin in self.slices if origin.file in files}
+        return [Skipped(self.files[one.file].label, one.line + before.get(one.file, 0), one.text) for one in chosen]
 
 
 @functools.lru_cache(1024)
 def _lines_before(file: SourceFile, slice: Slice) -> int:
-    check_unchanged(file, slice.version)
+    check_unchanged(file, slice.version, slice)
     return lines_before(file, slice)
 
 
@@ -103,12 +105,13 @@ class RecordReader:
     def _check_unchanged(self, file: SourceFile, origin: SliceOrigin) -> None:
         if (key := (origin, stamp_file(file).version)) in self._checked:
             return
-        if origin.slice.version:  # A stream's slice has no hash of its content.
-            return check_unchanged(file, origin.slice.version)
-        take = origin.slice.take
-        scan = scan_start(file, self._origins.options, take) if take else scan_file(file)
-        if origin.slice not in (scan.whole, *scan.slices):
-            raise DataError(f"{file.label}: this file has changed since it was tokenized. Tokenize it again.")
+        if origin.slice.version:  # It is a stream's.
+            check_unchanged(file, origin.slice.version, origin.slice)
+        else:
+            take = origin.slice.take
+            scan = scan_start(file, self._origins.options, take) if take else scan_file(file)
+            if origin.slice not in (scan.whole, *scan.slices):
+                raise DataError(f"{file.label}: this file has changed since it was tokenized. Tokenize it again.")
         self._checked.add(key)
 
 

@@ -11,9 +11,11 @@ from agnostic_data.errors import DataError
 from agnostic_data.files.checked import QUICK_TO_HASH, CheckedArray, CheckedFile
 from agnostic_data.files.folder import Blob, Folder
 from agnostic_data.files.mirror import Mirror
+from agnostic_data.files.obstacles import obstacle
 from agnostic_data.files.sums import BLOCK_BYTES, HASHED_WHOLE
 from agnostic_data.ragged import groups, ranges
 from agnostic_data.records.types import SourceFile
+from agnostic_data.store.cache import hold
 from agnostic_data.store.columns import column_types, read_values
 from agnostic_data.store.lineage import RECORDS_PER_MEMBER, Lineage
 from agnostic_data.store.manifest import MANIFEST, Index, Manifest, read_manifest
@@ -62,6 +64,7 @@ class Store(Parts):
         self.tokenizer_hash = manifest.tokenizer.file.hash if manifest.tokenizer else None
         self.live_tokenizer: Tokenizer | None = None  # If set, it is used in place of the stored one.
         self._options = (local_cache, max_cache_bytes, moved_files, recut)
+        self._use = hold(folder)
         self._recut = recut
         self._moved_files = moved_files
         self._mirror = Mirror(folder, local_cache.child("copies"), max_cache_bytes) if folder.remote else None
@@ -228,11 +231,13 @@ def is_altered(folder: Folder, blob: Blob, thorough: bool = False) -> bool:
     try:
         status = os.stat(folder.path(blob.name))
         manifest_status = os.stat(folder.path(MANIFEST))
-    except OSError:
+        if status.st_size != blob.size:
+            return True
+        return (thorough or status.st_mtime_ns >= manifest_status.st_mtime_ns) and not folder.holds(blob)
+    except OSError as error:
+        if refusal := obstacle(folder.path(blob.name), error):
+            raise refusal from None
         return True
-    if status.st_size != blob.size:
-        return True
-    return (thorough or status.st_mtime_ns >= manifest_status.st_mtime_ns) and not folder.holds(blob)
 
 
 def _reopen(folder: Folder, fingerprint: str, *options: Any) -> Store:

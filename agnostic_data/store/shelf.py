@@ -17,6 +17,10 @@ STREAM_NAME = re.compile(r"stream-[0-9a-f]{16}")
 _ERA_NAME = re.compile(r"era-(\d+)")
 
 
+class InUseError(DataError):
+    """A store or an era can't be removed, since a process is reading or building it."""
+
+
 class Shelf(NamedTuple):
     """The eras of one stream, as all the processes of a machine see them.
 
@@ -28,7 +32,10 @@ class Shelf(NamedTuple):
 
     @classmethod
     def of(cls, cache: Folder, key: str) -> "Shelf":
-        return cls(cache.child(f"stream-{digest(key)[:16]}"))
+        folder = cache.child(f"stream-{digest(key)[:16]}")
+        if os.path.exists(folder.location) and not os.access(folder.location, os.W_OK):
+            return cls(cache.child(f"stream-{digest(key, os.geteuid())[:16]}"))  # The usual one is another user's.
+        return cls(folder)
 
     def era(self, place: int) -> Folder:
         """The era's store. All that is in this folder goes when the era is evicted."""
@@ -93,7 +100,7 @@ class Shelf(NamedTuple):
         for place in self.places():
             self.evict(place)
         if left := self.places():
-            raise DataError(f"{self.era(left[0]).location}: a running program is using this era. Let it end first.")
+            raise InUseError(f"{self.era(left[0]).location}: a running program is using this era. Let it end first.")
         for folder in (self.facts, self.folder.child("locks")):
             shutil.rmtree(folder.location, ignore_errors=True)
 

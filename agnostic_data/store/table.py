@@ -214,7 +214,7 @@ class Parts(Table):
             if part > first_part:
                 offsets = offsets[1:]  # The part before this one ended at the same address.
             addresses.append(offsets + self._first_tokens[part])
-        return np.concatenate(addresses)
+        return np.concatenate(addresses or [np.zeros(1, np.int64)])  # An era may have no parts.
 
     @cached_property
     def _all_offsets(self) -> np.ndarray:

@@ -35,7 +35,7 @@ class EraBuild(Build):
         source: How to read and encode records. Its own files are not used.
         shares: What to read.
         corpus_type: That of the whole stream.
-        key: A hash of all that the tokens depend on. The manifest keeps it as `sources`.
+        key: A hash of all that the tokens depend on, besides the files' content. The manifest keeps it as `sources`.
     """
 
     def __init__(
@@ -65,17 +65,22 @@ class EraBuild(Build):
         manifest.write(self.folder)
         self.folder.remove_unfinished()
 
-    def map_gives_the_same(self) -> bool:
-        """Run the user's `map` again, to see whether the store holds what it gives now."""
+    def is_current(self, origins: Origins | None) -> bool:
+        """Whether a store with these origins holds what the files, and any `map` without a version, give now."""
+        slices = [input.slice for task in self._cut for input in task.inputs]
+        if origins is None or [origin.slice for origin in origins.slices] != slices:
+            return False
+        if self._source.mapper is None or self._source.mapper.version is not None:
+            return True
         return all(self._workers.map(functools.partial(_is_current, self.folder, self._source), self._cut))
 
     @functools.cached_property
     def _cut(self) -> list[Task]:
         located = self._workers.map(functools.partial(locate, self._source.options), self._shares)
-        self._strays = [number for number, (_, format) in enumerate(located) if format == STRAY]
+        self._strays = [number for number, (_, format, _) in enumerate(located) if format == STRAY]
         inputs = [
-            Input(number, self._source.files[number], slice.version, slice, format)
-            for number, (slice, format) in enumerate(located)
+            Input(number, self._source.files[number], version, slice, format)
+            for number, (slice, format, version) in enumerate(located)
             if slice is not None
         ]
         slices = [input.slice for input in inputs]

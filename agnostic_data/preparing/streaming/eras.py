@@ -30,9 +30,9 @@ class Eras:
 
     Attributes:
         fingerprint: A hash of its files and options. It is the same wherever the files lie.
-        key: Identifies its stores in a cache. It also covers where the files lie, and their versions.
-        facts_key: Names what is remembered of the eras, such as their numbers of rows. It is usually `key`. With a
-            `map` that has no version it is random, since the function may have been edited since the last run.
+        key: Identifies its stores in a cache. It also covers where the files lie.
+        facts_key: Names what is remembered of the eras, such as their numbers of rows. It covers `key` and the files'
+            versions. If a file or the `map` has no version it is random, since that may have been edited.
         prototype: A tiny table with the vocabulary, tokenizer, corpus type and column types of every era.
     """
 
@@ -52,14 +52,13 @@ class Eras:
         self._slicing = Slicing(files, source.options, seed, era_bytes)
         self._seed, self._era_bytes = seed, era_bytes
         self.fingerprint = identity(files, source, tokenizer, seed, era_bytes)
-        versions = [(file.file.label, file.version) for file in files]
         map_key = _map_key(source.mapper) if source.mapper else None
         reading = [source.options, source.encoder, source.columns, source.max_unknown, map_key, skipping]
-        self.key = digest(VERSION, RULES_VERSION, self.fingerprint, versions, reading)
-        self._map_is_unknown = source.mapper is not None and source.mapper.version is None
-        self.facts_key = os.urandom(16).hex() if self._map_is_unknown else self.key
+        self.key = digest(VERSION, RULES_VERSION, self.fingerprint, [file.file.label for file in files], reading)
+        map_is_versioned = source.mapper is None or source.mapper.version is not None
+        is_versioned = map_is_versioned and all(file.is_versioned for file in files)
+        self.facts_key = digest(self.key, [file.version for file in files]) if is_versioned else os.urandom(16).hex()
         self.prototype = Prototype(source, tokenizer, skipping, self.fingerprint)
-        self._told: set[str] = set()
 
     def __len__(self) -> int:
         return len(self._slicing)
@@ -88,33 +87,36 @@ class Eras:
         If `stop` is set meanwhile, this raises `concurrent.futures.CancelledError`.
         """
         build = self._build_of(era, folder)
+        stale = build.cached()
         folder.remove(MANIFEST)
         build.write(self._skipping, stop)
         if manifest := build.cached():
             manifest.forget_maps()
-            if self._map_is_unknown:
-                folder.write(self._marker_name(manifest), b"{}")
+            folder.write(self._marker_name(manifest), b"{}")
+            kept = {blob.name for blob in manifest.blobs()}
+            for name in {blob.name for blob in (stale.blobs() if stale else ())} - kept:
+                folder.remove(name)
 
     def open(self, era: int, folder: Folder) -> Store | None:
         """An era's table, or None if it is not built, or is damaged or stale."""
         build = self._build_of(era, folder)
         if (manifest := build.cached()) is None or manifest.sources != build.paths_hash:
             return None
-        if self._map_is_unknown and folder.size(self._marker_name(manifest)) is None:
-            if not build.map_gives_the_same():
+        store = Store(folder, manifest, folder)
+        if folder.size(self._marker_name(manifest)) is None:
+            if not build.is_current(store.origins):
                 return None
             folder.write(self._marker_name(manifest), b"{}")
-        store = Store(folder, manifest, folder)
         store.live_tokenizer = self.prototype.tokenizer
         self._settle_columns(store, era)
         return store
 
     def _marker_name(self, manifest: Manifest) -> str:
-        """The name of an empty marker file, which says that the store holds what this stream's `map` gives.
+        """The name of an empty marker file, which says that the store holds what this stream's files give.
 
-        Copies of the stream in other processes find it, and so need not run the function again to check.
+        Other processes find it, and so need not hash the slices, or run the `map`, to check.
         """
-        return f"{digest(self.facts_key, manifest.parts)}.json"
+        return f"{digest(self.facts_key, manifest.parts, manifest.origins)}.json"
 
     def _settle_columns(self, store: Store, era: int) -> None:
         """Give columns the stream's types, even in an era that has only whole numbers, or no documents."""

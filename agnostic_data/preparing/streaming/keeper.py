@@ -7,12 +7,16 @@ import weakref
 from concurrent.futures import CancelledError
 from typing import Any
 
+import msgspec
+
 from agnostic_data import forks
 from agnostic_data.errors import counted, users_line
 from agnostic_data.files.folder import Folder
 from agnostic_data.preparing.streaming.eras import Eras
 from agnostic_data.preparing.streaming.fetching import Fetch
 from agnostic_data.preparing.streaming.room import Room
+from agnostic_data.store.origins import Origins, Skipped
+from agnostic_data.store.reader import Store
 from agnostic_data.store.shelf import Shelf
 from agnostic_data.store.table import Table
 
@@ -51,7 +55,9 @@ class Keeper:
             fetch.is_needed.set()
         try:
             self._wait(number, fetch.background.done)
-            return self._in_use.setdefault(number, fetch.background.result())
+            table = fetch.background.result()
+            self._remember_remarks(number, table)
+            return self._in_use.setdefault(number, table)
         finally:
             with self._lock.here():
                 fetch.waiters -= 1
@@ -74,6 +80,17 @@ class Keeper:
     def remember(self, number: int, key: str, facts: dict[str, Any]) -> None:
         """Keep a little JSON about an era, which outlasts the era's eviction."""
         self._shelf.remember(number, f"{self._eras.facts_key} {key}", facts)
+
+    def skipped(self) -> list[Skipped]:
+        """The bad records of each era that `get` has given, in any process."""
+        kept = (self.recall(number, "origins") for number in range(len(self._eras)))
+        eras = (msgspec.json.decode(facts["json"], type=Origins) for facts in kept if facts)
+        return [record for origins in eras for record in origins.passed_over(records=True)]
+
+    def _remember_remarks(self, number: int, table: Table) -> None:
+        """The origins are kept as they are, since finding a record's line means reading its file up to there."""
+        if isinstance(table, Store) and table.manifest.num_remarks and table.origins and table.origins.remarks:
+            self.remember(number, "origins", {"json": msgspec.json.encode(table.origins).decode()})
 
     def _own_fetches(self) -> dict[int, Fetch]:
         if self._generation != forks.generation():  # Their threads stayed with the parent.

@@ -16,7 +16,7 @@ from agnostic_data.files.credentials import revealed
 from agnostic_data.files.locations import Stamp, is_remote, listed_stamps, open_binary
 from agnostic_data.files.pointers import POINTER_BYTES
 from agnostic_data.files.urls import Url
-from agnostic_data.hashing import digest, random_key
+from agnostic_data.hashing import Hasher, digest, random_key
 from agnostic_data.records.decoding import raw_chunks, unreadable
 from agnostic_data.records.scanning import stamp_file
 from agnostic_data.records.types import SourceFile
@@ -26,6 +26,8 @@ _FEW_FILES = 4  # These are looked up one by one, since their folder may hold a 
 _REQUESTS_AT_ONCE = 16
 _MOST_POINTERS_SOUGHT = 16
 _SAMPLE_BYTES, _MOST_SAMPLED = 1 << 14, 10_000  # Saved states hold the samples, so these are frozen.
+_PROBED_BYTES = 16 << 20  # Of all the files together.
+_MOST_PROBES, _LEAST_PROBE_BYTES = 16, 4096
 _MOST_NAMED = 32  # A summary lists up to this many files in full.
 # More files are summed up in buckets. Each file counts in one bucket of each row, so a changed one stands out.
 _ROWS, _BUCKETS = 3, 32
@@ -46,6 +48,9 @@ class ListedFile(NamedTuple):
     size: int
     version: str  # Its `Stamp.version`, or as much of that as a remote folder's listing gives.
     sample: str = ""  # A hash of some of its bytes, if another file has the same size.
+    is_versioned: bool = True  # Whether an edit is sure to change `version`.
+    probe: str = ""  # Of a local file: a hash of about `probed_bytes`, which tells an edit from a `touch`.
+    probed_bytes: int = 0
 
     @property
     def mark(self) -> int | str:
@@ -57,12 +62,30 @@ class ListedFile(NamedTuple):
     def current_version(self) -> str:
         """The file's whole version. Raises a `DataError` if the file is not as it was listed."""
         now = stamp_file(self.file)
-        if now.size != self.size or self.version not in now.version:
+        if now.size != self.size or not (self.version in now.version or self._has_its_probe()):
             raise DataError(
                 f"{self.file.label}: this file has changed since the stream listed it. "
                 "Once it is complete, make the stream again."
             )
         return now.version
+
+    def _has_its_probe(self) -> bool:
+        return bool(self.probe) and self.probed(self.probed_bytes).probe == self.probe
+
+    def probed(self, num_bytes: int) -> "ListedFile":
+        """With a hash of the whole of a local file, or if it is too large, of samples that span it."""
+        if is_remote(self.file.location):
+            return self
+        hasher, count = Hasher(), min(max(num_bytes // _LEAST_PROBE_BYTES, 2), _MOST_PROBES)
+        each = min(-(-self.size // count), max(num_bytes // count, _LEAST_PROBE_BYTES))
+        try:
+            with open(self.file.location, "rb") as stream:
+                for number in range(count):
+                    stream.seek((self.size - each) * number // (count - 1))
+                    hasher.update(stream.read(each))
+        except OSError as error:
+            raise unreadable(self.file, error) from None
+        return self._replace(probe=hasher.hexdigest(), probed_bytes=num_bytes)
 
 
 def list_source(files: list[SourceFile]) -> list[ListedFile]:
@@ -74,8 +97,13 @@ def list_source(files: list[SourceFile]) -> list[ListedFile]:
     for file in itertools.islice(small, _MOST_POINTERS_SOUGHT):
         with contextlib.closing(raw_chunks(file)) as chunks:
             next(chunks, None)
-    named = zip(files, _relative_names(files), stamps, strict=True)
-    return _with_samples([ListedFile(file, name, stamp.size, stamp.version) for file, name, stamp in named])
+    listed = [
+        ListedFile(file, name, stamp.size, stamp.version, is_versioned=stamp.settled or not is_remote(file.location))
+        for file, name, stamp in zip(files, _relative_names(files), stamps, strict=True)
+    ]
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE, "agnostic-data") as pool:
+        listed = list(pool.map(lambda file: file.probed(_PROBED_BYTES // len(files)), listed))
+    return _with_samples(listed)
 
 
 def _with_samples(files: list[ListedFile]) -> list[ListedFile]:

@@ -6,23 +6,34 @@ A line or a row group belongs to the share in which it starts. So each record is
 import itertools
 from typing import IO
 
-from agnostic_data.files.locations import open_binary
+from msgspec.structs import replace
+
+from agnostic_data.files.locations import is_remote, open_binary
 from agnostic_data.hashing import digest
 from agnostic_data.preparing.streaming.slices import Share
 from agnostic_data.records.cutting import can_split
 from agnostic_data.records.decoding import compression_of, unreadable, wide_encoding_of
 from agnostic_data.records.formats import FORMATS, format_of, is_stray
+from agnostic_data.records.scanning import hash_slice
 from agnostic_data.records.types import ReadOptions, Slice
 
 STRAY = "stray"  # In place of a format: the file merely lies in the same folder as the data.
 _PEEK_BYTES = 1 << 14  # Small, since whatever is fetched here is fetched again with the records.
 
 
-def locate(options: ReadOptions, share: Share) -> tuple[Slice | None, str | None]:
-    """The slice that a share stands for, or None if no record starts in it. And the file's format, if it was seen."""
-    file, name, size, *_ = share.listed
-    version = share.listed.current_version()
-    key = digest(name, share.number, share.num_shares)
+def locate(options: ReadOptions, share: Share) -> tuple[Slice | None, str | None, str]:
+    """The slice that a share stands for, if a record starts in it; the file's format, if it was seen; its version."""
+    file, version = share.listed.file, share.listed.current_version()
+    slice, format = _slice_of(options, share, version)
+    # An ETag stands for the content, which saves a download. A local file's times change for other reasons too.
+    if slice and not (is_remote(file.location) and share.listed.is_versioned):
+        slice = replace(slice, version=hash_slice(file, slice))
+    return slice, format, version
+
+
+def _slice_of(options: ReadOptions, share: Share, version: str) -> tuple[Slice | None, str | None]:
+    file, size = share.listed.file, share.listed.size
+    key = digest(share.listed.name, share.number, share.num_shares)
     whole = None if share.number else Slice(key, size, version=version)
     if is_stray(file):
         return None, STRAY

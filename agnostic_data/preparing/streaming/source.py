@@ -94,7 +94,7 @@ def stream(
         cache_dir: The local folder to keep eras in. By default it is ``$AGNOSTIC_DATA_CACHE``, or else
             ``agnostic-data`` in ``$XDG_CACHE_HOME`` or ``~/.cache``.
         on_error: What to do with a record that can't be used. "raise", the default, stops at the first step that needs
-            its era. "skip" leaves it out, and counts it.
+            its era. "skip" leaves it out, and lists it in `Stream.skipped`.
         max_unknown: The largest share of tokens that may be the tokenizer's unknown token, in the whole source and in
             any long stretch of it. The default is 0.1.
         executor: A `concurrent.futures.Executor` to do the work on. A copy of the stream that is sent to another

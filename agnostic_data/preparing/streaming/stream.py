@@ -8,6 +8,7 @@ from agnostic_data.files.folder import Folder
 from agnostic_data.files.locations import Location, local_cache_location
 from agnostic_data.preparing.streaming.eras import Eras
 from agnostic_data.preparing.streaming.keeper import Keeper
+from agnostic_data.store.origins import Skipped
 from agnostic_data.store.reader import MAX_CACHE_BYTES
 from agnostic_data.tokenizers.tokenizer import Special
 
@@ -40,6 +41,14 @@ class Stream:
     def vocab_size(self) -> int | None:
         """One more than the largest id, added tokens included. None if there is no tokenizer."""
         return Corpus(self._eras.prototype).vocab_size
+
+    @property
+    def skipped(self) -> list[Skipped]:
+        """The `path`, `line` and `reason` of each record that ``on_error="skip"`` has left out so far.
+
+        It covers each era that has been read with this cache, by any process, and lists a record once.
+        """
+        return self._keeper.skipped()
 
     def decode(self, ids: Any) -> str:
         """The text of some ids, special tokens included. It passes over -100.
