@@ -6,6 +6,7 @@ import grain
 import jax
 
 from agnostic_data import Batches, DataError
+from agnostic_data.adapting import Run
 from agnostic_jax.iterators import EveryStep, WorkerSteps
 from agnostic_jax.placement import NOT_IN_WORKERS, OnHost, Placement, placement_for
 
@@ -46,11 +47,12 @@ class _Dataset(grain.experimental.WithOptionsIterDataset):
 
     def __iter__(self) -> grain.DatasetIterator:
         if self._worker is None:
-            return EveryStep(self._placement.local, self._placement.deliver)
+            return EveryStep(self._placement)
         return WorkerSteps(self._placement.local, self._placement.deliver, *self._worker)
 
     def mp_prefetch(self, options: Any = None, *args: Any, **kwargs: Any) -> grain.IterDataset:
         """Workers build numpy batches, and this process places them, since device arrays can't leave a process."""
+        self._placement.check_others(Run(self._placement.local))  # Workers can't reach the other processes.
         if not self._placement.uses_devices or (options is not None and options.num_workers == 0):
             return super().mp_prefetch(options, *args, **kwargs)
         on_host = _Dataset(OnHost(self._placement.local))

@@ -5,22 +5,48 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import grain
+import jax
+import jax.experimental
 
 from agnostic_data import Batches, DataError
 from agnostic_data.adapting import Run, batch_spec
+from agnostic_jax.placement import Placement
+
+_enable_x64 = vars(jax if hasattr(jax, "enable_x64") else jax.experimental)["enable_x64"]  # It moved in JAX 0.8.
+
+
+class _Deliver:
+    """Places a batch as the consumer's thread would. JAX keeps what a `with` block sets for that thread alone."""
+
+    def __init__(self, placement: Placement) -> None:
+        self._placement = placement
+        self.config: tuple[Any, bool] | None = None  # The default device, and whether 64-bit types are on.
+
+    def __call__(self, batch: Any) -> Any:
+        if self.config is None or self.config == _current_config():
+            return self._placement.deliver(batch)
+        with jax.default_device(self.config[0]), _enable_x64(self.config[1]):
+            return self._placement.deliver(batch)
+
+
+def _current_config() -> tuple[Any, bool]:
+    config: Any = jax.config
+    return config.jax_default_device, config.jax_enable_x64
 
 
 class EveryStep(grain.DatasetIterator):
     """Goes through all the batches, and delivers them ahead of time."""
 
-    def __init__(self, local: Batches, deliver: Callable[[Any], Any]) -> None:
+    def __init__(self, placement: Placement) -> None:
         super().__init__()
-        self._run = Run(local, deliver=deliver)
+        self._placement = placement
+        self._deliver = _Deliver(placement)
+        self._run = Run(placement.local, deliver=self._deliver)
         self._is_closed = False
         self._started: tuple[Future[Any], dict[str, Any]] | None = None  # The next batch, and the state before it.
 
     def __next__(self) -> Any:
-        self._check_open()
+        self._get_ready()
         if self._started is None:
             return next(self._run)
         coming, _ = self._started
@@ -29,7 +55,7 @@ class EveryStep(grain.DatasetIterator):
         return coming.result()
 
     def start_prefetch(self) -> None:
-        self._check_open()
+        self._get_ready()
         if self._started is None:
             state = self._run.get_state()
             pool = ThreadPoolExecutor(1)
@@ -56,9 +82,16 @@ class EveryStep(grain.DatasetIterator):
             self._started = None
             self._run.set_state(state)
 
-    def _check_open(self) -> None:
+    def _get_ready(self) -> None:
+        """Compare with the other processes before the first batch, and drop what was placed under another config."""
         if self._is_closed:
             raise ValueError("This iterator is closed. Call iter(dataset) for a new one.")
+        if self._deliver.config is None:
+            self._placement.check_others(self._run)
+        if (config := _current_config()) != self._deliver.config:
+            self._undo_start()
+            self._run.close()
+            self._deliver.config = config
 
     def __str__(self) -> str:
         return "agnostic_jax.DatasetIterator"

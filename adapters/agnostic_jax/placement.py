@@ -7,10 +7,12 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax._src import distributed
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from agnostic_data import Batches, DataError
-from agnostic_data.adapting import batch_spec, map_arrays
+from agnostic_data.adapting import Run, batch_spec, map_arrays
+from agnostic_data.batches.agreement import check_ranks
 from agnostic_jax.pytrees import map_pytree
 
 NOT_IN_WORKERS = (
@@ -54,10 +56,11 @@ class Placement:
 
     uses_devices = True
 
-    def __init__(self, local: Batches, sharding: Any = None) -> None:
-        self.local = local
+    def __init__(self, batches: Batches, sharding: Any = None) -> None:
+        self.local = self._whole = batches
         self._sharding = sharding
-        self._spec = batch_spec(local)
+        self._sharing = sorted({device.process_index for device in sharding.device_set}) if sharding else []
+        self._spec = batch_spec(batches)
         self._row_axis = self._spec.row_axis
         self._process = os.getpid()  # To notice a fork, which JAX's threads don't survive.
 
@@ -69,6 +72,12 @@ class Placement:
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A spawned process starts JAX for itself."""
         vars(self).update(state, _process=os.getpid())
+
+    def check_others(self, run: Run) -> None:
+        """Refuse to begin if a process that has another share of these batches began with other settings."""
+        if len(self._sharing) > 1 and distributed.global_state.client and self._process == os.getpid():
+            alone = "pass a sharding over jax.local_devices()"
+            check_ranks(self._whole, run, jax.process_index(), self._sharing, _set_default, alone)
 
     def deliver(self, batch: Any) -> Any:
         """Turn a numpy batch of `local` into what the user gets."""
@@ -123,6 +132,16 @@ class Placement:
         return jax.device_put(array, self._sharding)
 
 
+def _set_default(key: str, value: str) -> str:
+    """The value that the first process gave this key in JAX's coordination service, which has no public name."""
+    client: Any = distributed.global_state.client
+    try:
+        client.key_value_set(key, value)
+    except jax.errors.JaxRuntimeError:  # It has a value.
+        return str(client.key_value_try_get(key))
+    return value
+
+
 def _narrowed(name: str, array: np.ndarray) -> np.ndarray:
     """The array in 32 bits, unless JAX has 64-bit types on. `device_put` would spoil large values in silence.
 
@@ -159,7 +178,9 @@ class ForPmap(Placement):
     def __init__(self, batches: Batches) -> None:
         self._num_devices = jax.local_device_count()
         first = sum(device.process_index < jax.process_index() for device in jax.devices())
-        super().__init__(batches.shard(range(first, first + self._num_devices), jax.device_count()))
+        super().__init__(batches)
+        self.local = batches.shard(range(first, first + self._num_devices), jax.device_count())
+        self._sharing = list(range(jax.process_count()))
 
     def _place(self, name: str, array: np.ndarray) -> np.ndarray:
         return np.stack(np.split(array, self._num_devices, self._row_axis))

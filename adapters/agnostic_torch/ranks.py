@@ -67,7 +67,7 @@ class RankChoice(NamedTuple):
     def check_others(self, batches: Batches, run: Run) -> None:
         """Refuse to begin if a rank that has another share of these batches began with other settings."""
         if _started() and len(ranks := self._sharing()) > 1:
-            check_ranks(batches, run, dist.get_rank(), ranks, _set_default)
+            check_ranks(batches, run, dist.get_rank(), ranks, _set_default, "pass rank=0, world_size=1 to dataloader")
 
     def _sharing(self) -> Sequence[int]:
         """The ranks that are known to share their batches with this one."""

@@ -18,9 +18,6 @@ from agnostic_data.batches.state import differences as state_differences
 from agnostic_data.errors import DataError
 from agnostic_data.hashing import digest
 
-# Stores a value under a key unless it has one, and returns the value that it then has.
-SetDefault = Callable[[str, str], str]
-
 _num_made: collections.Counter[str] = collections.Counter()  # By place in the program.
 _agreed: set[str] = set()  # The keys that this process has compared.
 
@@ -42,7 +39,9 @@ def _is_users(path: str) -> bool:
     return "-packages" not in path  # A progress bar, for one, runs other lines on rank 0 than on the rest.
 
 
-def check_ranks(batches: Any, run: Run, rank: int, ranks: Sequence[int], set_default: SetDefault) -> None:
+def check_ranks(
+    batches: Any, run: Run, rank: int, ranks: Sequence[int], set_default: Callable[[str, str], str], alone: str
+) -> None:
     """Compare what this rank is about to serve with what the first rank to begin did, once.
 
     Args:
@@ -50,7 +49,13 @@ def check_ranks(batches: Any, run: Run, rank: int, ranks: Sequence[int], set_def
         run: This rank's run over them, before its first batch.
         rank: This process's number among all processes.
         ranks: The numbers of the processes that share these batches.
-        set_default: Writes to a store that they all reach.
+        set_default: Takes a key and a value. It puts the value in a store that they all reach, unless the key has one,
+            and returns the value that the key then has.
+        alone: For the error, what to pass so that a rank shares its batches with no other.
+
+    >>> import agnostic_data as ad
+    >>> batches, store = ad.Batches(ad.pad(ad.Corpus.from_tokens([[1], [2]]), 1), 2), {}
+    >>> check_ranks(batches, Run(batches), 0, range(2), store.setdefault, "pass world_size=1")
     """
 
     def compare(key: str, describe: Callable[[], dict[str, Any]], remedy: str) -> None:
@@ -80,7 +85,8 @@ def check_ranks(batches: Any, run: Run, rank: int, ranks: Sequence[int], set_def
         key,
         lambda: _settings(batches),
         "Give every rank the same data and arguments, the seed too: each then gets its own rows of every batch. "
-        "If these batches are meant to differ, make each rank's in a separate line of the program.",
+        "If one line makes several Batches, let it make them in the same order on every rank. "
+        f"If each rank is meant to have batches of its own, {alone}.",
     )
     # One rank may look at a batch before all of them load a state, so positions are compared loop by loop.
     compare(f"{key}/{_place_in_program(False)}", lambda: _position(run), "Load the same state on every rank.")
@@ -92,6 +98,8 @@ def _settings(batches: Any) -> dict[str, Any]:
         "data": batches.state_at(0),
         "batch_size": sizes[0] if len(sizes) == 1 else sizes,
         "epochs": batches._epochs,
+        "last": "drop" if batches._schedule.ramp.drop_last else "pad",
+        "the shard": "{} of {}".format(*batches._builder.shards),
     }
 
 
