@@ -11,8 +11,7 @@ from jax._src import distributed
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from agnostic_data import Batches, DataError
-from agnostic_data.adapting import Run, batch_spec, map_arrays
-from agnostic_data.batches.agreement import check_ranks
+from agnostic_data.adapting import Run, batch_spec, check_ranks, map_arrays
 from agnostic_jax.pytrees import map_pytree
 
 NOT_IN_WORKERS = (

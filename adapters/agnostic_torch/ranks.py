@@ -11,8 +11,7 @@ import numpy as np
 import torch.distributed as dist
 
 from agnostic_data import Batches, DataError
-from agnostic_data.adapting import Run, check_int
-from agnostic_data.batches.agreement import check_ranks
+from agnostic_data.adapting import Run, check_int, check_ranks
 from agnostic_torch import strategies
 from agnostic_torch.accelerating import PEER_DIMENSIONS, num_peers
 

@@ -8,35 +8,32 @@ a wrong one. So those are compared that the ranks made at the same place in the 
 """
 
 import collections
-import json
+import itertools
 import traceback
+import weakref
 from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import Any
 
+import msgspec
+
+from agnostic_data.batches.description import State, changed_options, described, differences_of
 from agnostic_data.batches.run import Run
-from agnostic_data.batches.state import differences as state_differences
 from agnostic_data.errors import DataError
 from agnostic_data.hashing import digest
+from agnostic_data.order.ramp import Cursor
 
+_MOST_SAID = 6
 _num_made: collections.Counter[str] = collections.Counter()  # By place in the program.
-_agreed: set[str] = set()  # The keys that this process has compared.
+_made_at: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+_compared: set[str] = set()  # The keys that this process is done with.
 
 
-def new_key() -> str:
-    """A name for the `Batches` that are being made, which is the same on every rank that runs the same lines."""
-    place = _place_in_program(with_libraries=True)
+def new_key(batches: Any) -> str:
+    """A name for new `Batches`, which is the same on every rank that runs the same lines."""
+    place = _made_at[batches] = _place_in_program(with_libraries=True)
     _num_made[place] += 1
     return f"{place}/{_num_made[place]}"
-
-
-def _place_in_program(with_libraries: bool) -> str:
-    """A hash of the call stack. It leaves out paths, which may differ between machines."""
-    lines = ((frame.f_code, line) for frame, line in traceback.walk_stack(None))
-    return digest([(code.co_name, line) for code, line in lines if with_libraries or _is_users(code.co_filename)])
-
-
-def _is_users(path: str) -> bool:
-    return "-packages" not in path  # A progress bar, for one, runs other lines on rank 0 than on the rest.
 
 
 def check_ranks(
@@ -57,52 +54,67 @@ def check_ranks(
     >>> batches, store = ad.Batches(ad.pad(ad.Corpus.from_tokens([[1], [2]]), 1), 2), {}
     >>> check_ranks(batches, Run(batches), 0, range(2), store.setdefault, "pass world_size=1")
     """
-
-    def compare(key: str, describe: Callable[[], dict[str, Any]], remedy: str) -> None:
-        if key in _agreed:
-            return
-        own = json.dumps([rank, describe()])
-        first, theirs = json.loads(set_default(key, own))
-        ours = json.loads(own)[1]
-        differences = [
-            f"from rank {first} to rank {rank}, {clause}"
-            for clause in (state_differences(theirs.pop("data"), ours.pop("data")) if "data" in ours else ())
-        ]
-        differences += [
-            f"{name} is {ours.get(name)} on rank {rank} and {theirs.get(name)} on rank {first}"
-            for name in {**ours, **theirs}
-            if ours.get(name) != theirs.get(name)
-        ]
-        if differences:
-            raise DataError(
-                f"The ranks would take their shares from different batches, and so repeat some rows and miss others: "
-                f"{'; '.join(differences)}. {remedy}"
-            )
-        _agreed.add(key)
-
     key = f"agnostic_data/{digest(list(ranks))}/{batches._key}"
-    compare(
-        key,
-        lambda: _settings(batches),
-        "Give every rank the same data and arguments, the seed too: each then gets its own rows of every batch. "
-        "If one line makes several Batches, let it make them in the same order on every rank. "
-        f"If each rank is meant to have batches of its own, {alone}.",
-    )
+
+    def of_first(key: str, own: Any, kind: Any) -> Any:
+        """The rank that was first to come here, and what it said."""
+        found = set_default(key, msgspec.json.encode([rank, own]).decode())
+        return msgspec.json.decode(found, type=tuple[int, kind])
+
+    if key not in _compared:
+        first, theirs = of_first(key, _settings(batches), tuple[State, list[str]])
+        if found := _differences(theirs, batches):
+            # One line may make several, such as one for each split, and each rank may make them in its own order.
+            siblings = [other for other, place in list(_made_at.items()) if batches._key.startswith(place)]
+            if any(not _differences(theirs, other) for other in siblings):
+                return
+            raise DataError(
+                f"Ranks {first} and {rank} have different batches, so they would repeat some rows and miss others. "
+                f"From rank {first} to rank {rank}: {'; '.join(found[:_MOST_SAID])}. "
+                "Give every rank the same data and arguments, the seed too: each gets its own rows of every batch. "
+                f"If each rank is meant to have batches of its own, {alone}."
+            )
+        _compared.add(key)
+
     # One rank may look at a batch before all of them load a state, so positions are compared loop by loop.
-    compare(f"{key}/{_place_in_program(False)}", lambda: _position(run), "Load the same state on every rank.")
+    if (key := f"{key}/{_place_in_program(with_libraries=False)}") not in _compared:
+        position = "row {rows:,} of epoch {epoch}".format_map(run.get_state())
+        first, theirs = of_first(key, position, str)
+        if theirs != position:
+            raise DataError(
+                f"Rank {first} began at {theirs}, but rank {rank} is at {position}, so they would repeat some rows and "
+                "miss others. Load the same state, and set the same epoch, on every rank."
+            )
+        _compared.add(key)
 
 
-def _settings(batches: Any) -> dict[str, Any]:
-    sizes = batches._schedule.sizes
-    return {
-        "data": batches.state_at(0),
-        "batch_size": sizes[0] if len(sizes) == 1 else sizes,
+def _settings(batches: Any) -> tuple[State, list[str]]:
+    """What a state would describe after an epoch, when every phase has begun; and the options that it leaves free."""
+    schedule, builder = batches._schedule, batches._builder
+    options = {
+        "batch_size": schedule.sizes[0] if len(schedule.sizes) == 1 else schedule.sizes,
         "epochs": batches._epochs,
-        "last": "drop" if batches._schedule.ramp.drop_last else "pad",
-        "the shard": "{} of {}".format(*batches._builder.shards),
+        "last": "drop" if schedule.ramp.drop_last else "pad",
+        "skip": list(schedule.skips),
+        "the shard": "{} of {}".format(*builder.shards),
     }
+    return described(builder.order, Cursor(1)), [f"{name}={value}" for name, value in options.items()]
 
 
-def _position(run: Run) -> dict[str, Any]:
-    state = run.get_state()
-    return {"the position": f"row {state['rows']:,} of epoch {state['epoch']}", "skip": state["order"][2] or None}
+def _differences(theirs: tuple[State, list[str]], batches: Any) -> list[str]:
+    state, options = _settings(batches)
+    return differences_of(theirs[0], state) + changed_options(theirs[1], options)
+
+
+def _place_in_program(with_libraries: bool) -> str:
+    """A hash of the call stack. It leaves out paths, which may differ between machines.
+
+    The user's own frames can be asked for alone, since a progress bar runs other lines on rank 0 than on the rest.
+    """
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    return digest([_call(frame) for frame in frames if with_libraries or "-packages" not in frame.f_code.co_filename])
+
+
+def _call(frame: FrameType) -> tuple[Any, ...]:
+    """The function's name, and the lines and columns of the call that it is in. An instruction has two bytes."""
+    return frame.f_code.co_name, next(itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))

@@ -108,7 +108,7 @@ class Batches:
             raise DataError("skip leaves out every step. Skip fewer, or raise epochs.")
         may_end_short = order.lone_stream is not None and last == "pad" and max(sizes.values()) > 1
         finisher.format.report_filler(order.layouts, may_end_short or ramp.has_filler(self._epochs))
-        self._key = agreement.new_key()
+        self._key = agreement.new_key(self)
         self._reader = Run(self)  # It never moves. Through it, steps that are asked for in order share their work.
 
     def __len__(self) -> int:

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from agnostic_data.batches.batches import Batches
 from agnostic_data.batches.run import check_batches
-from agnostic_data.output.id_types import holds_ids as holds_ids
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -53,29 +53,29 @@ def seen(tmp_path_factory):
 @pytest.mark.parametrize(
     ("case", "difference"),
     [
-        ("seed", "seed is 43 on rank 1 and 42 on rank 0"),
-        ("data", "corpus"),
-        ("layout", "layout"),
-        ("batch size", "batch_size is 8 on rank 1 and 4 on rank 0"),
-        ("sharded twice", "shard"),
-        ("position", "row 4 of epoch 0 on rank 1 and row 0 of epoch 0 on rank 0"),
+        ("seed", "From rank 0 to rank 1: seed was 42 and is 43."),
+        ("data", "rank 1: the corpus has other tokens"),
+        ("layout", "rank 1: the layout's length was 1 and is 2."),
+        ("batch size", "rank 1: batch_size was 4 and is 8."),
+        ("sharded twice", "rank 1: the shard was"),
+        ("position", "Rank 0 began at row 0 of epoch 0, but rank 1 is at row 4 of epoch 0"),
     ],
 )
 def test_a_rank_with_other_batches_is_refused_and_told_what_differs(seen, framework, case, difference):
-    refusal = seen(framework, case)[1]
-    assert difference in refusal and refusal.count("on rank 1") == 1
+    assert difference in seen(framework, case)[1]
 
 
 @pytest.mark.parametrize(
     ("framework", "case"), [("torch", "explicit ranks"), ("torch", "group"), ("torch", "mesh"), ("jax", "pmap")]
 )
 def test_ranks_are_compared_however_they_are_given(seen, framework, case):
-    assert "seed is 43 on rank 1" in seen(framework, case)[1]
+    assert "seed was 42 and is 43" in seen(framework, case)[1]
 
 
 @BOTH
 @pytest.mark.parametrize(
-    ("case", "num_rows"), [("same", 8), ("own batches", 16), ("another order", 16), ("rank 0 only", 12)]
+    ("case", "num_rows"),
+    [("same", 8), ("own batches", 16), ("another order", 16), ("made in another order", 16), ("rank 0 only", 12)],
 )
 def test_ranks_that_rightly_differ_neither_wait_nor_repeat_a_row(seen, framework, case, num_rows):
     first, second = seen(framework, case)

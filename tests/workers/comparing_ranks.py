@@ -97,6 +97,8 @@ case("own batches", load(batches(8 * rank), **alone))
 case("rank 0 only", *([] if rank else [load(batches(8))]), load(batches()))
 training, validation = batches(), batches(8)
 case("another order", *map(load, (validation, training) if rank else (training, validation)))
+by_split = [batches(first) for first in ((8, 0) if rank else (0, 8))]
+case("made in another order", *map(load, by_split))
 looked_at = batches()
 if rank == 0:
     next(iter(load(looked_at)))
