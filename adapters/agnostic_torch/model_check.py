@@ -110,7 +110,7 @@ def _check_decoder(model: Any, like: Mapping[str, Any]) -> None:
         _first_outputs(model, _probe(model, like, num_rows, is_packed=False))
     except Exception as error:  # Then packing is not the cause.
         warnings.warn(
-            f"Can't check that {name} keeps packed documents apart, since it fails on short rows ({error}). "
+            f"Can't check that {name} keeps packed documents apart, since a trial on short rows failed ({error}). "
             "If in doubt, use ad.pad.",
             ad.DataWarning,
             stacklevel=3,
@@ -177,14 +177,18 @@ def _probe(model: Any, like: Mapping[str, Any], num_rows: int, is_packed: bool) 
 
 def _first_outputs(model: Any, batch: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     """Each module's output at the first token of every second document, in the order in which the modules end."""
+    num_rows, length = batch["input_ids"].shape
     outputs: dict[str, torch.Tensor] = {}
+    tuning: Any = getattr(model, "active_peft_config", None)  # Prompt tuning puts its own tokens before each row.
+    is_longer = getattr(tuning, "is_prompt_learning", False) and tuning.peft_type != "PREFIX_TUNING"
+    width = length + (tuning.num_virtual_tokens if is_longer else 0)
 
     def record(name: str, module: Any, arguments: Any, output: Any) -> None:
         values = output.values() if isinstance(output, Mapping) else output if isinstance(output, tuple) else [output]
         for value in values:
             is_hidden_state = isinstance(value, torch.Tensor) and value.is_floating_point() and value.ndim == 3
-            if is_hidden_state and value.shape[:2] == batch["input_ids"].shape and not hasattr(value, "placements"):
-                outputs.setdefault(name, value[:, _TOKENS :: 2 * _TOKENS].clone())
+            if is_hidden_state and value.shape[:2] == (num_rows, width) and not hasattr(value, "placements"):
+                outputs.setdefault(name, value[:, width - length + _TOKENS :: 2 * _TOKENS].clone())
 
     hooks = [module.register_forward_hook(functools.partial(record, name)) for name, module in model.named_modules()]
     try:
@@ -193,6 +197,8 @@ def _first_outputs(model: Any, batch: Mapping[str, Any]) -> dict[str, torch.Tens
     finally:
         for hook in hooks:
             hook.remove()
+    if not outputs:
+        raise ValueError("no module gave an output for each token")
     return outputs
 
 

@@ -16,7 +16,7 @@ import trl
 from accelerate import Accelerator, ParallelismConfig
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.nn.attention.flex_attention import create_block_mask
+from torch.nn.attention.flex_attention import create_block_mask, create_mask
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import agnostic_data as ad
@@ -25,7 +25,9 @@ from agnostic_torch import check_packing
 from helpers import ROOT, tiny_model
 from workers.trl_ranks import tokenizer
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "error::agnostic_data.DataWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::UserWarning", "ignore::FutureWarning", "error::agnostic_data.DataWarning"
+)
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
 DOCUMENTS = [[2 + (number + place) % 7 for place in range(size)] for number, size in enumerate((5, 3, 4, 6, 2, 4))]
@@ -168,6 +170,12 @@ def test_lora_with_checkpointing_and_autocast_trains_as_it_does_unchecked(tmp_pa
     assert calls == usual_calls + usual_calls[:1] * 2 and calls[0] == (True, True)
 
 
+@pytest.mark.parametrize("tuning", [peft.PromptTuningConfig, peft.PrefixTuningConfig])
+def test_prompt_tuning_drops_the_positions_and_is_refused(tuning):
+    with pytest.raises(ad.DataError, match="lets packed documents see each other"):
+        check_packing(peft.get_peft_model(tiny_model(), tuning(task_type="CAUSAL_LM", num_virtual_tokens=4)))
+
+
 def test_a_model_that_packs_only_one_row_is_told_so(tmp_path):
     def one_row(module, args, kwargs):
         if "cu_seq_lens_q" in kwargs and len(kwargs["input_ids"]) > 1:
@@ -276,7 +284,7 @@ def test_a_block_mask_in_stripes_is_the_one_that_torch_makes_whole(monkeypatch):
     ours = agnostic_torch.block_mask({"segment_ids": segments}, "causal")
     for one, other in zip(ours.as_tuple()[:-1], whole.as_tuple()[:-1], strict=True):
         assert torch.equal(one, other) if isinstance(one, torch.Tensor) else one == other
-    assert torch.equal(ours.mask_mod(*np.ix_(range(2), [0], range(700), range(700)))[:, 0], square)
+    assert torch.equal(create_mask(ours.mask_mod, 2, None, 700, 700, "cpu")[:, 0], square)
 
 
 @needs_gpu
