@@ -5,6 +5,7 @@ The built-in adapters and objectives use only these names and those in `agnostic
 An **adapter** turns numpy batches into a framework's arrays.
 
 - `Run` goes through the batches, and saves and restores its position.
+- `with_note` puts a value of your own in a state, and `note_of` reads it.
 - `batch_spec` describes the batches before any is built, and `for_evaluation` gives those to evaluate on.
 - `map_arrays` converts a batch, `holds_ids` says which fields hold ids, and `prefetched` hides the time that takes.
 - `check_ranks` refuses ranks that would take their shares from different batches.
@@ -28,6 +29,7 @@ from agnostic_data.batches.evaluating import for_evaluation
 from agnostic_data.batches.prefetch import prefetched
 from agnostic_data.batches.run import Run
 from agnostic_data.batches.spec import BatchSpec, batch_spec
+from agnostic_data.batches.state import note_of, with_note
 from agnostic_data.errors import DataError, check_int, check_number, warn
 from agnostic_data.output.id_types import holds_ids
 from agnostic_data.output.masks import mask_rule
@@ -53,6 +55,8 @@ __all__ = [
     "holds_ids",
     "map_arrays",
     "mask_rule",
+    "note_of",
     "prefetched",
     "warn",
+    "with_note",
 ]

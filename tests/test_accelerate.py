@@ -36,6 +36,8 @@ def test_with_split_batches_the_schedule_takes_one_step_for_each_update(seen):
 
 def test_a_schedule_that_would_run_too_fast_is_refused(seen):
     assert "2 times" in seen["usual"] and "split_batches" in seen["usual"]
+    refused, remedied = seen["deepspeed schedule"]
+    assert "schedule by 2" in refused and "split_batches" in refused and remedied == [2, 4]
 
 
 def test_deepspeed_is_told_the_real_batch_sizes_with_and_without_split_batches(seen):

@@ -87,9 +87,9 @@ def test_overfitting_repeats_the_first_batches_even_when_resumed(tmp_path, epoch
     assert train(tmp_path / f"step={stop}.ckpt").trained == expected[stop:]
 
 
-def streamed(folder, **options):
+def streamed(folder, size=2, **options):
     path = write_jsonl(folder / "rows.jsonl", [{"input_ids": [number, 0]} for number in range(1, 11)])
-    return dataloader(ad.Batches(ad.pad(ad.stream(path, "bytes"), 4), 2, **options))
+    return dataloader(ad.Batches(ad.pad(ad.stream(path, "bytes"), 4), size, **options))
 
 
 def one_batch():
@@ -136,6 +136,21 @@ def test_a_resumed_epoch_has_its_rows_and_its_validation_even_if_the_loader_is_s
     expected = [number for step in numbers(ad.Batches(rows, 2, epochs=2))[stop:] for number in step]
     assert [number for step in module.trained for number in step] == expected
     assert len(module.validated) == (1 if stop == 6 else 2)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("at_epoch_end", [False, True])
+def test_a_checkpoint_from_the_end_of_an_epoch_resumes_with_the_next(tmp_path, stream, at_epoch_end):
+    def loader(size):
+        return streamed(tmp_path, size) if stream else dataloader(ad.Batches(numbered_rows(10), size))
+
+    saving = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, "end", save_on_train_epoch_end=at_epoch_end)
+    trainer(max_epochs=1, callbacks=saving).fit(Module(), loader(2), one_batch())
+    for size in (1, 2, 4):
+        module, unbroken = Module(), loader(size)
+        trainer(max_epochs=3).fit(module, loader(size), one_batch(), ckpt_path=tmp_path / "end.ckpt")
+        unbroken.set_epoch(1)
+        assert module.trained == numbers(unbroken) + numbers(unbroken)
 
 
 @pytest.fixture(scope="module")

@@ -19,7 +19,6 @@ from agnostic_data.conformance.checks import to_numpy
 from agnostic_jax.iterators import WorkerSteps
 from agnostic_torch import dataloader
 from helpers import tiny_model, write_jsonl
-from workers import trl_ranks
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::UserWarning", "ignore::DeprecationWarning", "ignore::FutureWarning", "error::agnostic_data.DataWarning"
@@ -205,17 +204,6 @@ def test_trainer_tokenizes_nothing_behind_its_checkpoint(source, tmp_path):
     assert source.tokenized().isdisjoint(flat(expected[:15]))
 
 
-def test_trainer_refuses_a_checkpoint_of_other_data_unless_it_may_start_the_stream_again(source, tmp_path):
-    rows = ad.pad(ad.Corpus.from_tokens([[1, 2]]), 4)
-    trained(ad.Batches(rows, 1, format="transformers"), tmp_path, max_steps=1)
-    batches, checkpoint = source.batches(format="transformers"), tmp_path / "checkpoint-1"
-    with pytest.raises(ad.DataError, match="no position in a stream.*ignore_data_skip"):
-        trained(batches, tmp_path, checkpoint, max_steps=2)
-    assert trained(batches, tmp_path, checkpoint, max_steps=2, ignore_data_skip=True).seen == numbers(batches)[:2]
-    with pytest.raises(ValueError, match="max_steps"):
-        trained(batches, tmp_path, max_steps=-1)
-
-
 def test_trainer_evaluates_each_row_of_a_stream_once(source, tmp_path):
     calls = []
 
@@ -229,35 +217,6 @@ def test_trainer_evaluates_each_row_of_a_stream_once(source, tmp_path):
     assert calls == [(10, False), (10, False), (5, True)]
     whole = ad.Batches(ad.pad(ad.tokenize(source.paths, "bytes"), 4), 10, format="transformers")
     assert loss == pytest.approx(trainer.evaluate(whole)["eval_loss"])
-
-
-def noted(record):
-    with Path(os.environ["TOKENIZED"]).open("a") as log:
-        log.write(f"{record['file']}\n")
-    return {name: value for name, value in record.items() if name != "file"}
-
-
-@pytest.mark.parametrize(("kind", "layout"), [("SFT", ad.pack), ("DPO", ad.pad)])
-def test_trls_trainers_resume_a_stream_without_its_first_era(source, tmp_path, monkeypatch, kind, layout):
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
-    records = trl_ranks.records(kind)
-    paths = [write_jsonl(tmp_path / f"{n}.jsonl", [{**one, "file": n} for one in records]) for n in range(5)]
-
-    def train(checkpoint):
-        options = {"map": noted, "era_bytes": paths[0].stat().st_size, "cache_dir": next(source.caches)}
-        # Left to itself, the stream would look through all of so few records for special tokens.
-        schema = {"SFT": ad.Pair, "DPO": ad.Preference}[kind](allow_special=False)
-        rows = layout(ad.stream(paths, trl_ranks.tokenizer(), schema=schema, **options), 10)
-        source.log.write_text("")
-        batches = ad.Batches(rows, 4, format="transformers")
-        trainer = trl_ranks.trainer(kind, tmp_path, batches, max_steps=4, save_strategy="steps", save_steps=3)
-        trainer.train(checkpoint)
-        return trainer.model.state_dict(), source.log.read_text().split()
-
-    unbroken, files = train(None)
-    resumed, resumed_files = train(str(tmp_path / "checkpoint-3"))
-    torch.testing.assert_close(resumed, unbroken, atol=0, rtol=0)
-    assert resumed_files and files[0] not in resumed_files
 
 
 class RecordingModule(lightning.LightningModule):

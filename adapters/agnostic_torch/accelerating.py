@@ -32,6 +32,9 @@ class PreparedFlag:
             # DeepSpeed's settings are filled in from this. With split_batches, it is first divided among the processes.
             parts = reader.num_processes if reader.split_batches else 1
             vars(loader)["batch_size"] = loader.dataset.rows_per_rank() * parts
+            plugin = getattr(reader.state, "deepspeed_plugin", None)
+            if parts < reader.num_processes and plugin and plugin.is_auto("scheduler.params.total_num_steps"):
+                raise _too_fast(f"divide the length of DeepSpeed's schedule by {reader.num_processes}")
         return True
 
     def __set__(self, loader: Any, value: bool) -> None:
@@ -92,8 +95,11 @@ def _refuse_fast_schedules(accelerator: Any) -> None:
     prepared = (item for items in vars(accelerator).values() if isinstance(items, list) for item in items)
     for scheduler in (item for item in prepared if type(item) is AcceleratedScheduler):
         if accelerator.num_processes > 1 and scheduler.step_with_optimizer and not scheduler.split_batches:
-            raise DataError(
-                f"Accelerate would step this scheduler {accelerator.num_processes} times for each update, so a "
-                "schedule as long as the loader would end early. Set split_batches to True in the Accelerator's "
-                "DataLoaderConfiguration, and give the schedule one step for each update."
-            )
+            raise _too_fast(f"step this scheduler {accelerator.num_processes} times for each update")
+
+
+def _too_fast(cause: str) -> DataError:
+    return DataError(
+        f"Accelerate would {cause}, so a schedule as long as the loader would end early. Set split_batches to True in "
+        "the Accelerator's DataLoaderConfiguration, and give the schedule one step for each update."
+    )

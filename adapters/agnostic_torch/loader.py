@@ -19,7 +19,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, SequentialSampler
 
 from agnostic_data import Batches
-from agnostic_data.adapting import Run, batch_spec, check_int
+from agnostic_data.adapting import Run, batch_spec, check_int, note_of, with_note
 from agnostic_torch import accelerating, strategies
 from agnostic_torch.ranks import RankChoice
 from agnostic_torch.tensors import checked_device, on_device, to_tensors
@@ -136,11 +136,11 @@ class _Sampler(DistributedSampler[Any]):
     def __init__(self, steps: _Steps, repeats: bool) -> None:
         self.dataset: _Steps = steps
         self.repeats = repeats  # Whether every pass is the first one again.
-        self.epoch = 0
+        self.chosen: int | None = None  # The epoch that was set last, if one was since a state was loaded.
+        self.loaded_in: int | None = None  # The epoch in which that state was saved, where its position can't tell.
         self.shuffle = self.drop_last = False
         self.follows_set_epoch = True
-        self.loaded_pass: int | None = None  # The pass in which a stream's state was saved, until the next one begins.
-        self.stays_in_loaded_pass = False
+        self.epoch = 0
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -165,18 +165,29 @@ class _Sampler(DistributedSampler[Any]):
             strategies.count_batches_anew(trainer, len(self) - operator.length_hint(self.dataset.run.begin_pass()))
 
     def choose(self, epoch: int) -> None:
-        self.epoch = check_int("epoch", epoch, 0)
-        self.stays_in_loaded_pass = self.epoch == self.loaded_pass
-        if not self.repeats and not self.stays_in_loaded_pass:
-            self.dataset.run.set_pass(self.epoch)
-            self.loaded_pass = None
+        self.epoch = self.chosen = check_int("epoch", epoch, 0)
+        if self.chosen != self.loaded_in:
+            self.loaded_in = None
+            if not self.repeats:
+                self.dataset.run.set_pass(self.chosen)
 
     def begin(self) -> bool:
         """Whether the pass has steps left. A stream's state may have been saved after the last, with no way to tell."""
         run = self.dataset.run
-        is_over = self.stays_in_loaded_pass and run.pass_of(run.next_step) != self.loaded_pass
-        self.loaded_pass, self.stays_in_loaded_pass = None, False
-        return not is_over
+        resumes = self.loaded_in is not None and self.loaded_in == self.chosen
+        self.loaded_in = None
+        if self.repeats and not resumes:
+            run.seek(0)
+        self.dataset.begin()
+        return self.repeats or not resumes or run.pass_of(run.next_step) == self.chosen
+
+    def load(self, state: Mapping[str, Any]) -> None:
+        self.dataset.run.set_state(state, any_pass=True)
+        spec, self.chosen, self.loaded_in = self.dataset.spec, None, None
+        if self.repeats:
+            self.loaded_in = note_of(state, _OVERFIT_EPOCH)
+        elif spec.unknown_length and spec.epochs:
+            self.loaded_in = state["epoch"] // spec.epochs
 
 
 # torch's iterators end their workers when they are freed. So a fork's child holds on to those of its parent.
@@ -227,7 +238,6 @@ class Loader(DataLoader[Any]):
         )
         self.device = device
         self._predicts = predicts
-        self._resumes_in: int | None = None  # When overfitting, the epoch in which a loaded state was saved.
         self._key_of_workers: object = None
         # To resume, Trainer builds a plain DataLoader around this object, and would otherwise replay epoch 0.
         self.batch_sampler.set_epoch = self.sampler.set_epoch  # type: ignore[union-attr]
@@ -249,10 +259,6 @@ class Loader(DataLoader[Any]):
 
     def __iter__(self) -> Generator[Any]:  # type: ignore[override]
         """Nothing happens until the first batch is drawn, since Lightning sets the epoch after it calls this."""
-        if self.sampler.repeats and self._resumes_in != self.sampler.epoch:
-            self.dataset.run.seek(0)
-        self._resumes_in = None
-        self.dataset.begin()
         if not self.sampler.begin():
             return
         one_pass = self.dataset.run.take_pass(functools.partial(self._delivered, os.getpid()))
@@ -287,7 +293,7 @@ class Loader(DataLoader[Any]):
     def state_dict(self) -> dict[str, Any]:
         """A small JSON object that counts the batches handed out. It is the same on every rank."""
         state = self.dataset.run.get_state()
-        return {**state, _OVERFIT_EPOCH: self.sampler.epoch} if self.sampler.repeats else state
+        return with_note(state, _OVERFIT_EPOCH, self.sampler.chosen) if self.sampler.repeats else state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next iteration go on from a saved state.
@@ -295,14 +301,7 @@ class Loader(DataLoader[Any]):
         Args:
             state: A state saved in any framework, at any world size and batch size.
         """
-        if isinstance(state, Mapping) and _OVERFIT_EPOCH in state:
-            state = dict(state)
-            self._resumes_in = state.pop(_OVERFIT_EPOCH)
-        self.dataset.run.set_state(state, any_pass=True)
-        spec = self.dataset.spec
-        if spec.unknown_length and spec.epochs and not self.sampler.repeats:
-            self.sampler.loaded_pass = state["epoch"] // spec.epochs
-            self.sampler.stays_in_loaded_pass = False
+        self.sampler.load(state)
 
     def num_targets(self) -> int:
         """The divisor of the loss for the batch that was handed out last. See `Batches.num_targets`."""

@@ -297,7 +297,7 @@ class Run:
         number, order = self.pass_of(self._step), self._builder.order
         if number != self.pass_of(self._start_step):
             return Cursor(number * epochs)
-        if self._pass_is_chosen or not order.scattered:
+        if self._pass_is_chosen or order.shuffle is False:
             return self._start_cursor
         # To find a stream's next pass, all the rest of this one would have to be tokenized.
         return self._schedule.cursor_before(self._step) if order.lone_stream else Cursor((number + 1) * epochs)

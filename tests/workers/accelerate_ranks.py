@@ -10,6 +10,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator, DataLoaderConfiguration, ParallelismConfig
+from accelerate.utils.deepspeed import DummyOptim, DummyScheduler
 
 import agnostic_data as ad
 import agnostic_torch
@@ -52,21 +53,26 @@ def train(accumulate=1, split_batches=True, epochs=1, save_after=None, resume=Fa
     return {"updates": updates, "weight": model.module.weight.item()}
 
 
-def refusal(**options):
+def refusal(function, *arguments, **options):
     try:
-        return train(**options)
+        return function(*arguments, **options)
     except ad.DataError as error:
         return str(error)
 
 
-def deepspeed_sizes(split_batches):
+def deepspeed_sizes(split_batches, *also_auto):
     """The batch sizes that Accelerate fills in for "auto". It is stopped there, before it needs DeepSpeed itself."""
     accelerator = Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(split_batches=split_batches))
-    plugin = mock.Mock(deepspeed_config={}, is_auto=lambda name: "batch_size" in name, get_value=lambda name: 1)
+    auto = {"train_micro_batch_size_per_gpu", *also_auto}
+    plugin = mock.Mock(deepspeed_config={}, is_auto=auto.__contains__, get_value=lambda name: 1)
     plugin.deepspeed_config_process.side_effect = InterruptedError
     with (
         mock.patch.dict(sys.modules, deepspeed=mock.MagicMock()),
         mock.patch.object(Accelerator, "deepspeed_plugin", plugin),
+        mock.patch.object(type(accelerator.state), "deepspeed_plugin", plugin),
+        mock.patch.multiple(
+            "accelerate.accelerator", DummyOptim=DummyOptim, DummyScheduler=DummyScheduler, create=True
+        ),
         contextlib.suppress(InterruptedError),
     ):
         accelerator._prepare_deepspeed(torch.nn.Linear(1, 1), loader_of(8))
@@ -84,12 +90,15 @@ def own_rows(loader):
 
 seen = {
     "recipe": train(),
-    "usual": refusal(split_batches=False),
+    "usual": refusal(train, split_batches=False),
     "two epochs": train(accumulate=3, epochs=2),
     "unbroken": train(accumulate=3, save_after=2),
     "resumed": train(accumulate=3, resume=True),
 }
 seen["deepspeed"] = [deepspeed_sizes(split_batches) for split_batches in (True, False)]
+seen["deepspeed schedule"] = [
+    refusal(deepspeed_sizes, split_batches, "scheduler.params.total_num_steps") for split_batches in (False, True)
+]
 accelerator = Accelerator(cpu=True)
 seen["gathered"] = {count: gathered(accelerator.prepare(loader_of(count))) for count in (1, 8, 9, 10, 11)}
 seen["with a worker"] = gathered(accelerator.prepare_data_loader(loader_of(10, num_workers=1)))
