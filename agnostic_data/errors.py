@@ -61,7 +61,7 @@ def users_line() -> Line:
 def _find_users_line() -> tuple[Line, int | None]:
     """The line, and its `stacklevel` for the caller. That is None if the line is not on this thread's stack."""
     frame, level = sys._getframe(1), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_PACKAGES):
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith((*_PACKAGES, "contextlib")):
         frame = frame.f_back
         level += 1
     module = frame.f_globals.get("__name__", "")

@@ -238,13 +238,13 @@ class Counting(AbstractFileSystem):
 def test_remote_shards_are_listed_at_once_and_an_era_is_fetched_about_once(monkeypatch):
     fsspec.register_implementation("counting", Counting, clobber=True)
     shard = (json.dumps({"text": "a", "id": "x" * 9000}) + "\n").encode() * 1300
-    monkeypatch.setattr(Counting, "files", {f"data/{number}.jsonl": shard for number in range(8)})
+    monkeypatch.setattr(Counting, "files", {f"data/{n}.jsonl": shard + b"\n" * n for n in range(8)})
     stream = ad.stream("counting://data", "bytes")
     assert Counting.looked_up == {"data/0.jsonl"}
     Counting.sent.clear()
     stream._keeper.get(0)
     assert 0.99 < sum(Counting.sent) / stream._eras.size(0) < 1.1
-    Counting.files.update(dict.fromkeys(Counting.files, shard.replace(b"x", b"y")))
+    Counting.files.update({name: data.replace(b"x", b"y") for name, data in Counting.files.items()})
     with pytest.raises(ad.DataError, match="this file has changed"):
         stream._keeper.get(1)
 

@@ -146,19 +146,16 @@ def test_a_long_wait_is_announced_once(keep, tmp_path, monkeypatch, capsys):
     )
 
 
-def test_a_failure_in_the_background_is_raised_by_get_and_the_next_get_tries_again(keep, tmp_path):
+def test_a_failure_that_lasts_is_raised_by_get_and_the_next_get_tries_again(keep, tmp_path):
     keeper = keep()
     (tmp_path / "fail").touch()
     keeper.prepare(2)
-    until(lambda: not is_building())
-    (tmp_path / "fail").unlink()
-    assert not is_ready(keeper, 2)
-    keeper.get(0)
+    until(lambda: builds(tmp_path) == [2])
     with pytest.raises(ad.DataError, match="no luck") as caught:
         keeper.get(2)
     assert str(caught.value.__cause__) == "the cause"
+    (tmp_path / "fail").unlink()
     assert keeper.get(2).num_documents
-    assert builds(tmp_path) == [2, 0, 2]
 
 
 def test_the_disk_stays_within_the_limit_and_facts_outlast_eviction(keep, tmp_path):
