@@ -164,3 +164,12 @@ def test_the_example_trains_an_adapter(monkeypatch, tmp_path):
         runpy.run_path(str(example))
     weights = safetensors.torch.load_file(tmp_path / "lora-model" / "adapter_model.safetensors")
     assert {bool(weight.any()) for name, weight in weights.items() if "lora_B" in name} == {True}  # They start at 0.
+
+
+def test_label_smoothing_learns_every_target_of_a_block(tmp_path):
+    blocks = ad.blocks(ad.Corpus.from_tokens([[3, 4, 5, 6, 7, 3, 5, 7, 4]]), 4)
+    options = {"label_smoothing_factor": 0.1, "loss_type": "nll", "max_steps": 1, "gradient_accumulation_steps": 2}
+    run = trainer("SFT", tmp_path, ad.Batches(blocks, 1, format="transformers"), **options)
+    inputs, targets = map(torch.from_numpy, ad.Batches(blocks, 2, format="xy")[0])
+    expected = torch.nn.functional.cross_entropy(model("SFT")(inputs).logits.mT, targets.long(), label_smoothing=0.1)
+    assert run.train().training_loss == pytest.approx(expected.item(), abs=1e-4)

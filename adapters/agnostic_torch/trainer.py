@@ -64,6 +64,7 @@ class TrainerMixin(TRLMixin):
     label_smoother: Any
     _withheld: frozenset[str] = frozenset()  # The fields that the model does not take.
     _withholding_hook: Any = None
+    _evaluates_batches = False
     _checkpoint: str | None = None  # What `train` resumes from.
     _training_loader: Any = None  # The loader whose state is saved, while `train` runs.
     _target_weight: Any = None  # What each target of this update counts for, if Trainer would average the means.
@@ -119,8 +120,6 @@ class TrainerMixin(TRLMixin):
         if not isinstance(dataloader, TrainingLoader):
             return values
         _check_end(args, dataloader)
-        if values[5] != len(dataloader):  # Under Ulysses, Trainer wraps the loader and cuts each batch into steps.
-            return values
         num_epochs, max_steps = dataloader.plan(args, self._checkpoint)
         self._training_loader, args.ignore_data_skip = dataloader, True
         self.callback_handler.pop_callback(StreamPosition)
@@ -244,7 +243,8 @@ class TrainerMixin(TRLMixin):
         if dataloader not in _evaluation_sizes:
             return loop()
         evaluation = Evaluation(self, dataloader, _evaluation_sizes[dataloader], *self._rank_choice().resolve())
-        return evaluation.run(loop, f"{metric_key_prefix}_loss")
+        with replaced(self, _evaluates_batches=True):
+            return evaluation.run(loop, f"{metric_key_prefix}_loss")
 
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         """Trainer's own step. `generate` refuses keys that it doesn't know, so it gets no extras or document numbers.
@@ -255,7 +255,7 @@ class TrainerMixin(TRLMixin):
             args: Trainer's other arguments.
             kwargs: Those that it passes by name.
         """
-        if self._withholding_hook is not None and isinstance(inputs, Mapping):
+        if self._evaluates_batches and isinstance(inputs, Mapping):
             self._withhold_added(inputs)
             if getattr(self.args, "predict_with_generate", False):
                 inputs = _without(self._unnamed(inputs.keys() - _MODEL_ARGUMENTS), model, (), inputs)[1]
@@ -267,19 +267,23 @@ class TrainerMixin(TRLMixin):
 
     def _inner_model(self) -> Any:
         """The model inside any wrappers, whose own `forward` takes every argument and hands it on."""
-        model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+        model = self.accelerator.unwrap_model(self.model)
+        model = getattr(model, "_orig_mod", model)  # Under torch.compile.
         return model.get_base_model() if hasattr(model, "get_base_model") else model
 
     def _unnamed(self, names: Iterable[str]) -> frozenset[str]:
-        return frozenset(names) - set(inspect.signature(self._inner_model().forward).parameters)
+        model = self._inner_model()  # TRL may have put a function that names nothing in the place of its `forward`.
+        forwards = model.forward, type(model).forward
+        return frozenset(names).difference(*(inspect.signature(forward).parameters for forward in forwards))
 
     def _withhold(self, names: Iterable[str]) -> None:
         """Take fields out as the model is called. A hook works with any `compute_loss`, which still sees them."""
         self._withheld = self._unnamed({*self._withheld, *names})
         if self._withholding_hook is not None:
             self._withholding_hook.remove()
-        hook = functools.partial(_without, self._withheld)
-        self._withholding_hook = self.model.register_forward_pre_hook(hook, with_kwargs=True)
+        if self._withheld:
+            hook = functools.partial(_without, self._withheld)
+            self._withholding_hook = self.model.register_forward_pre_hook(hook, with_kwargs=True)
 
     def _withhold_added(self, batch: Mapping[str, Any]) -> None:
         """A transform's fields may be meant for the model's ``**kwargs``, so only a model without them is spared."""
