@@ -80,12 +80,12 @@ class State(msgspec.Struct):
     version: int
     epoch: Count
     rows: Count
+    seed: int
+    shuffle: Options
     order: Steps
     corpus: list[Stored | Streamed]
     layout: list[Options]
     mixture: Mixture
-    seed: int
-    shuffle: Options
 
     def __post_init__(self) -> None:
         if any(source.layout >= len(self.layout) for source in self.corpus):
@@ -118,12 +118,12 @@ def described(order: Order, cursor: Cursor) -> State:
     return State(
         STATE_VERSION,
         *cursor,
+        order.seed,
+        _written({"shuffle": order.shuffle, "group_by_length": order.pool}),
         Steps(ORDER_VERSION),
         sources,
         list(map(layout_options, layouts)),
         Mixture(phases, _written(ending)),
-        order.seed,
-        _written({"shuffle": order.shuffle, "group_by_length": order.pool}),
     )
 
 
@@ -185,19 +185,20 @@ def _changed_data(old: Stored | Streamed, new: Stored | Streamed, called: str) -
             f"{called} was a stream and is not" if isinstance(old, Streamed) else f"{called} was no stream and is one"
         ]
     owner = f" of {called}" if old.name else ""
-    # These may name what was detected, or be an error's remedy. Loading checks that the era keeps its documents.
     was, now = _by_name(old.options), _by_name(new.options)
-    free = {
-        "max_record_bytes",
-        *(name for name in DETECTED if name not in was or name not in now),
-        *({"map"} - was.keys()),
-    }
+    # These may name what was detected, or be an error's remedy. Loading checks that the era keeps its documents.
+    free = {"on_error", *(name for name in DETECTED if name not in was or name not in now)}
+    is_counted = old.anchor is not None and old.anchor.epoch > 0  # From then on, each epoch must have as many rows.
+    if not (is_counted and "on_error" in was):
+        free.add("max_record_bytes")
+    if not (is_counted or "map" in was):
+        free.add("map")
     if old.slices != new.slices and old.fingerprint == new.fingerprint:
         free = set()
     kept = [_written({name: value for name, value in side.items() if name not in free}) for side in (was, now)]
     found = changed_options(kept[0], kept[1], owner, "the stream's ")
     if old.fingerprint != new.fingerprint:
-        found.append(f"{called} has other files")
+        found.append(f"{called} has other files, or has them in another order")
     elif old.slices != new.slices and not found:
         found.append(f"{called} is cut into other slices")
     return found

@@ -63,7 +63,7 @@ def differences(one: Mapping[str, Any], other: Mapping[str, Any]) -> list[str]:
 
 def restored(order: Order, schedule: Schedule, state: Mapping[str, Any]) -> tuple[Cursor, Schedule]:
     """The position that a state holds, and `schedule` with the rows that its skips have in the resumed run."""
-    saved, advice = _checked(order, state)
+    saved, advice = _checked(order, schedule, state)
     cursor = Cursor(saved.epoch, saved.rows)
     restore_anchors(order, saved, advice)
     if order.lone_stream:
@@ -95,7 +95,7 @@ def damaged(fault: object) -> DataError:
     return DataError(f"This state is damaged: {fault}. Pass the state as it was saved.")
 
 
-def _checked(order: Order, state: Mapping[str, Any]) -> tuple[State, dict[str, str]]:
+def _checked(order: Order, schedule: Schedule, state: Mapping[str, Any]) -> tuple[State, dict[str, str]]:
     """A state that belongs to this order. With it comes, by stream, what to advise if its era has other documents."""
     if not isinstance(state, Mapping):
         state = {}
@@ -107,7 +107,7 @@ def _checked(order: Order, state: Mapping[str, Any]) -> tuple[State, dict[str, s
     if version == 1:
         from agnostic_data.migrations.states import upgraded
 
-        return upgraded(order, state)
+        return upgraded(order, state, skips=bool(schedule.skips))
     saved = _parsed(state)
     now = described(order, Cursor(saved.epoch, saved.rows))
     check_files(order, saved, now)

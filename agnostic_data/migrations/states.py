@@ -42,8 +42,11 @@ class _Position(msgspec.Struct):
     streams: dict[str, _Stream] = {}
 
 
-def upgraded(order: Order, state: Mapping[str, Any]) -> tuple[State, dict[str, str]]:
-    """The state as it would be saved now, and for each stream the upgrade steps that may restore its documents."""
+def upgraded(order: Order, state: Mapping[str, Any], *, skips: bool) -> tuple[State, dict[str, str]]:
+    """The state as it would be saved now, and for each stream the upgrade steps that may restore its documents.
+
+    `skips` says whether the run that loads it has any.
+    """
     state = with_plain_numbers(state)
     try:
         old = msgspec.convert(state, _Position)
@@ -61,18 +64,25 @@ def upgraded(order: Order, state: Mapping[str, Any]) -> tuple[State, dict[str, s
             layouts = [order.layouts[source]]
             advice[eras.name] = steps_for_documents(layouts) + steps_for_layouts(layouts, None)
     _check_hashes(order, cursor, state)
+    # Keys in the present order mean that the values were loaded into a fresh state, which has no place for "skip".
+    if skips and tuple(state) == State.__struct_fields__:
+        raise _lacks("skip", "which rows the saved run's skip= left out, if it had one")
     new = described(order, cursor)
     new.order.epoch_rows, new.order.skip = old.epoch_rows, old.skip
     for name, streamed in streams_of(new).items():
         if name not in old.streams and cursor != Cursor():
-            raise DataError(
-                'This state lacks its key "streams", which says where each stream stands. If it comes from '
-                "torch.distributed.checkpoint, the checkpoint has it, but load leaves it out. Call "
-                'torch.distributed.checkpoint.format_utils.dcp_to_torch_save(folder, "all.pt") once, and pass '
-                "load_state_dict the loader's entry of that file, as it was saved."
-            )
+            raise _lacks("streams", "where each stream stands")
         streamed.anchor = old.streams.get(name) or Anchor(0, 0, 0, 0, "", None)
     return new, advice
+
+
+def _lacks(key: str, meaning: str) -> DataError:
+    return DataError(
+        f'This state from version 0.1 lacks the key "{key}", which says {meaning}. torch.distributed.checkpoint.load '
+        'leaves that key out. Call torch.distributed.checkpoint.format_utils.dcp_to_torch_save(folder, "all.pt") once, '
+        "and load the loader's entry of that file, as it was saved. Or, if batch_size has never changed, load "
+        "batches.state_at(step)."
+    )
 
 
 def _check_hashes(order: Order, cursor: Cursor, state: Mapping[str, Any]) -> None:

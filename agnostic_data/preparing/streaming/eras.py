@@ -79,6 +79,7 @@ class Eras:
         """For saved state: a hash of the files, their summary, the options, and a hash of how the files are sliced."""
         marks = digest([(file.name, file.mark) for file in self._files])
         options = stream_options(self._source, self.prototype.tokenizer, self._seed, self._era_bytes)
+        options |= {"on_error": "skip"} if self._skipping else {}
         return marks[:16], summary(self._files), options, digest(self._slicing._counts)[:16]
 
     def build(self, era: int, folder: Folder, stop: threading.Event) -> None:

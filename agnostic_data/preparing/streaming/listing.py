@@ -112,8 +112,8 @@ def _with_samples(files: list[ListedFile]) -> list[ListedFile]:
     alike = [file for file in files if sizes[file.size] > 1 and not _COMMIT.match(file.file.label)]
     alike = sorted(alike, key=lambda file: (-file.size, file.name))[:_MOST_SAMPLED]
     with ThreadPoolExecutor(_REQUESTS_AT_ONCE, "agnostic-data") as pool:
-        samples = dict(zip((file.name for file in alike), pool.map(_sample, alike), strict=True))
-    return [file._replace(sample=samples[file.name]) if file.name in samples else file for file in files]
+        samples = dict(zip(alike, pool.map(_sample, alike), strict=True))
+    return [file._replace(sample=samples[file]) if file in samples else file for file in files]
 
 
 def _sample(listed: ListedFile) -> str:
