@@ -138,7 +138,7 @@ def test_no_row_is_lost_or_repeated_across_any_changes(legs, epoch_rows, mixed):
     plain = rows_from(1, epoch_rows)
     for number, leg in enumerate(legs):
         if mixed and (state is None or state["epoch"] == 0):
-            if all(last_epoch == 0 for *_, last_epoch, _ in (state or {}).get("skip", [])):
+            if all(last_epoch == 0 for *_, last_epoch, _ in (state["order"][2] if state else [])):
                 epoch_rows += leg["more_rows"]
             if leg["new_phase"]:
                 phases = {**phases, position + 1: {"new": 1, "a": 1 + number}}

@@ -91,18 +91,17 @@ class Builder:
         first batch comes at once. Bursts then grow, while they stay quick enough for prefetching to hide them. Their
         size never changes a batch.
         """
-        if self.finisher.runs_user_code:
-            id_dtype = np.int32  # The user's code sees the same types under every adapter.
+        read_as = np.int32 if self.finisher.runs_user_code else id_dtype  # Transforms see int32 under every adapter.
         for _, in_epoch in itertools.groupby(steps, lambda step: step.epoch):
             burst_size = 1
             while in_burst := list(itertools.islice(in_epoch, burst_size)):
                 started = time.perf_counter()
                 places, burst = self.burst(in_burst)
-                for step, own, whole in zip(in_burst, places, map(_checked_size, burst.steps(id_dtype)), strict=True):
+                for step, own, whole in zip(in_burst, places, map(_checked_size, burst.steps(read_as)), strict=True):
                     if step.num_rows < step.size and self._fills:  # A resume at another batch size can lead here.
                         check_filler(self.finisher.format)
                     fields, numbers = self.lengths.cut(step, whole, own)
-                    batch = self.finisher_of(step).finish(fields, step.epoch, numbers)
+                    batch = self.finisher_of(step).finish(fields, step.epoch, numbers, id_dtype)
                     if step is in_burst[0]:  # The wait for the first batch includes reading the whole burst.
                         seconds = time.perf_counter() - started + 1e-9
                     yield batch

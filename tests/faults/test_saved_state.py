@@ -53,10 +53,10 @@ def refusal(batches, state):
 def test_a_stream_goes_on_after_max_record_bytes_is_raised_as_its_error_advises(tmp_path):
     folder = shards(tmp_path / "data")
     write_jsonl(folder / "4.jsonl", [{"input_ids": [7]}, {"input_ids": [8], "id": "x" * 500}])
-    run, before = iter(ad.Batches(streamed(folder, max_record_bytes=200), 1)), []
+    run, before = iter(ad.Batches(streamed(folder, max_record_bytes=200, seed=3), 1)), []
     with pytest.raises(ad.DataError, match="raise max_record_bytes"):
         before.extend(run)
-    after = resumed(ad.Batches(streamed(folder, max_record_bytes=2000), 1), run.get_state())
+    after = resumed(ad.Batches(streamed(folder, max_record_bytes=2000, seed=3), 1), run.get_state())
     assert before and sorted(ids(before) + ids(after)) == [7, 8, *range(1000, 1080)]
 
 

@@ -6,7 +6,6 @@ import itertools
 import os
 import re
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import msgspec
@@ -15,6 +14,7 @@ from agnostic_data.errors import DataError, counted, listing
 from agnostic_data.files.credentials import revealed
 from agnostic_data.files.locations import Stamp, is_remote, listed_stamps, open_binary
 from agnostic_data.files.pointers import POINTER_BYTES
+from agnostic_data.files.retrying import thread_pool
 from agnostic_data.files.urls import Url
 from agnostic_data.hashing import Hasher, digest, random_key
 from agnostic_data.records.decoding import raw_chunks, unreadable
@@ -101,7 +101,7 @@ def list_source(files: list[SourceFile]) -> list[ListedFile]:
         ListedFile(file, name, stamp.size, stamp.version, is_versioned=stamp.settled or not is_remote(file.location))
         for file, name, stamp in zip(files, _relative_names(files), stamps, strict=True)
     ]
-    with ThreadPoolExecutor(_REQUESTS_AT_ONCE, "agnostic-data") as pool:
+    with thread_pool(_REQUESTS_AT_ONCE) as pool:
         listed = list(pool.map(lambda file: file.probed(_PROBED_BYTES // len(files)), listed))
     return _with_samples(listed)
 
@@ -111,7 +111,7 @@ def _with_samples(files: list[ListedFile]) -> list[ListedFile]:
     sizes = collections.Counter(file.size for file in files if file.size and not _COMMIT.match(file.file.label))
     alike = [file for file in files if sizes[file.size] > 1 and not _COMMIT.match(file.file.label)]
     alike = sorted(alike, key=lambda file: (-file.size, file.name))[:_MOST_SAMPLED]
-    with ThreadPoolExecutor(_REQUESTS_AT_ONCE, "agnostic-data") as pool:
+    with thread_pool(_REQUESTS_AT_ONCE) as pool:
         samples = dict(zip(alike, pool.map(_sample, alike), strict=True))
     return [file._replace(sample=samples[file]) if file in samples else file for file in files]
 
@@ -130,7 +130,7 @@ def _sample(listed: ListedFile) -> str:
 def _remote_stamps(files: list[SourceFile]) -> dict[str, Stamp]:
     counts = collections.Counter(file.location.rpartition("/")[0] for file in files if _is_in_a_folder(file.location))
     folders = [folder for folder, count in counts.items() if count > _FEW_FILES]
-    with ThreadPoolExecutor(_REQUESTS_AT_ONCE, "agnostic-data") as pool:
+    with thread_pool(_REQUESTS_AT_ONCE) as pool:
         known = {location: stamp for found in pool.map(listed_stamps, folders) for location, stamp in found.items()}
         others = [file for file in files if file.location not in known]
         return known | dict(zip((file.location for file in others), pool.map(stamp_file, others), strict=True))
