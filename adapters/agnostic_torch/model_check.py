@@ -265,8 +265,8 @@ def _leaving_no_trace(model: Any, device: torch.device) -> Iterator[None]:
         np.random.set_state(numpy_state)
         for module, training in modes.items():
             module.training = training
-            if isinstance(module, getattr(getattr(torch.distributed, "fsdp", None), "FSDPModule", ())):
-                module.reshard()  # Its root stays whole until a backward pass.
+            if hasattr(type(module), "reshard"):  # FSDP2's root stays whole until a backward pass.
+                module.reshard()
         for module, name, buffer, values in buffers:
             if not torch.equal(buffer, values):
                 buffer.data.copy_(values)
