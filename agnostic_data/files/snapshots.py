@@ -83,7 +83,8 @@ class Snapshot(NamedTuple):
 
         client, url = _client(self.url()), self.url(path)
         # The download retries and resumes by itself, but its own look-up waits six minutes for a hub that stalls.
-        _ask(url, lambda: get_hf_file_metadata(self._web_url(path), token=client.token, timeout=_idle_seconds()))
+        look_up = functools.partial(get_hf_file_metadata, token=client.token, timeout=_idle_seconds())
+        _ask(url, lambda: _limited(lambda: look_up(self._web_url(path))))
         fetch = functools.partial(client.hf_hub_download, self.name, path, repo_type=self.kind, revision=self.commit)
         return _ask(url, fetch, stalls=1)
 
@@ -156,14 +157,18 @@ def _listed_files(snapshot: Snapshot, note: Path, retries: bool) -> dict[str, tu
             snapshot.name, recursive=True, revision=snapshot.commit, repo_type=snapshot.kind
         )
         files = {}
-        # This call takes no timeout. A page is slow to make, so it gets more time than other replies.
-        while page := interruptibly(lambda: list(itertools.islice(entries, _PAGE_ENTRIES)), 3 * _idle_seconds()):
+        while page := _limited(lambda: list(itertools.islice(entries, _PAGE_ENTRIES))):
             files |= {entry.path: (entry.size, entry.blob_id) for entry in page if hasattr(entry, "blob_id")}
         return files
 
     files = _ask(snapshot.url(), list_files, retries=retries)
     _write_note(note, json.dumps(files))
     return files
+
+
+def _limited(request: Callable[[], T]) -> T:
+    """Make a request for which the hub's client has no timeout, or in some versions too many tries."""
+    return interruptibly(request, 3 * _idle_seconds())
 
 
 def _idle_seconds() -> float:
@@ -183,7 +188,7 @@ def _client(url: str) -> Any:
 
 def _ask(url: str, request: Callable[[], T], **policy: Any) -> T:
     """Make a request of the hub. An answer that waiting can't change is an error at once."""
-    from huggingface_hub import constants, errors
+    from huggingface_hub import constants
 
     def attempt() -> T:
         try:
@@ -191,7 +196,7 @@ def _ask(url: str, request: Callable[[], T], **policy: Any) -> T:
         except Exception as error:  # The errors of the hub's HTTP client share no narrower base with its own.
             status, headers = reply_of(error)
             # Some mirrors answer for an unknown name with a web page.
-            if status in (401, 403, 404) or isinstance(error, errors.HFValidationError | json.JSONDecodeError):
+            if status in (401, 403, 404) or type(error).__name__ in ("HFValidationError", "JSONDecodeError"):
                 raise _refusal(url, headers.get("X-Error-Code", "")) from None
             raise
 
