@@ -78,6 +78,11 @@ def test_tensor_parallel_peers_get_the_same_rows(torch_ranks, key):
     assert torch_ranks[0][key] == torch_ranks[1][key] == UNBROKEN
 
 
+def test_a_trainer_with_a_seed_for_each_rank_is_refused_on_the_later_one(torch_ranks):
+    (refusal,) = (rank["refusal"] for rank in torch_ranks if "refusal" in rank)
+    assert "seed was 4" in refusal
+
+
 def test_gradients_on_one_and_on_two_ranks_agree(torch_ranks):
     alone = pipeline.gradients(agnostic_torch.dataloader(pipeline.batches()))
     np.testing.assert_allclose([rank["gradients"] for rank in torch_ranks], [alone, alone], atol=1e-6)

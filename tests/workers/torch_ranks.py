@@ -14,7 +14,9 @@ import torch.distributed.checkpoint as dcp
 import transformers
 from accelerate import Accelerator
 from torch.distributed.device_mesh import init_device_mesh
+from tqdm import tqdm
 
+import agnostic_data as ad
 import agnostic_torch
 
 folder, rank = Path(sys.argv[1]), int(os.environ["RANK"])
@@ -54,6 +56,11 @@ settings = transformers.TrainingArguments(
 )
 trainer = Trainer(model, settings, train_dataset=pipeline.batches(format="transformers"))
 seen["losses"] = [trainer.train().training_loss, trainer.evaluate(trainer.train_dataset)["eval_loss"]]
+seeded_by_rank = Trainer(model, settings, train_dataset=pipeline.batches(seed=42 + rank, format="transformers"))
+try:
+    next(iter(tqdm(seeded_by_rank.get_train_dataloader(), disable=rank > 0)))
+except ad.DataError as error:
+    seen["refusal"] = str(error)
 
 
 class Module(lightning.LightningModule):
