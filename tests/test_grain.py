@@ -35,7 +35,8 @@ def test_no_private_name_of_grain_is_used():
         for path in folder.rglob("*.py"):
             for node in ast.walk(ast.parse(path.read_text())):
                 yield from (getattr(node, "attr", ""), getattr(node, "name", None) or "")
-                yield from (getattr(node, "module", None) or "").split(".")
+                if (getattr(node, "module", None) or "").startswith("grain"):
+                    yield from node.module.split(".")
 
     parent = grain.MapDataset.range(1).to_iter_dataset()
     wrapped = grain.experimental.WithOptionsIterDataset(parent, grain.experimental.DatasetOptions())

@@ -1,5 +1,6 @@
 """Which share of each batch belongs to this process, and which ranks have the other shares."""
 
+import copy
 import math
 import os
 import sys
@@ -66,6 +67,8 @@ class RankChoice(NamedTuple):
     def check_others(self, batches: Batches, run: Run) -> None:
         """Refuse to begin if a rank that has another share of these batches began with other settings."""
         if _started() and len(ranks := self._sharing()) > 1:
+            run = copy.copy(run)
+            run.begin_pass()  # It takes back a look at one batch, which this rank alone may have had.
             check_ranks(batches, run, dist.get_rank(), ranks, _set_default, "pass rank=0, world_size=1 to dataloader")
 
     def _sharing(self) -> Sequence[int]:

@@ -75,7 +75,14 @@ def test_ranks_are_compared_however_they_are_given(seen, framework, case):
 @BOTH
 @pytest.mark.parametrize(
     ("case", "num_rows"),
-    [("same", 8), ("own batches", 16), ("another order", 16), ("made in another order", 16), ("rank 0 only", 12)],
+    [
+        ("same", 8),
+        ("a look", 8),
+        ("own batches", 16),
+        ("another order", 16),
+        ("made in another order", 16),
+        ("rank 0 only", 12),
+    ],
 )
 def test_ranks_that_rightly_differ_neither_wait_nor_repeat_a_row(seen, framework, case, num_rows):
     first, second = seen(framework, case)

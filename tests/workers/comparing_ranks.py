@@ -103,6 +103,10 @@ looked_at = batches()
 if rank == 0:
     next(iter(load(looked_at)))
 case("a look before a resume", resumed(looked_at, 1))
+loader = load(batches())
+if rank == 0:
+    next(iter(loader))
+case("a look", loader)
 
 if framework == "torch":
     from agnostic_torch import ranks
