@@ -5,24 +5,17 @@ import threading
 from collections.abc import Callable, Generator, Iterable
 from typing import Any
 
-import numpy as np
 import torch
 
 from agnostic_data import DataError
-from agnostic_data.adapting import holds_ids, map_arrays, prefetched
+from agnostic_data.adapting import map_arrays, prefetched
 
 IGNORED = -100  # The label that torch's cross-entropy passes over.
 
 
-def _to_tensor(name: str, array: np.ndarray) -> torch.Tensor:
-    if array.dtype.char == "i" and holds_ids(name):  # "i" is int32, and torch's losses want int64.
-        array = array.astype(np.int64)
-    return torch.from_numpy(array)
-
-
 def to_tensors(batch: Any) -> Any:
     """The batch with a tensor in place of each numpy array."""
-    return map_arrays(_to_tensor, batch)
+    return map_arrays(lambda _, array: torch.from_numpy(array), batch)
 
 
 def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], batch: Any) -> Any:

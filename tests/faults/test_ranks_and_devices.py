@@ -181,3 +181,16 @@ def test_jaxs_default_device_and_x64_hold_throughout_their_block_and_no_longer(s
     assert {(batch["input_ids"].device, batch["input_ids"].dtype.name) for batch in inside} == {(other, "int64")}
     assert {(batch["input_ids"].device, batch["input_ids"].dtype.name) for batch in outside} == {(usual, "int32")}
     assert other != usual and numbers(inside + outside) == numbers(batches)
+
+
+@pytest.mark.parametrize("transform", [None, lambda batch, random: batch])
+def test_a_formats_own_types_are_kept_and_its_ids_are_fit_for_torchs_losses(transform):
+    from agnostic_torch import dataloader
+
+    def format(batch):
+        offsets = np.arange(0, batch["input_ids"].size + 1, 2, dtype=np.int32)
+        return {"cu_seqlens": offsets, "offsets": offsets, "pair": (batch["targets"].ravel(), offsets)}
+
+    (batch,) = dataloader(ad.Batches(numbered_rows(4), 4, transform=transform, format=format))
+    types = [tensor.numpy().dtype for tensor in (batch["cu_seqlens"], batch["offsets"], *batch["pair"])]
+    assert types == [np.int32, np.int32, np.int64, np.int32]
