@@ -68,6 +68,10 @@ def test_peers_get_the_same_rows(seen, dimension):
     assert seen[dimension] == [list(range(1, 9))] * 3
 
 
+def test_context_parallelism_refuses_packed_rows_and_takes_padded_ones(seen):
+    assert "ad.pad" in seen["packed cp"] and seen["padded cp"] == 4
+
+
 def test_data_parallel_ranks_of_a_mesh_share_out_the_rows(ranks):
     assert [rank["dp_replicate"] for rank in ranks] == [[[1, 2, 5, 6]] * 3, [[3, 4, 7, 8]] * 3]
 

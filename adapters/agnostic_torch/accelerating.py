@@ -12,6 +12,7 @@ from typing import Any
 
 from agnostic_data.adapting import DataError
 from agnostic_torch.callers import callers_in
+from agnostic_torch.model_check import check_parallelism
 
 PEER_DIMENSIONS = ("tp", "cp")  # Along these dimensions of a mesh, ranks need the same rows.
 
@@ -28,17 +29,22 @@ class PreparedFlag:
     def __get__(self, loader: Any, owner: Any = None) -> bool:
         reader = next(callers_in(["accelerate"]), None)
         if loader is not None and reader is not None and isinstance(reader, sys.modules["accelerate"].Accelerator):
-            _accelerator_of[loader] = weakref.ref(reader)
-            # DeepSpeed's settings are filled in from this. With split_batches, it is first divided among the processes.
-            parts = reader.num_processes if reader.split_batches else 1
-            vars(loader)["batch_size"] = loader.dataset.rows_per_rank() * parts
-            plugin = getattr(reader.state, "deepspeed_plugin", None)
-            if parts < reader.num_processes and plugin and plugin.is_auto("scheduler.params.total_num_steps"):
-                raise _too_fast(f"divide the length of DeepSpeed's schedule by {reader.num_processes}")
+            _prepare(loader, reader)
         return True
 
     def __set__(self, loader: Any, value: bool) -> None:
         """`prepare` sets the flag too, which would otherwise hide it from the next Accelerator."""
+
+
+def _prepare(loader: Any, accelerator: Any) -> None:
+    check_parallelism(getattr(accelerator, "parallelism_config", None), loader.dataset.spec)
+    _accelerator_of[loader] = weakref.ref(accelerator)
+    # DeepSpeed's settings are filled in from this. With split_batches, it is first divided among the processes.
+    parts = accelerator.num_processes if accelerator.split_batches else 1
+    vars(loader)["batch_size"] = loader.dataset.rows_per_rank() * parts
+    plugin = getattr(accelerator.state, "deepspeed_plugin", None)
+    if parts < accelerator.num_processes and plugin and plugin.is_auto("scheduler.params.total_num_steps"):
+        raise _too_fast(f"divide the length of DeepSpeed's schedule by {accelerator.num_processes}")
 
 
 def num_peers() -> int:

@@ -113,6 +113,11 @@ for name in ("tp", "cp", "dp_replicate"):
     mesh = accelerator.state.device_mesh = ParallelismConfig(**{f"{name}_size": 2}).build_device_mesh("cpu")
     loaders = accelerator.prepare(loader_of(8)), loader_of(8), loader_of(8, group=mesh)
     seen[name] = [own_rows(loader) for loader in loaders]
+with mock.patch.object(Accelerator, "parallelism_config", ParallelismConfig(cp_size=2)):
+    corpus = ad.Corpus.from_tokens([[1, 2]] * 8)
+    packed, padded = (ad.Batches(layout(corpus, 4), 2, format="transformers") for layout in (ad.pack, ad.pad))
+    seen["packed cp"] = refusal(accelerator.prepare_data_loader, agnostic_torch.dataloader(packed))
+    seen["padded cp"] = len(list(accelerator.prepare_data_loader(agnostic_torch.dataloader(padded))))
 (folder / f"{rank}.json").write_text(json.dumps(seen))
 dist.barrier()
 os._exit(0)  # Gloo's threads can outlive their group, and then they sometimes abort Python's exit.
