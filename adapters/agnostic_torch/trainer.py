@@ -177,7 +177,7 @@ class TrainerMixin(TRLMixin):
             args: Trainer's other arguments.
             kwargs: Those that it passes by name.
         """
-        compute = functools.partial(super().compute_loss, model, inputs)  # type: ignore[misc]
+        compute = functools.partial(super().compute_loss, model, inputs)
         if not isinstance(inputs, Mapping) or "labels" not in inputs:
             return compute(*args, **kwargs)
         smoother = self.label_smoother
@@ -258,7 +258,7 @@ class TrainerMixin(TRLMixin):
         if self._evaluates_batches and isinstance(inputs, Mapping):
             self._withhold_added(inputs)
             if getattr(self.args, "predict_with_generate", False):
-                inputs = _without(self._unnamed(inputs.keys() - _MODEL_ARGUMENTS), model, (), inputs)[1]
+                inputs = _without(self._unnamed(inputs.keys() - _MODEL_ARGUMENTS), model, (), dict(inputs))[1]
         return super().prediction_step(model, inputs, *args, **kwargs)  # type: ignore[misc]
 
     def _takes_models_loss(self, below: type | None = None) -> bool:
