@@ -156,7 +156,7 @@ def _listed_files(snapshot: Snapshot, note: Path, retries: bool) -> dict[str, tu
         entries = _client(snapshot.url()).list_repo_tree(
             snapshot.name, recursive=True, revision=snapshot.commit, repo_type=snapshot.kind
         )
-        files = {}
+        files: dict[str, tuple[int, str]] = {}
         while page := _limited(lambda: list(itertools.islice(entries, _PAGE_ENTRIES))):
             files |= {entry.path: (entry.size, entry.blob_id) for entry in page if hasattr(entry, "blob_id")}
         return files
