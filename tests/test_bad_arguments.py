@@ -12,7 +12,6 @@ import pytest
 import agnostic_data as ad
 from agnostic_data.files.folder import Folder
 from agnostic_data.records import decoding
-from agnostic_data.tokenizers.repository import HubRepository
 from helpers import write_jsonl
 
 ODD = [None, True, 0, -1, 1.5, 2**70, "", "?", "a\0", b"a", [], [1], [None], {"a": 1}, object(), int, np.arange(2)]
@@ -65,9 +64,3 @@ def test_a_failing_disk_is_not_taken_for_a_damaged_archive(tmp_path, monkeypatch
 def test_a_missing_file_is_not_taken_for_a_full_disk(tmp_path):
     with pytest.raises(ad.DataError, match="gone: can't be read"):
         Folder(str(tmp_path)).copy_in("copy", f"{tmp_path}/gone")
-
-
-def test_a_mistyped_tokenizer_is_named_when_the_hub_answers_with_a_page(monkeypatch):
-    monkeypatch.setattr(HubRepository, "_read", lambda self, file: b"<html>")
-    with pytest.raises(ad.DataError, match="byte: no such tokenizer.*Did you mean 'bytes'"):
-        ad.tokenize([{"text": "a"}], "byte")

@@ -11,10 +11,11 @@ LAYERS = [
     *("errors", "forks", "hooks"),
     *("hashing", "ragged", "files", "records", "tokenizers", "schemas", "store", "showing", "corpus", "preparing"),
     *("layouts", "order", "kernel", "output"),
-    *("batches", "adapting", "objectives", "config", "conformance", "cli"),
+    *("batches", "migrations", "adapting", "objectives", "config", "conformance", "cli"),
 ]
-# The one exception: rows have a `to_dataset` method, which imports the code that reads them when it is called.
+# Rows have a `to_dataset` method, which imports the code that reads them when it is called.
 EXCEPTION = ("agnostic_data.layouts.exportable", "agnostic_data.batches.dataset")
+MIGRATING = ("agnostic_data.batches.state", "agnostic_data.migrations.states")  # Imported for an old state.
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for path in (ROOT / "agnostic_data").rglob("*.py")
@@ -22,7 +23,7 @@ MODULES = {
 
 
 def imports_of(module):
-    return [name for name in all_imports_of(module) if (module, name) != EXCEPTION]
+    return [name for name in all_imports_of(module) if (module, name) not in (EXCEPTION, MIGRATING)]
 
 
 def all_imports_of(module):

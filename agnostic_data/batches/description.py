@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from agnostic_data.errors import counted, listing
+from agnostic_data.errors import DataError, counted, listing
 from agnostic_data.hashing import digest
 from agnostic_data.order.order import Order
 from agnostic_data.order.ramp import Cursor
@@ -19,6 +19,7 @@ from agnostic_data.preparing.streaming.identity import DETECTED
 from agnostic_data.preparing.streaming.listing import Summary
 
 STATE_VERSION = 2
+_MOST_SAID = 6
 _MOST_LISTED_STREAMS = 16  # With more, a state only counts each one's files.
 _LAYOUT_OPTIONS = {
     "blocks": ("stride", "isolate", "tail", "overlap", "reshuffle"),
@@ -223,3 +224,27 @@ def _changed_phases(old: dict[int, dict[str, float]], new: dict[int, dict[str, f
         for name in names:
             if (was := old[row].get(name, 0)) != (share := new[row].get(name, 0)):
                 yield f"in the mixture's phase at row {row:,}, the share of {name!r} was {was:.6g} and is {share:.6g}"
+
+
+def other_data(found: list[str], advice: str = "") -> DataError:
+    """The error for a state whose data differs in these ways."""
+    return DataError(
+        f"This state was saved for other data: {'; '.join(_first_few(found))}. "
+        f"Restore those settings, or start this data from its beginning, without the state.{advice}"
+    )
+
+
+def damaged(fault: object) -> DataError:
+    return DataError(f"This state is damaged: {fault}. Pass the state as it was saved.")
+
+
+def with_plain_numbers(value: Any) -> Any:
+    """Some checkpointers give numbers back as numpy's."""
+    try:
+        return msgspec.to_builtins(dict(value), enc_hook=lambda number: number.tolist())
+    except (AttributeError, TypeError) as error:
+        raise damaged(error) from None
+
+
+def _first_few(found: list[str]) -> list[str]:
+    return found if len(found) <= _MOST_SAID else [*found[:_MOST_SAID], f"and {len(found) - _MOST_SAID:,} more"]

@@ -5,15 +5,23 @@ from typing import Any
 
 import msgspec
 
-from agnostic_data.batches.description import STATE_VERSION, Note, State, Steps, described, differences_of
+from agnostic_data.batches.description import (
+    STATE_VERSION,
+    Note,
+    State,
+    Steps,
+    damaged,
+    described,
+    differences_of,
+    other_data,
+    with_plain_numbers,
+)
 from agnostic_data.batches.stream_state import add_anchors, changed_reading, check_files, restore_anchors
 from agnostic_data.errors import DataError, listing
 from agnostic_data.order.order import Order
 from agnostic_data.order.ramp import Cursor
 from agnostic_data.order.schedule import Schedule
 from agnostic_data.order.skips import Gap, Skips, carried_over
-
-_MOST_SAID = 6
 
 
 def state_of(order: Order, cursor: Cursor, schedule: Schedule) -> dict[str, Any]:
@@ -56,11 +64,6 @@ def note_of(state: Mapping[str, Any], name: str) -> Any:
         return None
 
 
-def differences(one: Mapping[str, Any], other: Mapping[str, Any]) -> list[str]:
-    """What differs between the data of two states, each as a clause such as "seed was 0 and is 1"."""
-    return _first_few(differences_of(_parsed(one), _parsed(other)))
-
-
 def restored(order: Order, schedule: Schedule, state: Mapping[str, Any]) -> tuple[Cursor, Schedule]:
     """The position that a state holds, and `schedule` with the rows that its skips have in the resumed run."""
     saved, advice = _checked(order, schedule, state)
@@ -81,18 +84,6 @@ def restored(order: Order, schedule: Schedule, state: Mapping[str, Any]) -> tupl
     seen = schedule.as_seen_from(cursor)
     skips = carried_over(list(seen.skips), seen.ramp, _skips_of(saved.order), num_rows, cursor)
     return cursor, schedule if skips == seen.skips else seen.with_skips(skips, cursor)
-
-
-def other_data(found: list[str], advice: str = "") -> DataError:
-    """The error for a state whose data differs in these ways."""
-    return DataError(
-        f"This state was saved for other data: {'; '.join(_first_few(found))}. "
-        f"Restore those settings, or start this data from its beginning, without the state.{advice}"
-    )
-
-
-def damaged(fault: object) -> DataError:
-    return DataError(f"This state is damaged: {fault}. Pass the state as it was saved.")
 
 
 def _checked(order: Order, schedule: Schedule, state: Mapping[str, Any]) -> tuple[State, dict[str, str]]:
@@ -123,20 +114,8 @@ def _parsed(state: Mapping[str, Any]) -> State:
         raise damaged(error) from None
 
 
-def with_plain_numbers(value: Any) -> Any:
-    """Some checkpointers give numbers back as numpy's."""
-    try:
-        return msgspec.to_builtins(dict(value), enc_hook=lambda number: number.tolist())
-    except (AttributeError, TypeError) as error:
-        raise damaged(error) from None
-
-
 def _as_json(value: msgspec.Struct) -> Any:
     return msgspec.json.decode(msgspec.json.encode(value))
-
-
-def _first_few(found: list[str]) -> list[str]:
-    return found if len(found) <= _MOST_SAID else [*found[:_MOST_SAID], f"and {len(found) - _MOST_SAID:,} more"]
 
 
 def _skips_of(steps: Steps) -> Skips:

@@ -7,8 +7,17 @@ from typing import Annotated, Any
 
 import msgspec
 
-from agnostic_data.batches.description import Anchor, Count, State, changed_options, described, layout_options
-from agnostic_data.batches.state import damaged, other_data, with_plain_numbers
+from agnostic_data.batches.description import (
+    Anchor,
+    Count,
+    State,
+    changed_options,
+    damaged,
+    described,
+    layout_options,
+    other_data,
+    with_plain_numbers,
+)
 from agnostic_data.batches.stream_state import check_listing, streams_of
 from agnostic_data.errors import DataError, listing
 from agnostic_data.hashing import digest
