@@ -153,7 +153,8 @@ def test_the_steps_of_any_schedule_may_be_strings_or_have_an_exponent(folder, st
 def test_weights_may_name_sources_with_digits(folder):
     mixture = 'mix: {sources: {"2023": {}, "2024": {}}, weights: {"2023": 0, "2024": 1}}\n'
     rest = "layout: {kind: pad, length: 32}\nbatches: {batch_size: 4, extras: [source]}"
-    assert load(folder, QUESTIONS + mixture + rest).build()[0]["source"].tolist() == [1] * 4
+    batches = load(folder, QUESTIONS + mixture + rest).build()
+    assert [batches.rows.names[source] for source in batches[0]["source"]] == ["2024"] * 4
 
 
 def test_only_training_reshuffles_its_documents(folder):

@@ -413,7 +413,7 @@ def test_the_users_own_text_is_not_respelled():
 def messages_in_the_source():
     """Each string that reads like a sentence, with its place. Docstrings, reprs and what is hashed are left out."""
     for path in [*(ROOT / "agnostic_data").rglob("*.py"), *(ROOT / "adapters").rglob("*.py")]:
-        nodes = [] if path.name == "identity.py" else [ast.parse(path.read_bytes())]
+        nodes = [] if path.name == "stream_identity.py" else [ast.parse(path.read_bytes())]
         while nodes:
             node = nodes.pop()
             if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
@@ -437,8 +437,11 @@ def public_arguments():
     return names
 
 
+OF_TRAINERS = {"max_length", "ignore_data_skip", "num_train_epochs", "cp_size", "sp_size"}
+
+
 def test_every_argument_that_a_message_names_exists():
-    known, wrong, seen = public_arguments() | {"max_length"}, [], set()  # That one is in TRL's config.
+    known, wrong, seen = public_arguments() | OF_TRAINERS, [], set()
     for place, text in messages_in_the_source():
         names = re.findall(r"(?<![\w-])([a-z_]+)=(?!=)", text)
         seen.update(names)

@@ -6,7 +6,7 @@ import itertools
 import math
 import random
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,6 +20,15 @@ from agnostic_torch.tensors import map_tensors
 _DOCUMENTS = 8  # In each row of the probe.
 _TOKENS = 3  # In each document.
 _ENCODER_KEYS = ("input_ids", "attention_mask", "position_ids")
+_PARTING_KEYS = (
+    "position_ids",
+    "use_cache",
+    "seq_idx",
+    "cu_seq_lens_q",
+    "cu_seq_lens_k",
+    "max_length_q",
+    "max_length_k",
+)
 _USE_PAD = "Use ad.pad, which gives each document a row of its own."
 
 
@@ -85,8 +94,10 @@ class _CheckedInputs:
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._prepare = trainer, trainer._prepare_inputs
         self._passed: set[tuple[int, bool, bool]] = set()
+        self._hook: Any = None
 
     def __call__(self, inputs: Any) -> Any:
+        self._forget_hook()
         inputs, model = self._prepare(inputs), self._trainer.model
         if not isinstance(inputs, Mapping) or "position_ids" not in inputs:
             return inputs
@@ -97,7 +108,30 @@ class _CheckedInputs:
             with self._trainer.accelerator.autocast():
                 (_check_masked_lm if has_square_mask else _check_decoder)(model, inputs)
             self._passed.add(case)
+            if not has_square_mask:
+                check = functools.partial(self._check_call, dict(inputs))
+                self._hook = model.register_forward_pre_hook(check, with_kwargs=True, prepend=True)
         return inputs
+
+    def _check_call(self, batch: Mapping[str, Any], model: Any, _: Any, given: Mapping[str, Any]) -> None:
+        """Check again if the model's first call lacks some of the batch, as it may under the user's own loss."""
+        self._forget_hook()
+        mask = given.get("attention_mask")
+        lacking = [key for key in _PARTING_KEYS if key in batch and given.get(key) is None]
+        if getattr(mask, "ndim", 4) == 2:
+            raise ad.DataError(
+                "With an attention_mask of two dimensions, packed documents see each other. Leave it out."
+            )
+        if lacking and mask is None and (fault := _fault(model, batch, min(len(batch["input_ids"]), 2), lacking)):
+            raise ad.DataError(
+                f"Called without {', '.join(lacking)}, {type(model).__name__} {fault}. "
+                "In compute_loss, pass the whole batch, as in model(**inputs)."
+            )
+
+    def _forget_hook(self) -> None:
+        if self._hook is not None:
+            self._hook.remove()
+        self._hook = None
 
 
 def _check_decoder(model: Any, like: Mapping[str, Any]) -> None:
@@ -121,9 +155,9 @@ def _check_decoder(model: Any, like: Mapping[str, Any]) -> None:
     raise ad.DataError(f"{name} {fault}. {_USE_PAD}{other_remedy}")
 
 
-def _fault(model: Any, like: Mapping[str, Any], num_rows: int) -> str | None:
+def _fault(model: Any, like: Mapping[str, Any], num_rows: int, without: Collection[str] = ()) -> str | None:
     """What goes wrong with packed rows, if anything does."""
-    batch = _probe(model, like, num_rows, is_packed=True)
+    batch = {key: value for key, value in _probe(model, like, num_rows, is_packed=True).items() if key not in without}
     # Every other document moves on to the next one's place, so each expert of a mixture keeps its number of tokens.
     pairs = batch["input_ids"].reshape(-1, 2, _TOKENS)
     changed = torch.stack([pairs[:, 0].roll(1, 0), pairs[:, 1]], dim=1).reshape(num_rows, -1)

@@ -58,7 +58,8 @@ class TrainingLoader(Loader):
         run, accumulation = self.dataset.run, args.gradient_accumulation_steps
         saved = TrainerState.load_from_json(str(Path(checkpoint, "trainer_state.json"))) if checkpoint else None
         num_done = saved.global_step if saved else 0
-        trainers_epoch, num_behind = divmod(num_done, math.ceil(len(self) / accumulation))
+        per_epoch = math.ceil(len(self) / accumulation)
+        trainers_epoch, num_behind = divmod(num_done, per_epoch)
         self.ignores_checkpoint = args.ignore_data_skip
         if self.ignores_checkpoint:
             self.set_epoch(trainers_epoch)
@@ -67,7 +68,14 @@ class TrainingLoader(Loader):
                 self.load_state_dict(saved.stateful_callbacks[_KEY])
             except DataError as error:
                 raise DataError(f"{checkpoint}: {error} {_START_ANEW}") from error
-        elif num_done:
+        elif saved and num_done:
+            is_as_long = args.max_steps < 0 and saved.max_steps == math.ceil(args.num_train_epochs * per_epoch)
+            epoch = trainers_epoch + num_behind * accumulation / len(self)
+            if not (is_as_long or self.dataset.spec.streamed or math.isclose(saved.epoch, epoch, abs_tol=1e-4)):
+                raise DataError(
+                    f"{checkpoint} holds only its number of updates, and its epochs had another number of them. "
+                    f"Restore the data, batch_size and accumulation for this one resume. {_START_ANEW}"
+                )
             self._go_by_steps(trainers_epoch, num_behind * accumulation)
         if run.pass_length is None:
             self.num_epochs = 1

@@ -53,7 +53,11 @@ def sources_of(batches: Inspectable, step: int) -> list[Source]:
     layouts = {number: layout for number, layout in enumerate(order.layouts) if number not in order.streams}
     if order.streams:
         _, burst = builder.burst([batches._schedule.places_of(step)])
-        layouts |= zip(burst.source_numbers, (contents.layout for contents, _ in burst.sources), strict=True)
+        layouts |= zip(
+            map(builder.order.numbers.index, burst.source_numbers),
+            (contents.layout for contents, _ in burst.sources),
+            strict=True,
+        )
     sources = []
     for number, name in enumerate(order.names):
         num_eras = order.streams[number].num_eras if number in order.streams else None

@@ -25,7 +25,7 @@ def traces_of(builder: Builder, step: StepPlaces, max_rows: int | None = None) -
     by_cell = {}
     for source, (contents, sequences) in zip(burst.source_numbers, burst.sources, strict=True):
         layout = contents.layout
-        name = builder.order.names[source] or None
+        name = builder.order.names[builder.order.numbers.index(source)] or None
         own, starts, stops = contents.piece_columns()
         margins = burst.margins[sequences[own]]  # The padding on the left of each piece's sequence.
         for short_row in range(rows_per_place):  # There is only one, unless a schedule of lengths cuts the rows.

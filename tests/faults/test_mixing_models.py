@@ -306,3 +306,17 @@ def test_gpu_kernels_keep_packed_documents_apart(kind, attention, packages):
     assert model(**batch).loss.item() == pytest.approx(loss_alone(model, DOCUMENTS), rel=0.01)
     with pytest.raises(ad.DataError, match="see each other"):
         check_packing(without_keys(model, "seq_idx", "position_ids", "cu_seq_lens_q", "cu_seq_lens_k"))
+
+
+@pytest.mark.parametrize("keys", [("input_ids", "labels"), ("input_ids", "labels", "position_ids", "use_cache")])
+def test_a_loss_that_passes_on_too_little_of_the_batch_is_refused(tmp_path, keys):
+    class Own(transformers.Trainer):
+        def compute_loss(self, model, inputs, *args, **kwargs):
+            return model(**{key: inputs[key] for key in keys}).loss
+
+    train = trainer(tiny_model(), batches(), tmp_path, base=Own).train
+    if "position_ids" in keys:
+        assert train().global_step == 1
+    else:
+        with pytest.raises(ad.DataError, match="without position_ids.*see each other.*whole batch"):
+            train()

@@ -97,7 +97,7 @@ def test_removing_all_keeps_the_stores_that_are_open(source, cache, any_file_sys
     assert command("remove", store.name).exit_code == 0 and not store.exists()
 
 
-def test_removing_all_keeps_a_store_that_is_being_built(source, monkeypatch):
+def test_removing_all_keeps_a_store_that_is_being_built(source, cache, monkeypatch):
     from agnostic_data.schemas.text import TextEncoder
 
     encode, removals = TextEncoder.encode, []

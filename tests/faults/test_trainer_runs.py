@@ -118,6 +118,9 @@ def test_a_checkpoint_of_the_second_release_resumes(tmp_path, stream_file, kind,
     known = vars(transformers.TrainerState())
     saved = {name: value for name, value in saved.items() if name in known}
     (tmp_path / "checkpoint-8" / "trainer_state.json").write_text(json.dumps(saved))
+    if kind == "corpus":
+        with pytest.raises(ad.DataError, match="only its number of updates"):
+            trained(tmp_path, ad.Batches(batches.rows, 4, format="transformers"), 8, **options)
     num_seen = {"corpus": 30, "stream": 32}[kind]  # A corpus's first epoch ends with a short update.
     assert trained(tmp_path, batches, 8, **options).model.seen == unbroken[num_seen:]
     assert trained(tmp_path, batches, 10, **options).model.seen == unbroken[num_seen + 8 :]
