@@ -11,11 +11,15 @@
 """
 
 from agnostic_data.batches.batches import Batches
+from agnostic_data.build.tokenizing import tokenize
+from agnostic_data.build.training import train_tokenizer
+from agnostic_data.chat.schema import Chat
 from agnostic_data.config.loading import Config, load_config
+from agnostic_data.corpus.concat import concat
 from agnostic_data.corpus.corpus import Corpus
-from agnostic_data.corpus.joining import concat
 from agnostic_data.corpus.opening import open_corpus
 from agnostic_data.errors import DataError, DataWarning
+from agnostic_data.formats.masks import attention_mask, segment_sums
 from agnostic_data.layouts.blocks import blocks
 from agnostic_data.layouts.layout import Rows
 from agnostic_data.layouts.pack import pack
@@ -26,16 +30,12 @@ from agnostic_data.objectives.masked_diffusion import MaskedDiffusion
 from agnostic_data.objectives.masked_lm import MaskedLM
 from agnostic_data.objectives.span_corruption import SpanCorruption
 from agnostic_data.order.mix import Mix, mix
-from agnostic_data.output.masks import attention_mask, segment_sums
-from agnostic_data.preparing.streaming.source import stream
-from agnostic_data.preparing.tokenizing import tokenize
-from agnostic_data.preparing.training import train_tokenizer
-from agnostic_data.schemas.chat.schema import Chat
 from agnostic_data.schemas.pair import Pair
 from agnostic_data.schemas.preference import Preference
 from agnostic_data.schemas.prompt import Prompt
 from agnostic_data.schemas.text import Text
 from agnostic_data.schemas.tokens import Tokens
+from agnostic_data.streaming.source import stream
 
 __version__ = "0.1.0"
 __all__ = [

@@ -24,19 +24,19 @@ All three can report bad input as the library does, with `check_int`, `check_num
 [([[1, 2]], [[2, 3]])]
 """
 
-from agnostic_data.batches.agreement import check_ranks
 from agnostic_data.batches.evaluating import for_evaluation
 from agnostic_data.batches.prefetch import prefetched
+from agnostic_data.batches.ranks import check_ranks
 from agnostic_data.batches.run import Run
 from agnostic_data.batches.spec import BatchSpec, batch_spec
 from agnostic_data.batches.state import note_of, with_note
+from agnostic_data.build.map_facts import MapFacts
 from agnostic_data.errors import DataError, check_int, check_number, warn
-from agnostic_data.output.id_types import holds_ids
-from agnostic_data.output.masks import mask_rule
-from agnostic_data.output.nested import map_arrays
-from agnostic_data.output.transforms import Batch, Random, RowFacts
-from agnostic_data.preparing.map_facts import MapFacts
-from agnostic_data.schemas.documents import MAX_ID
+from agnostic_data.formats.arrays import map_arrays
+from agnostic_data.formats.id_types import holds_ids
+from agnostic_data.formats.masks import mask_rule
+from agnostic_data.formats.transforms import Batch, Random, RowFacts
+from agnostic_data.store.tokenized import MAX_ID
 
 __all__ = [
     "MAX_ID",

@@ -9,12 +9,12 @@ from pathlib import Path
 import numpy as np
 
 import agnostic_data as ad
-from agnostic_data.files.folder import Blob, Folder
-from agnostic_data.files.sums import Summer, sums_name
 from agnostic_data.hashing import Hasher, digest
 from agnostic_data.ragged import offsets_of
-from agnostic_data.schemas.documents import CorpusType
+from agnostic_data.storage.checksums import Summer, sums_name
+from agnostic_data.storage.folder import Blob, Folder
 from agnostic_data.store.manifest import Manifest, Part
+from agnostic_data.store.tokenized import CorpusType
 from agnostic_data.tokenizers.tokenizer import Special, Vocabulary
 
 GPT2, T5, SMOL = "openai-community/gpt2", "google-t5/t5-small", "HuggingFaceTB/SmolLM2-135M-Instruct"

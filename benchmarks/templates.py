@@ -12,11 +12,11 @@ from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
+from agnostic_data.chat.encoder import ChatEncoder
+from agnostic_data.chat.messages import Conversation, texts_of
+from agnostic_data.chat.spans import ReplyFinder
+from agnostic_data.chat.template import CLOSE, DATE, OPEN, ChatTemplate
 from agnostic_data.errors import RecordError
-from agnostic_data.schemas.chat.encoder import ChatEncoder
-from agnostic_data.schemas.chat.messages import Conversation, texts_of
-from agnostic_data.schemas.chat.spans import ReplyFinder
-from agnostic_data.schemas.chat.template import CLOSE, DATE, OPEN, ChatTemplate
 from agnostic_data.schemas.notices import Notices
 from agnostic_data.schemas.sides import Sides
 from benchmarks.measuring import print_table

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import agnostic_data as ad
-from agnostic_data.files.folder import Folder
-from agnostic_data.records import decoding
+from agnostic_data.sources import decoding
+from agnostic_data.storage.folder import Folder
 from helpers import write_jsonl
 
 ODD = [None, True, 0, -1, 1.5, 2**70, "", "?", "a\0", b"a", [], [1], [None], {"a": 1}, object(), int, np.arange(2)]

@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 
 import agnostic_data as ad
 from agnostic_data.conformance import reference_order
+from agnostic_data.formats.builtin import FORMATS
+from agnostic_data.formats.format import Format
 from agnostic_data.hashing import random_key
 from agnostic_data.order.shuffle import permute, permute_locally
-from agnostic_data.output.format_base import Format
-from agnostic_data.output.formats import FORMATS
-from agnostic_data.store.table import Parts
+from agnostic_data.store.documents import Parts
 from helpers import assert_same, numbered_rows, numbers, random_corpus
 from strategies import scenarios
 

@@ -3,7 +3,7 @@
 import pytest
 
 import agnostic_data as ad
-from agnostic_data.files.folder import Folder
+from agnostic_data.storage.folder import Folder
 
 
 def test_an_error_of_the_code_that_writes_a_file_is_passed_on_and_leaves_nothing(tmp_path):

@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import agnostic_data as ad
+from agnostic_data.chat.messages import Conversation
+from agnostic_data.chat.spans import ReplyFinder
+from agnostic_data.chat.template import CLOSE, OPEN, ChatTemplate
 from agnostic_data.errors import RecordError
-from agnostic_data.schemas.chat.messages import Conversation
-from agnostic_data.schemas.chat.spans import ReplyFinder
-from agnostic_data.schemas.chat.template import CLOSE, OPEN, ChatTemplate
 from benchmarks.templates import CASES, SPECIAL, TEMPLATES, by_transformers
 from helpers import chat, learned, texts
 

@@ -12,8 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import agnostic_data as ad
-from agnostic_data.schemas.chat.messages import Conversation
-from agnostic_data.schemas.chat.tokenizing import ChatTokenizer
+from agnostic_data.chat.messages import Conversation
+from agnostic_data.chat.tokenizing import ChatTokenizer
 from agnostic_data.tokenizers.loading import load_tokenizer
 from helpers import SMOL, chat, documents, hub_file, learned, notices, skip_before, texts
 

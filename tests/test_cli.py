@@ -11,8 +11,8 @@ from typer.testing import CliRunner
 
 import agnostic_data as ad
 from agnostic_data.cli.main import app
-from agnostic_data.showing.text import print_table
-from agnostic_data.store.table import Parts
+from agnostic_data.inspect.text import print_table
+from agnostic_data.store.documents import Parts
 from helpers import GPT2, MARKERS, ROOT, T5, absent, chat, cli, hub, run_python, texts, write_jsonl
 
 HOSTILE = (

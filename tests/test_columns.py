@@ -73,7 +73,7 @@ def test_a_stored_fixture_keeps_its_columns():
 @pytest.mark.parametrize("small", [0, 100])
 def test_a_fraction_in_a_later_part_makes_the_whole_column_float(monkeypatch, small):
     monkeypatch.setattr("agnostic_data.store.writer.PART_DOCUMENTS", 1)
-    monkeypatch.setattr("agnostic_data.preparing.running.BATCH_EXAMPLES", 1)
+    monkeypatch.setattr("agnostic_data.build.running.BATCH_EXAMPLES", 1)
     monkeypatch.setattr("agnostic_data.store.reader.SMALL", small)
     corpus = ad.tokenize(RECORDS, "bytes", columns=NAMES)
     assert len(corpus._table.manifest.parts) == 3

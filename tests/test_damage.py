@@ -17,10 +17,10 @@ from hypothesis import strategies as st
 
 import agnostic_data as ad
 from agnostic_data.cli.stores import verify
-from agnostic_data.files.checked import CheckedArray, CheckedFile
-from agnostic_data.files.folder import Folder
-from agnostic_data.files.sealed import BrokenSealError, seal, unseal
-from agnostic_data.files.sums import Summer
+from agnostic_data.storage.checked import CheckedArray, CheckedFile
+from agnostic_data.storage.checksums import Summer
+from agnostic_data.storage.folder import Folder
+from agnostic_data.storage.sealed import BrokenSealError, seal, unseal
 from helpers import write_jsonl
 
 FIRST_RELEASE = Path(__file__).parent / "fixtures" / "store-1"
@@ -51,8 +51,8 @@ def large(monkeypatch):
         monkeypatch.setattr(f"agnostic_data.{module}.SMALL", 10)
     for module in ("files.folder", "files.checked"):
         monkeypatch.setattr(f"agnostic_data.{module}.HASHED_WHOLE", 4096)
-    monkeypatch.setattr("agnostic_data.files.checked.QUICK_TO_HASH", 0)
-    monkeypatch.setattr("agnostic_data.preparing.build._CHECKED_AT_ONCE", 0)
+    monkeypatch.setattr("agnostic_data.storage.checked.QUICK_TO_HASH", 0)
+    monkeypatch.setattr("agnostic_data.build.build._CHECKED_AT_ONCE", 0)
     monkeypatch.setattr("os.fsync", lambda file: None)
 
 
@@ -71,7 +71,7 @@ def use_every_kind_of_file(source, remote):
 
 
 def test_a_flipped_bit_in_any_kind_of_file_is_found_and_never_served(tmp_path, cache, large, capsys, monkeypatch):
-    monkeypatch.setattr("agnostic_data.records.scanning.stamp", settled(ad.records.scanning.stamp))
+    monkeypatch.setattr("agnostic_data.sources.scanning.stamp", settled(ad.records.scanning.stamp))
     source = write_jsonl(tmp_path / "a.jsonl", [{"text": f"text {number} " * 3} for number in range(600)])
     remote = f"memory://{tmp_path.name}"
     ad.Corpus.from_tokens([[number, 1, 2, 3, 4] for number in range(600)]).save(remote)

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 import agnostic_data as ad
-from agnostic_data.batches.dropped import dropped
 from agnostic_data.cli.main import app
+from agnostic_data.inspect.dropped import dropped
 from agnostic_data.layouts import plans
 from helpers import MARKERS, chat, write_jsonl
 from strategies import chat_corpora, preference_corpora, prompt_corpora
@@ -158,7 +158,7 @@ def test_windows_do_not_change_the_report(monkeypatch):
         )
     ]
     whole = [dropped(batches, 9, 4) for batches in runs]
-    monkeypatch.setattr("agnostic_data.batches.dropped.windows", lambda table: plans.windows(table, 6))
+    monkeypatch.setattr("agnostic_data.inspect.dropped.windows", lambda table: plans.windows(table, 6))
     assert [dropped(batches, 9, 4) for batches in runs] == whole
 
 

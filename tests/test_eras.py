@@ -16,14 +16,14 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, models
 
 import agnostic_data as ad
-from agnostic_data.corpus.facts import notes_of
+from agnostic_data.build.workers import Workers
 from agnostic_data.errors import warn
-from agnostic_data.files.folder import Folder
-from agnostic_data.preparing.streaming.listing import ListedFile, changes
-from agnostic_data.preparing.streaming.slices import Slicing
-from agnostic_data.preparing.workers import Workers
-from agnostic_data.records.finding import source_file
-from agnostic_data.records.types import ReadOptions
+from agnostic_data.inspect.corpora import notes_of
+from agnostic_data.sources.finding import source_file
+from agnostic_data.sources.types import ReadOptions
+from agnostic_data.storage.folder import Folder
+from agnostic_data.streaming.listing import ListedFile, changes
+from agnostic_data.streaming.slices import Slicing
 from benchmarks.small_hub import small_hub
 from helpers import notices
 

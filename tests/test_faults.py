@@ -88,7 +88,7 @@ def test_ctrl_c_stops_a_build_promptly(source, cache):
 
 @pytest.mark.parametrize("locks", [True, False])
 def test_four_builders_at_once_leave_one_sound_store(source, clean, cache, locks):
-    unlock = "import agnostic_data.preparing.build as build, contextlib; build.work_lock = contextlib.nullcontext" * (
+    unlock = "import agnostic_data.build.build as build, contextlib; build.work_lock = contextlib.nullcontext" * (
         not locks
     )
     code = f"{unlock}\ninput(); print(sum(int(ids.sum()) for ids in ad.tokenize(sys.argv[1], 'bytes')))"

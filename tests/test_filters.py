@@ -15,9 +15,9 @@ import pytest
 from typer.testing import CliRunner
 
 import agnostic_data as ad
+from agnostic_data.build import workers
 from agnostic_data.cli.main import app
-from agnostic_data.preparing import workers
-from agnostic_data.records import columnar
+from agnostic_data.sources import columnar
 from helpers import MARKERS, chat, notices, texts, write_jsonl
 
 VALUES = {

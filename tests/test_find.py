@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
 import agnostic_data as ad
-from agnostic_data.corpus import searching
+from agnostic_data.corpus import search as searching
 from helpers import GPT2, ROBERTA, SMOL, T5, chat, hub, hub_file
 
 pytestmark = pytest.mark.usefixtures("cache")

@@ -14,9 +14,9 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 import agnostic_data as ad
-from agnostic_data.files.folder import Folder
-from agnostic_data.records.finding import find_files
-from agnostic_data.records.types import ReadOptions
+from agnostic_data.sources.finding import find_files
+from agnostic_data.sources.types import ReadOptions
+from agnostic_data.storage.folder import Folder
 from helpers import documents, texts
 from servers import serving
 

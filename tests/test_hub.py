@@ -16,11 +16,11 @@ from typer.testing import CliRunner
 
 import agnostic_data as ad
 from agnostic_data.cli.main import app
-from agnostic_data.files import credentials
-from agnostic_data.files.folder import Folder
-from agnostic_data.files.locations import filesystem, open_binary, stamp
-from agnostic_data.records.finding import find_files
-from agnostic_data.records.types import ReadOptions
+from agnostic_data.sources.finding import find_files
+from agnostic_data.sources.types import ReadOptions
+from agnostic_data.storage import credentials
+from agnostic_data.storage.folder import Folder
+from agnostic_data.storage.locations import filesystem, open_binary, stamp
 from agnostic_data.tokenizers.loading import load_tokenizer
 from benchmarks.small_hub import small_hub
 

@@ -8,14 +8,14 @@ import pytest
 from typer.testing import CliRunner
 
 import agnostic_data as ad
-from agnostic_data.batches import report
-from agnostic_data.batches.inspection import sources_of
-from agnostic_data.batches.mask_picture import mask_picture
 from agnostic_data.cli.main import app
-from agnostic_data.showing import terminal
-from agnostic_data.showing.display import print_lines
-from agnostic_data.showing.extent import Extent
-from agnostic_data.showing.page import steps_html, write_page
+from agnostic_data.inspect import steps as report
+from agnostic_data.inspect import terminal
+from agnostic_data.inspect.display import print_lines
+from agnostic_data.inspect.extent import Extent
+from agnostic_data.inspect.page import steps_html, write_page
+from agnostic_data.inspect.runs import sources_of
+from agnostic_data.inspect.steps import mask_picture
 from helpers import write_jsonl
 
 TEXT = "abcdefghijklmnopqrstuvwxyzABCDE"  # With its EOS, it has 32 tokens.

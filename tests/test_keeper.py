@@ -19,9 +19,9 @@ from typer.testing import CliRunner
 import agnostic_data as ad
 from agnostic_data.batches.prefetch import prefetched
 from agnostic_data.cli.main import app
-from agnostic_data.files.folder import Folder
-from agnostic_data.preparing.streaming import keeper as keepers
-from agnostic_data.preparing.streaming.keeper import Keeper
+from agnostic_data.storage.folder import Folder
+from agnostic_data.streaming import keeper as keepers
+from agnostic_data.streaming.keeper import Keeper
 from helpers import python_command, texts, write_jsonl
 
 FILES = 12

@@ -143,7 +143,7 @@ def test_a_large_plan_is_written_once_and_mapped(layout, tmp_path, cache, monkey
     )
     expected = list(ad.Batches(layout(corpus, 16), 64))
     monkeypatch.setattr("agnostic_data.store.writer.PART_DOCUMENTS", 1)
-    monkeypatch.setattr("agnostic_data.store.table._TOKENS_AT_ONCE", 500)
+    monkeypatch.setattr("agnostic_data.store.documents._TOKENS_AT_ONCE", 500)
     corpus.save(tmp_path / "store")
     for module in ("layouts.plans", "store.table"):
         monkeypatch.setattr(f"agnostic_data.{module}.SMALL", 10)

@@ -13,9 +13,9 @@ import pytest
 from typer.testing import CliRunner
 
 import agnostic_data as ad
+from agnostic_data.build import workers
 from agnostic_data.cli.main import app
 from agnostic_data.corpus.corpus import fingerprint_of
-from agnostic_data.preparing import workers
 from helpers import MARKERS, chat, notices, texts
 
 RECORDS = [{"body": f"the record number {number}", "n": number} for number in range(40)]

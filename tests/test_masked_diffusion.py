@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import agnostic_data as ad
-from agnostic_data.kernel import burst
+from agnostic_data.batches import fields as burst
 from helpers import MARKERS, assert_same, chat, random_corpus
 
 MASK = 999

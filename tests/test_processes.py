@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import agnostic_data as ad
-from agnostic_data.preparing import encoding_ahead, processes, running, workers
+from agnostic_data.build import encoding_ahead, processes, running, workers
 from agnostic_data.store import writer
 from helpers import MARKERS, chat, files_in, notices, run, write_jsonl
 
@@ -89,7 +89,7 @@ def test_a_worker_that_dies_is_an_error():
 SCRIPT = f"""
 import multiprocessing, os, signal
 import agnostic_data as ad
-from agnostic_data.preparing import processes, workers
+from agnostic_data.build import processes, workers
 
 print("imported", flush=True)
 os.sched_getaffinity = lambda _: {{0, 1}}

@@ -17,10 +17,11 @@ from hypothesis import strategies as st
 
 import agnostic_data as ad
 from agnostic_data.errors import RecordError
-from agnostic_data.records import cutting, decoding, formats, splitting
-from agnostic_data.records.finding import source_file
-from agnostic_data.records.reading import map_records
-from agnostic_data.records.types import FileFormat, ReadOptions, Slice
+from agnostic_data.sources import cutting, decoding, splitting
+from agnostic_data.sources import file_formats as formats
+from agnostic_data.sources.finding import source_file
+from agnostic_data.sources.reading import map_records
+from agnostic_data.sources.types import FileFormat, ReadOptions, Slice
 from helpers import run_python, texts, write_jsonl
 
 if sys.version_info >= (3, 14):
@@ -378,8 +379,8 @@ def test_closing_the_record_loop_closes_the_file(tmp_path, monkeypatch, name, ta
 
     (tmp_path / name).write_bytes(content(name, ROWS * 100))
     monkeypatch.setattr(decoding, "CHUNK_BYTES", 64)
-    monkeypatch.setattr("agnostic_data.records.tables._SAMPLE_LINES", 2)
-    monkeypatch.setattr("agnostic_data.files.locations.open", recording_open, raising=False)
+    monkeypatch.setattr("agnostic_data.sources.tables._SAMPLE_LINES", 2)
+    monkeypatch.setattr("agnostic_data.storage.locations.open", recording_open, raising=False)
     options = ReadOptions(columns=("input",))
     results = map_records(dict, source_file(str(tmp_path / name)), Slice("", 0, take=take), options)
     assert next(results)[1]["input"] == "007"

@@ -12,8 +12,8 @@ import pytest
 from moto.server import ThreadedMotoServer
 
 import agnostic_data as ad
-from agnostic_data.files.folder import Folder
-from agnostic_data.files.mirror import Mirror
+from agnostic_data.storage.folder import Folder
+from agnostic_data.storage.mirror import Mirror
 from helpers import assert_same, cli, documents, files_in, random_corpus, texts
 from servers import relay_to, serving
 
@@ -36,7 +36,7 @@ def relay():
         }
         for name, value in settings.items():
             patch.setenv(name, value)
-        patch.setattr("agnostic_data.files.retrying.RETRY_WAITS", (0, 0, 0, 0))
+        patch.setattr("agnostic_data.storage.retrying.RETRY_WAITS", (0, 0, 0, 0))
         yield relay
     server.stop()
 
@@ -52,7 +52,7 @@ def bucket(relay, cache):
 def store(bucket, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("agnostic_data.store.writer.PART_DOCUMENTS", 1)
-        patch.setattr("agnostic_data.store.table._TOKENS_AT_ONCE", 800)
+        patch.setattr("agnostic_data.store.documents._TOKENS_AT_ONCE", 800)
         CORPUS.save(f"{bucket}/store")
     return f"{bucket}/store"
 

@@ -35,7 +35,7 @@ def corpora(tmp_path_factory):
     }
     found = {"memory": random_corpus(90), "conditions": random_corpus(90, pairs=True)}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("agnostic_data.preparing.running.BATCH_EXAMPLES", 8)
+        patch.setattr("agnostic_data.build.running.BATCH_EXAMPLES", 8)
         patch.setattr("agnostic_data.store.writer.PART_DOCUMENTS", 8)
         for kind, record in kinds.items():
             paths = [write_jsonl(folder / f"{kind}{at}.jsonl", map(record, words[at::2])) for at in range(2)]
@@ -156,7 +156,7 @@ def test_lines_within_a_long_text_are_kept_though_the_tokenizer_drops_newlines(t
 
 
 def test_a_local_shuffle_of_huge_files_goes_by_the_saved_parts(tmp_path, monkeypatch):
-    monkeypatch.setattr("agnostic_data.store.table._TOKENS_AT_ONCE", 10)
+    monkeypatch.setattr("agnostic_data.store.documents._TOKENS_AT_ONCE", 10)
     monkeypatch.setattr("agnostic_data.store.writer.PART_TOKENS", 10)
     saved = reopened(ad.Corpus.from_tokens([[number] for number in range(200)]), tmp_path)
     batch = ad.Batches(ad.pad(saved, 1), 40, shuffle="local")[0]
@@ -165,7 +165,7 @@ def test_a_local_shuffle_of_huge_files_goes_by_the_saved_parts(tmp_path, monkeyp
 
 @pytest.mark.parametrize(("size", "expected"), [(40, [0, 40, 50, 60]), (50, [0, 10, 20, 30, 40, 50, 60, 70])])
 def test_one_huge_file_among_small_ones_is_enough_to_go_by_the_saved_parts(tmp_path, monkeypatch, size, expected):
-    monkeypatch.setattr("agnostic_data.store.table._TOKENS_AT_ONCE", 10)
+    monkeypatch.setattr("agnostic_data.store.documents._TOKENS_AT_ONCE", 10)
     monkeypatch.setattr("agnostic_data.store.writer.PART_TOKENS", 10)
     joined = ad.concat([ad.Corpus.from_tokens([[number] for number in range(count)]) for count in (size, 10, 10)])
     assert reopened(joined, tmp_path)._table.part_starts().tolist() == expected

@@ -14,8 +14,8 @@ from typer.testing import CliRunner
 
 import agnostic_data as ad
 from agnostic_data.cli.main import app
-from agnostic_data.showing.extent import Extent
-from agnostic_data.store.table import Parts
+from agnostic_data.inspect.extent import Extent
+from agnostic_data.store.documents import Parts
 from helpers import MARKERS, chat, run_python, write_jsonl
 
 MARKUP = "<script>x</script> </style> {{ 7 * 7 }} $a$ \x1b[2J"

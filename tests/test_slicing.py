@@ -13,10 +13,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import agnostic_data as ad
-from agnostic_data.records import columnar, cutting, decoding, scanning
-from agnostic_data.records.formats import WHOLE_FILE
-from agnostic_data.records.reading import map_records
-from agnostic_data.records.types import MAX_RECORD_BYTES, ReadOptions, SourceFile
+from agnostic_data.sources import columnar, cutting, decoding, scanning
+from agnostic_data.sources.file_formats import WHOLE_FILE
+from agnostic_data.sources.reading import map_records
+from agnostic_data.sources.types import MAX_RECORD_BYTES, ReadOptions, SourceFile
 from helpers import texts
 
 if sys.version_info >= (3, 14):

@@ -9,7 +9,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import agnostic_data as ad
-from agnostic_data.batches.locating import steps_of_each
+from agnostic_data.batches.steps_of import steps_of_each
 from agnostic_data.layouts import plans
 from agnostic_data.order import order
 from agnostic_data.order.interleaving import Interleaving

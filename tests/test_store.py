@@ -10,7 +10,7 @@ import pytest
 import tokenizers
 
 import agnostic_data as ad
-from agnostic_data.files import maps
+from agnostic_data.storage import maps
 from helpers import assert_same, chat, documents, files_in, learned, random_corpus, texts, write_jsonl
 
 
@@ -154,7 +154,7 @@ def test_a_stored_corpus_pickles_as_its_path(tmp_path):
 
 def test_few_parts_are_mapped_at_once(tmp_path, monkeypatch):
     monkeypatch.setattr("agnostic_data.store.writer.PART_DOCUMENTS", 1)
-    monkeypatch.setattr("agnostic_data.store.table._TOKENS_AT_ONCE", 20)
+    monkeypatch.setattr("agnostic_data.store.documents._TOKENS_AT_ONCE", 20)
     monkeypatch.setattr(maps, "MAX_MAPS", 4)
     monkeypatch.setattr(maps, "_open", type(maps._open)())
     corpus = random_corpus()

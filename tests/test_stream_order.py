@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 
 import agnostic_data as ad
 from agnostic_data.adapting import Run, batch_spec, for_evaluation
-from agnostic_data.preparing.streaming.eras import Eras
-from agnostic_data.preparing.streaming.keeper import Keeper
 from agnostic_data.schemas import unused_fields
+from agnostic_data.streaming.eras import Eras
+from agnostic_data.streaming.keeper import Keeper
 from helpers import write_jsonl
 
 FIXTURE = Path(__file__).parent / "fixtures" / "stream-state-1.json"

@@ -5,8 +5,8 @@ import tracemalloc
 import pytest
 
 import agnostic_data as ad
-from agnostic_data.schemas.chat.messages import Conversation
-from agnostic_data.schemas.chat.template import ChatTemplate
+from agnostic_data.chat.messages import Conversation
+from agnostic_data.chat.template import ChatTemplate
 from helpers import chat, learned
 
 PLAIN = (

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 import agnostic_data as ad
-from agnostic_data.files.folder import Folder
+from agnostic_data.storage.folder import Folder
 from agnostic_data.store.cache import remove
-from agnostic_data.store.verifying import verify_cache, verify_stores
+from agnostic_data.store.verify import verify_cache, verify_stores
 from helpers import MARKERS, ROOT, tiny_model
 
 DATA = ROOT / "examples" / "data"

@@ -5,9 +5,9 @@ import pytest
 import tokenizers
 
 import agnostic_data as ad
+from agnostic_data.batches.fields import Burst
 from agnostic_data.conformance.reference_transforms import Draws
-from agnostic_data.kernel.burst import Burst
-from agnostic_data.output.transforms import Random
+from agnostic_data.formats.transforms import Random
 
 CORPUS = ad.Corpus.from_tokens([list(range(5, 5 + size)) for size in range(1, 17)], eos=2, pad=0)
 ROWS = ad.pack(CORPUS, 20)

@@ -31,7 +31,7 @@ def stored(tmp_path_factory):
     folder = tmp_path_factory.mktemp("views")
     texts = ["abc"[number % 3] * (number % 7 + 1) + "z" * (number % 2) for number in range(60)]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("agnostic_data.preparing.running.BATCH_EXAMPLES", 6)
+        patch.setattr("agnostic_data.build.running.BATCH_EXAMPLES", 6)
         patch.setattr("agnostic_data.store.writer.PART_DOCUMENTS", 6)
         path = write_jsonl(folder / "texts.jsonl", ({"text": text, "line": at} for at, text in enumerate(texts, 1)))
         return ad.tokenize(path, "bytes", columns=["line"], cache_dir=folder / "cache")
@@ -106,7 +106,7 @@ def test_the_shuffle_and_the_splits_are_pinned():
 @pytest.mark.parametrize("colliding", [False, True])
 def test_unique_compares_ids_and_conditions_whatever_the_hashes(monkeypatch, colliding):
     if colliding:
-        monkeypatch.setattr("agnostic_data.corpus.equality.hash_each", lambda buffers: 0)
+        monkeypatch.setattr("agnostic_data.corpus.dedup.hash_each", lambda buffers: 0)
     pairs = [([1], [2, 3]), ([1, 2], [3]), ([1], [2, 4]), ([1, 2], [3]), (None, []), ([1], [2, 3]), (None, [])]
     corpus = ad.Corpus.from_tokens([ids for _, ids in pairs], conditions=[ids for ids, _ in pairs])
     assert lines(corpus.unique()) == [1, 2, 3, 5]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import agnostic_data as ad
-from agnostic_data.store.copying import SPILL, spill_runs
+from agnostic_data.store.gather import SPILL, spill_runs
 
 
 @pytest.mark.parametrize("seed", range(24))

@@ -5,12 +5,18 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
-from agnostic_data.batches import agreement, locating, tracing
+from agnostic_data.batches import ranks as agreement
+from agnostic_data.batches import steps_of as locating
+from agnostic_data.batches import tracing
 from agnostic_data.batches.builder import Builder
 from agnostic_data.batches.lengths import checked_lengths
 from agnostic_data.batches.run import Run
 from agnostic_data.batches.shards import Shards
 from agnostic_data.errors import DataError, check_choice, check_index, check_int, counted
+from agnostic_data.formats.classification import one_row_each
+from agnostic_data.formats.finishing import Finisher
+from agnostic_data.formats.transforms import Transform
+from agnostic_data.inspect.extent import checked_extent
 from agnostic_data.layouts.layout import Rows
 from agnostic_data.layouts.streamed import UnknownLengthError
 from agnostic_data.order.mix import Mix
@@ -19,11 +25,7 @@ from agnostic_data.order.order import Order, Shuffle
 from agnostic_data.order.ramp import Cursor, Ramp, check_fills_a_batch
 from agnostic_data.order.schedule import Schedule
 from agnostic_data.order.skips import Skips, checked_skip, rows_of
-from agnostic_data.output.classification import one_row_each
-from agnostic_data.output.finishing import Finisher
-from agnostic_data.output.transforms import Transform
-from agnostic_data.preparing.streaming.stream import needs_whole_corpus
-from agnostic_data.showing.extent import checked_extent
+from agnostic_data.streaming.stream import needs_whole_corpus
 
 MAX_BATCH_SIZE = 2**24
 
@@ -223,7 +225,7 @@ class Batches:
             max_display: How many tokens of each row. By default 20 in a terminal, and 1,024 in a notebook.
             sft: Show a few tokens on each side of every place where learning starts or stops.
         """
-        from agnostic_data.batches.showing import show_step  # It loads Rich and Jinja.
+        from agnostic_data.inspect.display import show_step  # It loads Rich and Jinja.
 
         step, extent = self._checked_step(step), checked_extent(max_display, sft)
         show_step(self, step, self[step], check_int("max_rows", max_rows, 0), extent)

@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
+from agnostic_data.batches.fields import Burst, Fields
 from agnostic_data.batches.lengths import Lengths
 from agnostic_data.batches.shards import Shards
 from agnostic_data.errors import DataError
-from agnostic_data.kernel.burst import Burst, Fields
+from agnostic_data.formats.expressing import check_filler
+from agnostic_data.formats.finishing import Finisher
 from agnostic_data.layouts.contents import Contents
 from agnostic_data.layouts.layout import PARTS_TOGETHER
 from agnostic_data.order.order import Order
 from agnostic_data.order.ramp import Cursor, StepPlaces
 from agnostic_data.order.schedule import Schedule
-from agnostic_data.output.expressing import check_filler
-from agnostic_data.output.finishing import Finisher
 
 # A burst is several steps whose tokens are read together. It grows until it reaches one of these limits.
 _BURST_TOKENS = 1 << 22

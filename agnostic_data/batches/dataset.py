@@ -9,20 +9,20 @@ import numpy as np
 
 from agnostic_data.batches.batches import Batches
 from agnostic_data.errors import DataError, check_choice, require, warn
-from agnostic_data.files.folder import Folder
-from agnostic_data.files.locations import local_cache_location
-from agnostic_data.files.locks import work_lock
-from agnostic_data.files.sealed import recall, seal, warn_of_remaking
 from agnostic_data.hashing import Hasher
 from agnostic_data.layouts.contents import Contents
 from agnostic_data.layouts.layout import Layout
 from agnostic_data.order.mix import Mix
 from agnostic_data.order.order import Order
-from agnostic_data.preparing.streaming.stream import needs_whole_corpus
 from agnostic_data.ragged import offsets_of
-from agnostic_data.schemas.documents import SIDES
 from agnostic_data.schemas.token_masks import IGNORED
+from agnostic_data.storage.folder import Folder
+from agnostic_data.storage.locations import local_cache_location
+from agnostic_data.storage.locks import work_lock
+from agnostic_data.storage.sealed import recall, seal, warn_of_remaking
 from agnostic_data.store.cache import SavedPlan
+from agnostic_data.store.tokenized import SIDES
+from agnostic_data.streaming.stream import needs_whole_corpus
 
 _TOKENS_AT_A_TIME = 1 << 18
 _TRL_MAX_LENGTH = 1024  # The default in SFTConfig and RewardConfig.

@@ -15,8 +15,8 @@ from agnostic_data.hashing import digest
 from agnostic_data.order.order import Order
 from agnostic_data.order.ramp import Cursor
 from agnostic_data.order.shuffle import ORDER_VERSION
-from agnostic_data.preparing.streaming.identity import DETECTED
-from agnostic_data.preparing.streaming.listing import Summary
+from agnostic_data.streaming.identity import DETECTED
+from agnostic_data.streaming.listing import Summary
 
 STATE_VERSION = 2
 _MOST_SAID = 6

@@ -7,7 +7,7 @@ from agnostic_data.errors import DataError
 from agnostic_data.order.eras import EraOrder
 from agnostic_data.order.order import Order
 from agnostic_data.order.ramp import Cursor
-from agnostic_data.preparing.streaming.listing import ListedFile, Summary, changes
+from agnostic_data.streaming.listing import ListedFile, Summary, changes
 
 _DAMAGED = "The state's streams are missing or damaged. Pass the state as it was saved."
 _START_AGAIN = "Restore the source, or start this data from its beginning, without the state."

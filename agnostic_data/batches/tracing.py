@@ -6,8 +6,8 @@ import numpy as np
 
 from agnostic_data.batches.builder import Builder
 from agnostic_data.corpus.corpus import Corpus
+from agnostic_data.inspect.report import Trace
 from agnostic_data.order.ramp import StepPlaces
-from agnostic_data.showing.facts import Trace
 
 
 class Usage(NamedTuple):

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from agnostic_data.showing.text import print_table
+from agnostic_data.inspect.text import print_table
 
 
 def conformance(

@@ -4,15 +4,15 @@ import math
 from typing import Any
 
 from agnostic_data.config.pipeline import Pipeline
-from agnostic_data.corpus.facts import described_document
 from agnostic_data.errors import DataError, listing, suggest
-from agnostic_data.preparing.streaming.sampling import locate_document
-from agnostic_data.showing import terminal
-from agnostic_data.showing.display import print_lines
-from agnostic_data.showing.extent import Extent
-from agnostic_data.showing.facts import Document
-from agnostic_data.showing.page import documents_html, write_page
-from agnostic_data.showing.text import print_json
+from agnostic_data.inspect import terminal
+from agnostic_data.inspect.corpora import described_document
+from agnostic_data.inspect.display import print_lines
+from agnostic_data.inspect.extent import Extent
+from agnostic_data.inspect.page import documents_html, write_page
+from agnostic_data.inspect.report import Document
+from agnostic_data.inspect.sampling import locate_document
+from agnostic_data.inspect.text import print_json
 
 
 def documents_numbered(

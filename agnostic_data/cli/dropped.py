@@ -3,11 +3,11 @@
 from typing import Any
 
 from agnostic_data.batches.batches import Batches
-from agnostic_data.batches.dropped import dropped
 from agnostic_data.cli.advice import as_settings, respelled
 from agnostic_data.errors import counted
-from agnostic_data.showing.text import near, print_json, print_table, visible
-from agnostic_data.showing.words import describe_era
+from agnostic_data.inspect.dropped import dropped
+from agnostic_data.inspect.text import near, print_json, print_table, visible
+from agnostic_data.inspect.words import describe_era
 
 # Each cause's short name, and what it means.
 CAUSES = {

@@ -3,11 +3,11 @@
 from typing import Any, NamedTuple
 
 from agnostic_data.batches.batches import Batches
-from agnostic_data.batches.hits import Found, Hit, corpora_of, steps_of_matches
 from agnostic_data.config.pipeline import Pipeline
 from agnostic_data.corpus.corpus import Corpus
 from agnostic_data.errors import counted
-from agnostic_data.showing.text import near, print_json, visible
+from agnostic_data.inspect.hits import Found, Hit, corpora_of, steps_of_matches
+from agnostic_data.inspect.text import near, print_json, visible
 
 _KEYS_THAT_LEAVE_OUT = ("select", "unique", "chunk", "concat")  # Items of a concat may have the others.
 _MOST_STEPS = 12  # How many the terminal lists for one document.

@@ -6,22 +6,22 @@ from typing import Annotated, Any, get_args
 
 from typer import Option
 
-from agnostic_data.batches import report
 from agnostic_data.batches.batches import Batches
-from agnostic_data.batches.inspection import build_nothing_ahead, sources_of, step_from_start
-from agnostic_data.batches.mask_picture import mask_picture
 from agnostic_data.cli import options
 from agnostic_data.cli.document import documents_numbered, show_documents
 from agnostic_data.cli.dropped import show_dropped
 from agnostic_data.cli.find import print_found
 from agnostic_data.errors import DataError, check_choice
-from agnostic_data.output.mask_rules import Kind
-from agnostic_data.showing.display import print_lines
-from agnostic_data.showing.extent import GLANCE, Extent
-from agnostic_data.showing.facts import Step, summary
-from agnostic_data.showing.page import check_page_path, steps_html, write_page
-from agnostic_data.showing.terminal import step_lines
-from agnostic_data.showing.text import print_json
+from agnostic_data.formats.mask_rules import Kind
+from agnostic_data.inspect import steps as report
+from agnostic_data.inspect.display import print_lines
+from agnostic_data.inspect.extent import GLANCE, Extent
+from agnostic_data.inspect.page import check_page_path, steps_html, write_page
+from agnostic_data.inspect.report import Step, summary
+from agnostic_data.inspect.runs import build_nothing_ahead, sources_of, step_from_start
+from agnostic_data.inspect.steps import mask_picture
+from agnostic_data.inspect.terminal import step_lines
+from agnostic_data.inspect.text import print_json
 
 # The options that do nothing with another option, or without it.
 _IDLE = (

@@ -1,7 +1,7 @@
 """Put into words what was found in a corpus that the user probably did not mean."""
 
 from agnostic_data.corpus.corpus import Corpus
-from agnostic_data.layouts.survey import Survey
+from agnostic_data.inspect.survey import Survey
 
 # Shares below these are usual, and earn no warning.
 _MANY_UNKNOWN = 0.01

@@ -14,8 +14,8 @@ from agnostic_data.config.parsing import parse_text
 from agnostic_data.config.pipeline import Pipeline
 from agnostic_data.config.section import Section
 from agnostic_data.errors import DataError
-from agnostic_data.files.folder import Folder
-from agnostic_data.files.locations import absolute
+from agnostic_data.storage.folder import Folder
+from agnostic_data.storage.locations import absolute
 from agnostic_data.store.manifest import MANIFEST
 
 TOKENIZER_HELP = 'The tokenizer: a hub name, a folder, a file, "bytes", or "none" for records that hold ids.'

@@ -8,8 +8,6 @@ import msgspec
 import numpy as np
 from typer import Option
 
-from agnostic_data.batches.dropped import dropped
-from agnostic_data.batches.inspection import build_nothing_ahead
 from agnostic_data.cli import options
 from agnostic_data.cli.advice import respelled
 from agnostic_data.cli.dropped import CAUSES, lines_on_rows
@@ -17,13 +15,15 @@ from agnostic_data.cli.mistakes import likely_mistakes
 from agnostic_data.config.checking import LAYOUTS
 from agnostic_data.config.pipeline import Pipeline
 from agnostic_data.corpus.corpus import Corpus, left_out_of, unused_keys_of
-from agnostic_data.corpus.facts import notes_of, shaping
 from agnostic_data.errors import DataError, DataWarning, counted, listing
-from agnostic_data.layouts.survey import survey
-from agnostic_data.preparing.streaming.sampling import sample_of
-from agnostic_data.showing.facts import histogram
-from agnostic_data.showing.text import near, print_json, print_table, visible
-from agnostic_data.showing.words import describe_era, describe_shaping
+from agnostic_data.inspect.corpora import notes_of, shaping
+from agnostic_data.inspect.dropped import dropped
+from agnostic_data.inspect.report import histogram
+from agnostic_data.inspect.runs import build_nothing_ahead
+from agnostic_data.inspect.sampling import sample_of
+from agnostic_data.inspect.survey import survey
+from agnostic_data.inspect.text import near, print_json, print_table, visible
+from agnostic_data.inspect.words import describe_era, describe_shaping
 
 _PERCENTILES = (0, 25, 50, 75, 90, 99, 100)
 _USUAL_LENGTHS = (512, 2048, 8192)

@@ -13,12 +13,12 @@ from agnostic_data.config.shaping import VIEW_KEYS
 from agnostic_data.config.streams import stream_options
 from agnostic_data.corpus.corpus import fingerprint_of
 from agnostic_data.errors import DataError, counted, require
-from agnostic_data.files.folder import Folder
-from agnostic_data.files.locations import absolute, cache_location, local_cache_location
-from agnostic_data.showing.text import in_units, print_json, print_table, visible
+from agnostic_data.inspect.text import in_units, print_json, print_table, visible
+from agnostic_data.storage.folder import Folder
+from agnostic_data.storage.locations import absolute, cache_location, local_cache_location
 from agnostic_data.store import cache as caches
-from agnostic_data.store import verifying
-from agnostic_data.store.shelf import InUseError
+from agnostic_data.store import verify as verifying
+from agnostic_data.store.era_folder import InUseError
 
 
 def prepare(

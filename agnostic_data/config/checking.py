@@ -10,14 +10,16 @@ from typing import Annotated, Any
 import msgspec
 
 from agnostic_data.batches.batches import Batches
+from agnostic_data.build.filters import COMPARISONS, parse_filters
+from agnostic_data.build.tokenizing import tokenize
+from agnostic_data.build.training import train_tokenizer
+from agnostic_data.chat.choosing import is_jinja
 from agnostic_data.config.functions import load_function
 from agnostic_data.config.section import Section
 from agnostic_data.config.shaping import MEMBERSHIPS
 from agnostic_data.config.streams import STREAM_KEYS
 from agnostic_data.corpus.opening import open_corpus
 from agnostic_data.errors import DataError, excerpt, listing, suggest
-from agnostic_data.files.credentials import revealed, without_secrets
-from agnostic_data.files.locations import absolute
 from agnostic_data.layouts.blocks import blocks
 from agnostic_data.layouts.pack import pack
 from agnostic_data.layouts.pad import pad
@@ -27,12 +29,10 @@ from agnostic_data.objectives.masked_diffusion import MaskedDiffusion
 from agnostic_data.objectives.masked_lm import MaskedLM
 from agnostic_data.objectives.span_corruption import SpanCorruption
 from agnostic_data.order.mix import mix
-from agnostic_data.preparing.filters import COMPARISONS, parse_filters
-from agnostic_data.preparing.streaming.source import stream
-from agnostic_data.preparing.tokenizing import tokenize
-from agnostic_data.preparing.training import train_tokenizer
-from agnostic_data.schemas.chat.choosing import is_jinja
 from agnostic_data.schemas.detection import SCHEMAS
+from agnostic_data.storage.credentials import revealed, without_secrets
+from agnostic_data.storage.locations import absolute
+from agnostic_data.streaming.source import stream
 
 LAYOUTS: dict[str, Callable[..., Any]] = {"blocks": blocks, "pack": pack, "pad": pad}
 TRANSFORMS: dict[str, Callable[..., Any]] = {

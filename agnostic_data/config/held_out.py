@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from agnostic_data.corpus.corpus import Corpus
-from agnostic_data.corpus.facts import records_by_file
-from agnostic_data.files.folder import Folder
-from agnostic_data.files.locations import cache_locations
-from agnostic_data.records.finding import find_files
-from agnostic_data.records.types import ReadOptions
-from agnostic_data.schemas.documents import CorpusType
+from agnostic_data.inspect.corpora import records_by_file
+from agnostic_data.sources.finding import find_files
+from agnostic_data.sources.types import ReadOptions
+from agnostic_data.storage.folder import Folder
+from agnostic_data.storage.locations import cache_locations
+from agnostic_data.store.tokenized import CorpusType
 
 _NUM_COMPARED = 8  # How many of the records that two corpora seem to share have their tokens compared.
 # The formats in which the caps on a document are part of the task, or set the shape of a batch.

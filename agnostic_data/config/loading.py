@@ -6,7 +6,7 @@ from agnostic_data.batches.batches import Batches
 from agnostic_data.config.checking import Checker
 from agnostic_data.config.parsing import parse
 from agnostic_data.config.pipeline import Pipeline
-from agnostic_data.files.locations import Location, check_location
+from agnostic_data.storage.locations import Location, check_location
 
 
 def load_config(path: Location) -> "Config":

@@ -8,25 +8,25 @@ from concurrent.futures import Executor
 from typing import Any
 
 from agnostic_data.batches.batches import Batches
+from agnostic_data.build.tokenizing import tokenize
+from agnostic_data.build.training import train_tokenizer
 from agnostic_data.config.checking import DATA_KEYS, LAYOUTS, TRANSFORMS, arguments_of
 from agnostic_data.config.held_out import same_file, scoring_layout, shared_record, source_files
 from agnostic_data.config.shaping import CONDITIONS, VIEW_KEYS, shaped
 from agnostic_data.config.streams import check_streamable, stream_options
+from agnostic_data.corpus.concat import concat
 from agnostic_data.corpus.corpus import Corpus
-from agnostic_data.corpus.facts import files_of
-from agnostic_data.corpus.joining import concat
 from agnostic_data.corpus.opening import open_corpus
 from agnostic_data.errors import DataError, listing, suggest, warn
-from agnostic_data.files.credentials import without_secrets
-from agnostic_data.files.locations import is_remote
+from agnostic_data.inspect.corpora import files_of
 from agnostic_data.layouts.layout import Rows
 from agnostic_data.layouts.making import checked_table_and_length
 from agnostic_data.order.mix import Mix, mix
-from agnostic_data.preparing.streaming.source import stream
-from agnostic_data.preparing.streaming.stream import Stream
-from agnostic_data.preparing.tokenizing import tokenize
-from agnostic_data.preparing.training import train_tokenizer
 from agnostic_data.schemas.detection import SCHEMAS
+from agnostic_data.storage.credentials import without_secrets
+from agnostic_data.storage.locations import is_remote
+from agnostic_data.streaming.source import stream
+from agnostic_data.streaming.stream import Stream
 
 _NOT_FOR_TOKENIZE = (*VIEW_KEYS, "layout", "batches", "mix", "validation", "tokenizer", "schema", "stream")
 _KEYS_THAT_CHOOSE_DATA = {*DATA_KEYS, "split"}

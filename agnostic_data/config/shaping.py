@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from agnostic_data.build.filters import COMPARISONS
 from agnostic_data.corpus.corpus import Corpus
 from agnostic_data.errors import DataError, counted
-from agnostic_data.preparing.filters import COMPARISONS
 
 VIEW_KEYS = ("select", "unique", "chunk", "splits", "split_by", "split_seed", "shuffle")
 CONDITIONS = ("min_length", "max_length", "where")  # The keys of `select` that validation keeps for its own data.

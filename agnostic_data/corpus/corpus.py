@@ -8,7 +8,12 @@ from typing import Any, Literal, overload
 
 import numpy as np
 
-from agnostic_data.corpus import equality, exporting, saving, searching, selecting, splitting
+from agnostic_data.corpus import dedup as equality
+from agnostic_data.corpus import export as exporting
+from agnostic_data.corpus import save as saving
+from agnostic_data.corpus import search as searching
+from agnostic_data.corpus import selecting
+from agnostic_data.corpus import split as splitting
 from agnostic_data.corpus.memory import InMemory
 from agnostic_data.corpus.views import Chunks, Selection, Shuffled
 from agnostic_data.errors import (
@@ -21,14 +26,14 @@ from agnostic_data.errors import (
     listing,
     suggest,
 )
-from agnostic_data.files.folder import Folder
-from agnostic_data.files.locations import Location, absolute
-from agnostic_data.schemas.documents import checked_ids
+from agnostic_data.inspect.extent import checked_extent
 from agnostic_data.schemas.token_masks import IGNORED
-from agnostic_data.showing.extent import checked_extent
+from agnostic_data.storage.folder import Folder
+from agnostic_data.storage.locations import Location, absolute
+from agnostic_data.store.documents import Origin, Table
 from agnostic_data.store.origins import Origins, Skipped
 from agnostic_data.store.reader import Store
-from agnostic_data.store.table import Origin, Table
+from agnostic_data.store.tokenized import checked_ids
 from agnostic_data.tokenizers.tokenizer import Special
 
 
@@ -201,8 +206,8 @@ class Corpus:
           text    ⟦2+2? ⟧«Four»
         key: «learned» ⟦condition⟧
         """
-        from agnostic_data.corpus.describing import described  # These load Rich and Jinja.
-        from agnostic_data.showing import display, page, terminal
+        from agnostic_data.inspect import display, page, terminal
+        from agnostic_data.inspect.documents import described  # These load Rich and Jinja.
 
         self._find(document)
         extent = checked_extent(max_display, sft)

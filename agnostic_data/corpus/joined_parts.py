@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from agnostic_data.corpus.agreement import Traits
+from agnostic_data.corpus.concat import Traits
 from agnostic_data.hashing import digest
 from agnostic_data.ragged import groups, offsets_of, owners
+from agnostic_data.store.documents import Origin, Parts, Table
 from agnostic_data.store.lineage import RECORDS_PER_MEMBER, Lineage
 from agnostic_data.store.manifest import Index
-from agnostic_data.store.table import Origin, Parts, Table
 from agnostic_data.tokenizers.tokenizer import Tokenizer
 
 

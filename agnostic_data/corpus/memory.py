@@ -9,9 +9,9 @@ import numpy as np
 from agnostic_data.errors import DataError, RecordError, a_type, check_int, counted
 from agnostic_data.hashing import digest
 from agnostic_data.ragged import offsets_of
-from agnostic_data.schemas.documents import MAX_ID, PLAIN, CorpusType, LossMasks, checked_ids
+from agnostic_data.store.documents import Parts
 from agnostic_data.store.manifest import Index, token_type
-from agnostic_data.store.table import Parts
+from agnostic_data.store.tokenized import MAX_ID, PLAIN, CorpusType, LossMasks, checked_ids
 from agnostic_data.tokenizers.tokenizer import Encoded, Special, Vocabulary
 
 _EMPTY = np.zeros(0, np.int64)

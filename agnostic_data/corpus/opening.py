@@ -4,15 +4,15 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from agnostic_data.corpus.concat import concat
 from agnostic_data.corpus.corpus import Corpus
-from agnostic_data.corpus.foreign import Foreign, find_token_files
-from agnostic_data.corpus.joining import concat
+from agnostic_data.corpus.token_files import Foreign, find_token_files
 from agnostic_data.errors import DataError, check_int
-from agnostic_data.files.credentials import use_options
-from agnostic_data.files.folder import Folder
-from agnostic_data.files.locations import Location, absolute, check_location, inside, is_remote, local_cache_location
-from agnostic_data.files.patterns import list_files, local_matches
-from agnostic_data.store.cross_checks import cross_check
+from agnostic_data.migrations.cross_checks import cross_check
+from agnostic_data.storage.credentials import use_options
+from agnostic_data.storage.folder import Folder
+from agnostic_data.storage.locations import Location, absolute, check_location, inside, is_remote, local_cache_location
+from agnostic_data.storage.patterns import list_files, local_matches
 from agnostic_data.store.manifest import MANIFEST, Manifest, read_manifest
 from agnostic_data.store.reader import MAX_CACHE_BYTES, Store
 from agnostic_data.tokenizers.loading import load_tokenizer

@@ -6,7 +6,7 @@ import numpy as np
 
 from agnostic_data.errors import DataError, check_index, counted, excerpt
 from agnostic_data.ragged import ranges
-from agnostic_data.store.table import Table
+from agnostic_data.store.documents import Table
 
 FILLER = -1  # What a batch gives as the document of padding and filler.
 

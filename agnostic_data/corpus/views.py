@@ -10,7 +10,7 @@ import numpy as np
 from agnostic_data.corpus.selecting import documents_of
 from agnostic_data.hashing import digest, random_bits, random_key, random_uniform
 from agnostic_data.ragged import offsets_of
-from agnostic_data.store.table import SMALL, Table
+from agnostic_data.store.documents import SMALL, Table
 
 
 class View(Table):

@@ -16,9 +16,9 @@ from agnostic_data.layouts.layout import PARTS_TOGETHER, Layout, Pieces, Rows, S
 from agnostic_data.layouts.losses import Cause, Losses, where
 from agnostic_data.layouts.making import checked_rows, checked_table_and_length
 from agnostic_data.layouts.plans import Plan, planned, windows
-from agnostic_data.preparing.streaming.stream import Stream
 from agnostic_data.ragged import offsets_of, owners, ranges
-from agnostic_data.store.table import SMALL, Table
+from agnostic_data.store.documents import SMALL, Table
+from agnostic_data.streaming.stream import Stream
 
 _SMALL_TAIL = 0.01  # A tail below this share of the tokens is dropped without a warning.
 

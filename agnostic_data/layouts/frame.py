@@ -8,8 +8,8 @@ import numpy as np
 
 from agnostic_data.errors import DataError, check_choice, check_int
 from agnostic_data.ragged import owners
-from agnostic_data.schemas.documents import MAX_ID, PLAIN
-from agnostic_data.store.table import Table
+from agnostic_data.store.documents import Table
+from agnostic_data.store.tokenized import MAX_ID, PLAIN
 
 Auto = bool | Literal["auto"]
 HOLDS_BOS, HOLDS_EOS = 1, 2  # The bits that say which special tokens a document holds already.

@@ -9,7 +9,7 @@ import numpy as np
 from agnostic_data.layouts.frame import HOLDS_BOS, HOLDS_EOS, Frame
 from agnostic_data.layouts.plans import Plan, planned, windows
 from agnostic_data.ragged import ranges
-from agnostic_data.store.table import SMALL, Table
+from agnostic_data.store.documents import SMALL, Table
 
 _FEW_TOKENS = 1 << 26
 _NUM_RUNS, _RUN_LENGTH = 64, 64  # A sample is runs of neighbours, so that few pages are read.

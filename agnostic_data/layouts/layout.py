@@ -13,8 +13,8 @@ from agnostic_data.layouts.exportable import Exportable
 from agnostic_data.layouts.frame import Frame, Framed, Intervals
 from agnostic_data.layouts.held import Held, find_held
 from agnostic_data.layouts.losses import Losses
-from agnostic_data.layouts.trimming import NO_TRIM
-from agnostic_data.store.table import Table
+from agnostic_data.layouts.trim import NO_TRIM
+from agnostic_data.store.documents import Table
 
 MAX_LENGTH = 2**24 - 1
 PARTS_TOGETHER = 4  # How many parts a local shuffle mixes at a time.

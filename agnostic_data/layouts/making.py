@@ -4,8 +4,8 @@ from agnostic_data.corpus.corpus import Corpus
 from agnostic_data.errors import DataError, a_type, check_int, warn
 from agnostic_data.layouts.layout import MAX_LENGTH, Layout, Rows
 from agnostic_data.layouts.streamed import StreamRows
-from agnostic_data.preparing.streaming.stream import Stream
-from agnostic_data.store.table import Table
+from agnostic_data.store.documents import Table
+from agnostic_data.streaming.stream import Stream
 
 
 def checked_table_and_length(corpus: Corpus | Stream, length: int) -> tuple[Table, int]:

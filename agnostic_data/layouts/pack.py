@@ -8,15 +8,15 @@ from agnostic_data.corpus.corpus import Corpus
 from agnostic_data.errors import DataError, check_int
 from agnostic_data.hashing import random_bits, random_key, random_order
 from agnostic_data.layouts.best_fit import best_fit
-from agnostic_data.layouts.fitting import Overflow, WholeDocuments, overflow_for
+from agnostic_data.layouts.fit import Overflow, WholeDocuments, overflow_for
 from agnostic_data.layouts.frame import Auto, Frame, Intervals, frame_for
 from agnostic_data.layouts.layout import Pieces, Rows
 from agnostic_data.layouts.making import checked_rows, checked_table_and_length
 from agnostic_data.layouts.plans import WINDOW, Plan, planned, read_through, windows
-from agnostic_data.layouts.trimming import NO_TRIM, Cut, Trim, trim_for
-from agnostic_data.preparing.streaming.stream import Stream
+from agnostic_data.layouts.trim import NO_TRIM, Cut, Trim, trim_for
 from agnostic_data.ragged import groups, offsets_of, owners, ranges
-from agnostic_data.store.table import Table
+from agnostic_data.store.documents import Table
+from agnostic_data.streaming.stream import Stream
 
 
 def pack(

@@ -7,14 +7,14 @@ import numpy as np
 
 from agnostic_data.corpus.corpus import Corpus
 from agnostic_data.errors import DataError, check_choice
-from agnostic_data.layouts.fitting import Overflow, WholeDocuments, overflow_for
+from agnostic_data.layouts.fit import Overflow, WholeDocuments, overflow_for
 from agnostic_data.layouts.frame import Auto, Frame, Intervals, frame_for
 from agnostic_data.layouts.layout import PARTS_TOGETHER, Pieces, Rows
 from agnostic_data.layouts.making import checked_rows, checked_table_and_length
 from agnostic_data.layouts.plans import Plan, planned, windows
-from agnostic_data.layouts.trimming import NO_TRIM, Cut, Trim, trim_for
-from agnostic_data.preparing.streaming.stream import Stream
-from agnostic_data.store.table import Table
+from agnostic_data.layouts.trim import NO_TRIM, Cut, Trim, trim_for
+from agnostic_data.store.documents import Table
+from agnostic_data.streaming.stream import Stream
 
 
 def pad(

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from agnostic_data.errors import DataError
-from agnostic_data.files.checked import CheckedArray, CheckedFile
-from agnostic_data.files.folder import Blob, BlobWriter, Folder
-from agnostic_data.files.locks import work_lock
-from agnostic_data.files.maps import Map
-from agnostic_data.files.sealed import recall, seal, warn_of_remaking
 from agnostic_data.hashing import digest
+from agnostic_data.storage.checked import CheckedArray, CheckedFile
+from agnostic_data.storage.folder import Blob, BlobWriter, Folder
+from agnostic_data.storage.locks import work_lock
+from agnostic_data.storage.maps import Map
+from agnostic_data.storage.sealed import recall, seal, warn_of_remaking
 from agnostic_data.store.cache import SavedPlan
-from agnostic_data.store.table import SMALL, Table
+from agnostic_data.store.documents import SMALL, Table
 
 WINDOW = 1 << 20
 _PLAN_VERSION = 3  # Raise it if any layout comes to make another plan, so that cached ones are not used.

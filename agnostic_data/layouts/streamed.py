@@ -7,7 +7,7 @@ from msgspec.structs import asdict
 
 from agnostic_data.errors import DataError, counted, warn
 from agnostic_data.layouts.layout import Layout, Rows, Stats
-from agnostic_data.preparing.streaming.stream import Stream, needs_whole_corpus
+from agnostic_data.streaming.stream import Stream, needs_whole_corpus
 
 _COUNTS = [name for name in Stats.__struct_fields__ if name.startswith(("tokens", "documents"))]
 _FACTS_VERSION = 2  # Raise it if a layout comes to give another number of rows, since each era's is cached.

@@ -8,7 +8,7 @@ from agnostic_data.migrations.stream_identity import identity
 from agnostic_data.order.order import Order
 from agnostic_data.order.ramp import Cursor
 from agnostic_data.order.shuffle import ORDER_VERSION
-from agnostic_data.store.table import Table
+from agnostic_data.store.documents import Table
 
 
 def fingerprint(order: Order, cursor: Cursor, tables: Sequence[Table] = ()) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from agnostic_data.errors import DataError
 from agnostic_data.migrations.fingerprints import fingerprint
 from agnostic_data.order.order import Order
 from agnostic_data.order.ramp import Cursor
-from agnostic_data.store.table import Table
+from agnostic_data.store.documents import Table
 
 
 def fits_first_cuts(order: Order, state: Mapping[str, Any]) -> bool:

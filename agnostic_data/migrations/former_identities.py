@@ -11,20 +11,20 @@ import numpy as np
 from msgspec import UNSET
 from msgspec.structs import replace
 
+from agnostic_data.build.columns import Column
+from agnostic_data.build.filters import Filters, with_filtered_columns
+from agnostic_data.build.source import ScannedSource
+from agnostic_data.chat.encoder import ChatEncoder
 from agnostic_data.migrations.stream_identity import identity
-from agnostic_data.preparing.columns import Column
-from agnostic_data.preparing.filters import Filters, with_filtered_columns
-from agnostic_data.preparing.source import ScannedSource
-from agnostic_data.preparing.streaming.eras import Eras
-from agnostic_data.preparing.streaming.identity import DETECTED
-from agnostic_data.preparing.streaming.slices import Slicing
-from agnostic_data.records.types import MAX_RECORD_BYTES, ReadOptions, plain_name
-from agnostic_data.schemas.chat.encoder import ChatEncoder
 from agnostic_data.schemas.pair import PairEncoder
 from agnostic_data.schemas.schema import Encoder
 from agnostic_data.schemas.sides import INSTRUCTION, choose_sides
 from agnostic_data.schemas.tokens import TokensEncoder
 from agnostic_data.schemas.unused_fields import BEARINGS
+from agnostic_data.sources.types import MAX_RECORD_BYTES, ReadOptions, plain_name
+from agnostic_data.streaming.eras import Eras
+from agnostic_data.streaming.identity import DETECTED
+from agnostic_data.streaming.slices import Slicing
 
 
 def former_identities(eras: Eras) -> list[str]:

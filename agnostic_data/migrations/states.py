@@ -27,7 +27,7 @@ from agnostic_data.migrations.former_identities import former_identities
 from agnostic_data.migrations.upgrades import steps_for_documents, steps_for_layouts
 from agnostic_data.order.order import Order
 from agnostic_data.order.ramp import Cursor
-from agnostic_data.preparing.streaming.listing import Summary
+from agnostic_data.streaming.listing import Summary
 
 _MOST_TRIED = 10_000
 

@@ -8,17 +8,17 @@ from typing import Any
 
 import msgspec
 
+from agnostic_data.build.filters import BOOLEAN, BYTES, NUMBER, TEXT, TIME, ZONED_TIME, Condition, Filters
+from agnostic_data.build.source import ScannedSource
+from agnostic_data.chat.encoder import ChatEncoder
 from agnostic_data.hashing import digest
-from agnostic_data.preparing.filters import BOOLEAN, BYTES, NUMBER, TEXT, TIME, ZONED_TIME, Condition, Filters
-from agnostic_data.preparing.source import ScannedSource
-from agnostic_data.preparing.streaming.eras import Eras
-from agnostic_data.records.types import ReadOptions, Shape
-from agnostic_data.schemas.chat.encoder import ChatEncoder
 from agnostic_data.schemas.pair import PairEncoder
 from agnostic_data.schemas.schema import Encoder
 from agnostic_data.schemas.sides import Sides
 from agnostic_data.schemas.text import TextEncoder
 from agnostic_data.schemas.tokens import TokensEncoder
+from agnostic_data.sources.types import ReadOptions, Shape
+from agnostic_data.streaming.eras import Eras
 from agnostic_data.tokenizers.tokenizer import Tokenizer
 
 _COMPANIONS = (

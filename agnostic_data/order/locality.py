@@ -6,7 +6,7 @@ import numpy as np
 
 from agnostic_data.errors import warn
 from agnostic_data.layouts.layout import PARTS_TOGETHER
-from agnostic_data.store.table import Table
+from agnostic_data.store.documents import Table
 
 _NUM_STRETCHES, _NUM_DOCUMENTS = 16, 256  # How many stretches are sampled, and how many documents of each.
 

@@ -14,8 +14,8 @@ from agnostic_data.layouts.exportable import Exportable
 from agnostic_data.layouts.layout import Layout, Rows
 from agnostic_data.layouts.streamed import StreamRows
 from agnostic_data.order.interleaving import Interleaving
-from agnostic_data.preparing.streaming.stream import Stream, needs_whole_corpus
-from agnostic_data.store.table import Table
+from agnostic_data.store.documents import Table
+from agnostic_data.streaming.stream import Stream, needs_whole_corpus
 
 _FEW_TOKENS = 1 << 24
 _NUM_SAMPLES, _SAMPLE_TOKENS = 64, 4096

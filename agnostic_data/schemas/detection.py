@@ -4,9 +4,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from agnostic_data.chat.schema import Chat
 from agnostic_data.errors import Doubt
-from agnostic_data.records.types import NUMBER_LISTS, ReadOptions, plain_name
-from agnostic_data.schemas.chat.schema import Chat
 from agnostic_data.schemas.fields import unclear
 from agnostic_data.schemas.pair import Pair, PairEncoder
 from agnostic_data.schemas.preference import Preference
@@ -15,6 +14,7 @@ from agnostic_data.schemas.schema import Encoder, Schema
 from agnostic_data.schemas.text import Text
 from agnostic_data.schemas.tokens import Tokens
 from agnostic_data.schemas.unused_fields import columns_to_check
+from agnostic_data.sources.types import NUMBER_LISTS, ReadOptions, plain_name
 from agnostic_data.tokenizers.special_spellings import check_allowed, spellable
 from agnostic_data.tokenizers.tokenizer import Tokenizer
 

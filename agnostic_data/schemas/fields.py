@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from agnostic_data.errors import DataError, RecordError, excerpt, listing, suggest
-from agnostic_data.records.restoring import UNREADABLE_BYTES
-from agnostic_data.records.types import fold
+from agnostic_data.sources.restoring import UNREADABLE_BYTES
+from agnostic_data.sources.types import fold
 
 Field = str | int
 

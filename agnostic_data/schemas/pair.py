@@ -6,11 +6,11 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from agnostic_data.schemas.documents import CorpusType, Documents, LossMasks
 from agnostic_data.schemas.fields import Field, text_at, unclear
 from agnostic_data.schemas.notices import Notices
 from agnostic_data.schemas.schema import Allowed, Encoder, Schema
 from agnostic_data.schemas.sides import INSTRUCTION, PAIR_KEYS, Sides, only_pair, present_pairs, response_keys
+from agnostic_data.store.tokenized import CorpusType, Documents, LossMasks
 from agnostic_data.tokenizers.long_text import Encodes, check_cuts, encode_texts
 from agnostic_data.tokenizers.special_spellings import allowing
 from agnostic_data.tokenizers.tokenizer import Encoded, Tokenizer

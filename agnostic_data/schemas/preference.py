@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from agnostic_data.schemas.chat.ranked import COMPLETIONS, ranked_prompt_key
-from agnostic_data.schemas.chat.templated import TemplatedSchema
-from agnostic_data.schemas.documents import SIDES
+from agnostic_data.chat.ranked import COMPLETIONS, ranked_prompt_key
+from agnostic_data.chat.templated import TemplatedSchema
 from agnostic_data.schemas.fields import Field
 from agnostic_data.schemas.pair import PairEncoder
 from agnostic_data.schemas.schema import Allowed, Encoder, Template
 from agnostic_data.schemas.sides import PROMPT_KEYS, Sides, choose_sides, only_pair, present_pairs, prompt_key
+from agnostic_data.store.tokenized import SIDES
 from agnostic_data.tokenizers.tokenizer import Tokenizer
 
 _USUAL_RESPONSE_KEYS = (("chosen", "rejected"), ("preferred_output", "non_preferred_output"))

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from agnostic_data.schemas.chat.templated import TemplatedSchema
+from agnostic_data.chat.templated import TemplatedSchema
 from agnostic_data.schemas.fields import Field, has_field, unclear
 from agnostic_data.schemas.pair import PairEncoder
 from agnostic_data.schemas.schema import Allowed, Encoder, Template

@@ -11,10 +11,10 @@ from typing import Any, ClassVar, Literal
 import msgspec
 
 from agnostic_data.errors import DataError, check_choice, check_int, excerpt
-from agnostic_data.records.types import LongText, ReadOptions
-from agnostic_data.schemas.documents import CorpusType, Documents
 from agnostic_data.schemas.fields import Field, top_level_names
 from agnostic_data.schemas.notices import Notices
+from agnostic_data.sources.types import LongText, ReadOptions
+from agnostic_data.store.tokenized import CorpusType, Documents
 from agnostic_data.tokenizers.tokenizer import Tokenizer
 
 Template = str | dict[str, str]

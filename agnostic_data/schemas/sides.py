@@ -8,7 +8,6 @@ from typing import Any
 import msgspec
 
 from agnostic_data.errors import Doubt
-from agnostic_data.schemas.documents import SIDES
 from agnostic_data.schemas.fields import (
     Field,
     find,
@@ -20,6 +19,7 @@ from agnostic_data.schemas.fields import (
     text_at,
     unclear,
 )
+from agnostic_data.store.tokenized import SIDES
 
 INSTRUCTION = "instruction"  # Alpaca's name for the prompt.
 AFTER_INSTRUCTION = ("input", "context")

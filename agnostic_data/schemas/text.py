@@ -6,8 +6,6 @@ from typing import Any, Literal
 
 import msgspec
 
-from agnostic_data.records.types import LongText, ReadOptions
-from agnostic_data.schemas.documents import Documents
 from agnostic_data.schemas.fields import (
     Field,
     find,
@@ -22,6 +20,8 @@ from agnostic_data.schemas.fields import (
 from agnostic_data.schemas.notices import Notices
 from agnostic_data.schemas.schema import Allowed, Encoder, Schema
 from agnostic_data.schemas.sides import present_pairs
+from agnostic_data.sources.types import LongText, ReadOptions
+from agnostic_data.store.tokenized import Documents
 from agnostic_data.tokenizers.long_text import LONG, check_cuts
 from agnostic_data.tokenizers.special_spellings import allowing
 from agnostic_data.tokenizers.tokenizer import Tokenizer

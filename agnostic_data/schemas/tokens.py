@@ -11,9 +11,7 @@ import numpy as np
 from msgspec.structs import force_setattr, replace
 
 from agnostic_data.errors import Doubt, RecordError
-from agnostic_data.records.types import NUMBER_LISTS, TOKENIZER_LISTS, ReadOptions, fold, plain_name
 from agnostic_data.schemas import token_masks
-from agnostic_data.schemas.documents import PLAIN, CorpusType, Documents, LossMasks, checked_ids
 from agnostic_data.schemas.fields import (
     Field,
     first_present,
@@ -27,6 +25,8 @@ from agnostic_data.schemas.fields import (
 from agnostic_data.schemas.notices import Notices
 from agnostic_data.schemas.schema import Encoder, Schema
 from agnostic_data.schemas.token_masks import COMPANION_KEYS, IGNORED, MASK_KEYS, is_number_list
+from agnostic_data.sources.types import NUMBER_LISTS, TOKENIZER_LISTS, ReadOptions, fold, plain_name
+from agnostic_data.store.tokenized import PLAIN, CorpusType, Documents, LossMasks, checked_ids
 from agnostic_data.tokenizers.tokenizer import Encoded, Tokenizer
 
 _INPUT_IDS = "input_ids"

@@ -11,11 +11,11 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from agnostic_data.errors import Doubt, excerpt, listing
-from agnostic_data.records.types import fold, plain_name
 from agnostic_data.schemas.fields import top_level_names
 from agnostic_data.schemas.notices import Notices
 from agnostic_data.schemas.schema import Encoder
 from agnostic_data.schemas.token_masks import has_a_mask
+from agnostic_data.sources.types import fold, plain_name
 
 _MOST_UNUSED_KEYS = 1000
 _MOST_KEY_SETS = 1000

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import msgspec
 
 from agnostic_data.errors import DataError, counted
-from agnostic_data.files.folder import Blob, Folder
-from agnostic_data.files.locks import LEASE_SUFFIX, FileLock, work_lock
-from agnostic_data.files.obstacles import obstacle
+from agnostic_data.storage.folder import Blob, Folder
+from agnostic_data.storage.locks import LEASE_SUFFIX, FileLock, work_lock
+from agnostic_data.storage.obstacles import obstacle
+from agnostic_data.store.era_folder import STREAM_NAME, InUseError, Shelf
 from agnostic_data.store.manifest import MANIFEST, STORE_FILE, Manifest, read_manifest
 from agnostic_data.store.origins import Origins
-from agnostic_data.store.shelf import STREAM_NAME, InUseError, Shelf
 
 _STORE_NAME = re.compile(r"[0-9a-f]{16}-[0-9a-f]{16}")
 # Beside its stores, a cache has these folders. What they hold can be made again when it is needed.

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from agnostic_data.files.folder import Folder
 from agnostic_data.ragged import offsets_of, ranges
+from agnostic_data.storage.folder import Folder
 from agnostic_data.store.manifest import ColumnType, Part, PartColumns, StoredColumn
 
 _WORD = 8

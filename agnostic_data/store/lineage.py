@@ -8,9 +8,9 @@ import msgspec
 from msgspec.structs import replace
 
 from agnostic_data.errors import DataError
-from agnostic_data.files.folder import Folder
-from agnostic_data.records.in_memory import IN_MEMORY
-from agnostic_data.records.types import SourceFile
+from agnostic_data.sources.in_memory import IN_MEMORY
+from agnostic_data.sources.types import SourceFile
+from agnostic_data.storage.folder import Folder
 from agnostic_data.store.manifest import Member
 from agnostic_data.store.origins import Origins, RecordReader
 

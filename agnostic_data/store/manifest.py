@@ -9,11 +9,11 @@ import numpy as np
 from msgspec.structs import replace
 
 from agnostic_data.errors import DataError
-from agnostic_data.files.folder import Blob, Folder
-from agnostic_data.files.maps import damaged, forget_maps
-from agnostic_data.files.obstacles import obstacle
-from agnostic_data.files.sealed import BrokenSealError, seal, unseal
-from agnostic_data.schemas.documents import CorpusType
+from agnostic_data.storage.folder import Blob, Folder
+from agnostic_data.storage.maps import damaged, forget_maps
+from agnostic_data.storage.obstacles import obstacle
+from agnostic_data.storage.sealed import BrokenSealError, seal, unseal
+from agnostic_data.store.tokenized import CorpusType
 from agnostic_data.tokenizers.loading import from_definition
 from agnostic_data.tokenizers.tokenizer import Definition, Tokenizer, Vocabulary
 

@@ -10,11 +10,11 @@ import msgspec
 from msgspec.structs import replace
 
 from agnostic_data.errors import DataError
-from agnostic_data.records.decoding import lines_before
-from agnostic_data.records.reading import map_records
-from agnostic_data.records.scanning import check_unchanged, scan_file, scan_start, stamp_file
-from agnostic_data.records.types import LongText, ReadOptions, Slice, SourceFile
 from agnostic_data.schemas.notices import Notice
+from agnostic_data.sources.decoding import lines_before
+from agnostic_data.sources.reading import map_records
+from agnostic_data.sources.scanning import check_unchanged, scan_file, scan_start, stamp_file
+from agnostic_data.sources.types import LongText, ReadOptions, Slice, SourceFile
 
 
 class Skipped(NamedTuple):

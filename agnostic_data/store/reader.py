@@ -8,19 +8,19 @@ from typing import Any
 import numpy as np
 
 from agnostic_data.errors import DataError
-from agnostic_data.files.checked import QUICK_TO_HASH, CheckedArray, CheckedFile
-from agnostic_data.files.folder import Blob, Folder
-from agnostic_data.files.mirror import Mirror
-from agnostic_data.files.obstacles import obstacle
-from agnostic_data.files.sums import BLOCK_BYTES, HASHED_WHOLE
 from agnostic_data.ragged import groups, ranges
-from agnostic_data.records.types import SourceFile
+from agnostic_data.sources.types import SourceFile
+from agnostic_data.storage.checked import QUICK_TO_HASH, CheckedArray, CheckedFile
+from agnostic_data.storage.checksums import BLOCK_BYTES, HASHED_WHOLE
+from agnostic_data.storage.folder import Blob, Folder
+from agnostic_data.storage.mirror import Mirror
+from agnostic_data.storage.obstacles import obstacle
 from agnostic_data.store.cache import hold
 from agnostic_data.store.columns import column_types, read_values
+from agnostic_data.store.documents import SMALL, Origin, Parts
 from agnostic_data.store.lineage import RECORDS_PER_MEMBER, Lineage
 from agnostic_data.store.manifest import MANIFEST, Index, Manifest, read_manifest
 from agnostic_data.store.origins import Origins
-from agnostic_data.store.table import SMALL, Origin, Parts
 from agnostic_data.tokenizers.tokenizer import Tokenizer
 
 MAX_CACHE_BYTES = 32 << 30

@@ -7,13 +7,13 @@ import msgspec
 import numpy as np
 
 from agnostic_data.errors import DataError
-from agnostic_data.files.folder import BlobWriter, Folder
 from agnostic_data.hashing import digest
 from agnostic_data.ragged import offsets_of
-from agnostic_data.records.cutting import PART_DOCUMENTS, PART_TOKENS
-from agnostic_data.schemas.documents import Documents, LossMasks
+from agnostic_data.sources.cutting import PART_DOCUMENTS, PART_TOKENS
+from agnostic_data.storage.folder import BlobWriter, Folder
 from agnostic_data.store.columns import write_columns
 from agnostic_data.store.manifest import Index, Part, PartColumns, TokenType
+from agnostic_data.store.tokenized import Documents, LossMasks
 
 _EMPTY = np.zeros(0, np.int64)
 

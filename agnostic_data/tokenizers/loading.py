@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from agnostic_data.errors import DataError, a_type, require, suggest
-from agnostic_data.files.locations import check_location
+from agnostic_data.storage.locations import check_location
 from agnostic_data.tokenizers.byte_tokenizer import ByteTokenizer
 from agnostic_data.tokenizers.huggingface import HuggingFaceTokenizer, without_batching
 from agnostic_data.tokenizers.pretrained import from_pretrained

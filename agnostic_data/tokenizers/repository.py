@@ -8,8 +8,8 @@ from typing import Any
 import msgspec
 
 from agnostic_data.errors import DataError
-from agnostic_data.files.retrying import IDLE_SECONDS, interruptibly
-from agnostic_data.files.snapshots import HubUrl, Snapshot, pin
+from agnostic_data.storage.retrying import IDLE_SECONDS, interruptibly
+from agnostic_data.storage.snapshots import HubUrl, Snapshot, pin
 
 
 class _UnreachableError(DataError):

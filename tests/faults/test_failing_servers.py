@@ -18,9 +18,9 @@ from huggingface_hub import constants
 from tokenizers import Tokenizer, models
 
 import agnostic_data as ad
-from agnostic_data.files import retrying
-from agnostic_data.files.credentials import use_options
-from agnostic_data.files.folder import Folder
+from agnostic_data.storage import retrying
+from agnostic_data.storage.credentials import use_options
+from agnostic_data.storage.folder import Folder
 from benchmarks.small_hub import small_hub
 from helpers import documents, files_in, python_command, random_corpus, texts
 from servers import serving

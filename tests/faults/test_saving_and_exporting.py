@@ -144,7 +144,7 @@ def test_of_two_saves_to_one_place_one_succeeds_unless_they_are_the_same(root):
 
 
 def test_a_killed_save_can_be_run_again_and_keeps_others_out(tmp_path, monkeypatch):
-    monkeypatch.setattr("agnostic_data.corpus.saving._CLAIM_WAITS", (0,))
+    monkeypatch.setattr("agnostic_data.corpus.save._CLAIM_WAITS", (0,))
     killed = """
         import os
         from agnostic_data.store.manifest import Manifest
@@ -199,7 +199,7 @@ def test_an_export_overwrites_nothing_and_joins_no_other_files(name, format, tmp
 
 
 def test_the_same_export_can_be_repeated_or_finished_but_a_smaller_one_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("agnostic_data.corpus.exporting.LLMC_SHARD_TOKENS", 3)
+    monkeypatch.setattr("agnostic_data.corpus.export.LLMC_SHARD_TOKENS", 3)
     corpus = ad.Corpus.from_tokens([[1, 2], [3, 4, 5, 6], [7, 8]])
     paths = corpus.export(tmp_path / "train", "llm.c")
     before = files_in(tmp_path)

@@ -17,8 +17,8 @@ from typer.testing import CliRunner
 
 import agnostic_data as ad
 from agnostic_data.cli.main import app
-from agnostic_data.files import credentials, retrying
-from agnostic_data.files.locations import absolute
+from agnostic_data.storage import credentials, retrying
+from agnostic_data.storage.locations import absolute
 from helpers import texts, write_jsonl
 from servers import serving
 

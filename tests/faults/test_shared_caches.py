@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 
 import agnostic_data as ad
 from agnostic_data.cli.main import app
-from agnostic_data.files import locks
+from agnostic_data.storage import locks
 from helpers import python_command, run_python, texts, write_jsonl
 
 TEXTS = [f"record {number:03}" for number in range(60)]

@@ -16,7 +16,8 @@ import time
 import agnostic_data as ad
 from agnostic_data import adapting, forks
 from agnostic_data.batches import builder
-from agnostic_data.store import table, writer
+from agnostic_data.store import documents as table
+from agnostic_data.store import writer
 from helpers import numbered_rows, numbers
 
 PARENT = os.getpid()

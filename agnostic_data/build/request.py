@@ -1,0 +1,78 @@
+"""Check the arguments that `tokenize`, `stream` and `train_tokenizer` share, before any file is touched."""
+
+import codecs
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from agnostic_data.build.columns import check_columns, reading_columns
+from agnostic_data.build.filters import Filters, parse_filters, with_filtered_columns
+from agnostic_data.build.mapping import Mapper, mapper_for, options_for_map
+from agnostic_data.errors import DataError, check_choice, check_int, check_number
+from agnostic_data.schemas.detection import read_options_for
+from agnostic_data.schemas.schema import Schema
+from agnostic_data.sources.file_formats import FORMATS
+from agnostic_data.sources.types import ReadOptions
+
+
+class Request(NamedTuple):
+    """What the user asked to have done with a source's records. Get one from `check_request`."""
+
+    schema: Schema | None  # None if it is to be detected.
+    user_options: ReadOptions
+    limit: int | None
+    filters: Filters | None
+    columns: tuple[str, ...]
+    mapper: Mapper | None
+    skipping: bool  # Whether bad records are left out. If not, the first one is an error.
+    max_unknown: float
+
+    @property
+    def options(self) -> ReadOptions:
+        """How to read the files: the user's options, together with what the schema or the `map` needs."""
+        return (options_for_map if self.mapper else read_options_for)(self.schema, self.user_options)
+
+
+def check_request(
+    schema: Any,
+    options: ReadOptions,
+    limit: int | None,
+    filters: Any,
+    columns: Any = None,
+    map: Any = None,
+    map_version: Any = None,
+    on_error: str = "raise",
+    max_unknown: float = 1.0,
+) -> Request:
+    """Refuse bad arguments, and bring the others into one form. They are named as in `tokenize`."""
+    check_choice("on_error", on_error, ("raise", "skip"))
+    _check_options(schema, options, limit)
+    names, conditions = check_columns(columns), parse_filters(filters)
+    options = with_filtered_columns(reading_columns(_without_default_encoding(options), names), conditions)
+    mapper, max_unknown = mapper_for(map, map_version), check_number("max_unknown", max_unknown, maximum=1)
+    return Request(schema, options, limit, conditions, names, mapper, on_error == "skip", max_unknown)
+
+
+def _check_options(schema: Any, options: ReadOptions, limit: int | None) -> None:
+    if schema is not None and not isinstance(schema, Schema):
+        raise DataError(f"schema is {schema!r}. Pass a schema object, such as ad.Text() or ad.Chat().")
+    check_choice("format", options.format, (None, *FORMATS))
+    check_choice("header", options.header, (None, True, False))
+    check_choice("quotes", options.quotes, (None, True, False))
+    check_int("max_record_bytes", options.max_record_bytes)
+    if limit is not None:
+        check_int("limit", limit)
+    delimiter = options.delimiter
+    if delimiter is not None and (not isinstance(delimiter, str) or len(delimiter) != 1 or delimiter in '"\r\n'):
+        raise DataError(f"delimiter is {delimiter!r}. Pass one character, such as ';'.")
+    try:
+        # Decoding also refuses the codecs that are not for text, such as base64.
+        b"a".decode(codecs.lookup("utf-8" if options.encoding is None else options.encoding).name, "ignore")
+    except (LookupError, TypeError, ValueError):
+        raise DataError(f"encoding is {options.encoding!r}. Pass a text encoding's name, such as 'cp1252'.") from None
+
+
+def _without_default_encoding(options: ReadOptions) -> ReadOptions:
+    """Naming UTF-8 says nothing new, so it must change neither the cache key nor how files are cut."""
+    is_utf8 = options.encoding is not None and codecs.lookup(options.encoding).name in ("utf-8", "utf-8-sig")
+    return replace(options, encoding=None) if is_utf8 else options

@@ -1,0 +1,75 @@
+"""Divide a source into tasks. A task is a few slices that one worker reads, and it leaves a receipt when it is done."""
+
+from collections.abc import Iterator
+
+import msgspec
+
+from agnostic_data.build.source import ScannedSource
+from agnostic_data.hashing import digest
+from agnostic_data.schemas.notices import Notice
+from agnostic_data.sources.cutting import can_split, group_into_tasks
+from agnostic_data.sources.file_formats import format_of
+from agnostic_data.sources.types import Slice, SourceFile
+from agnostic_data.store.manifest import Part
+from agnostic_data.store.origins import Remark
+
+
+class Input(msgspec.Struct, frozen=True, gc=False):
+    """One slice for a task to read."""
+
+    number: int  # The file's place among the source's files.
+    file: SourceFile
+    version: str  # The file's version when it was scanned.
+    slice: Slice
+    format: str | None = None  # Known beforehand only for a file that is read in several slices.
+
+
+class Task(msgspec.Struct, frozen=True):
+    key: str  # A hash of the inputs' content, which names the task's files.
+    inputs: list[Input]
+
+    @property
+    def size(self) -> int:
+        return sum(input.slice.size for input in self.inputs)
+
+    @property
+    def receipt_name(self) -> str:
+        return f"{self.key}.json"
+
+
+class Receipt(msgspec.Struct):
+    """Written after a task's parts, to say that they are finished. A later build can then reuse them."""
+
+    parts: list[Part] = []
+    num_records: list[int] = []  # For each input.
+    plain_text: list[bool] = []  # For each input.
+    remarks: list[Remark] = []  # Their `file` is the input's place in the task.
+    conditioned: bool = False  # Whether any document has a condition.
+    finished: bool = False  # Whether any document came with its special tokens.
+    notices: list[Notice] = []  # Their `file` is the input's place in the task.
+    num_tokens: dict[str, int] = {}  # What each count of unknown tokens is a share of, by its notice's topic.
+    unused_keys: list[str] = []
+    unseen_fields: list[str] = []  # The filters' fields that no record had.
+    first_keys: list[str] = []  # The first record's keys, for the advice in an error. Empty without filters.
+    mapped: str = ""  # A hash of what the user's `map` gave.
+
+
+def cut_into_tasks(source: ScannedSource) -> list[Task]:
+    """The tasks of a source, in reading order. Where they end is frozen: see records/cutting.py."""
+    inputs = list(_inputs(source))
+    total_bytes = sum(scan.whole.size for scan in source.scans)
+    tasks = []
+    for group in group_into_tasks([input.slice for input in inputs], total_bytes):
+        members = inputs[group.start : group.stop]
+        key = digest([(input.slice, input.file.suffix, input.format) for input in members])
+        tasks.append(Task(key, members))
+    return tasks
+
+
+def _inputs(source: ScannedSource) -> Iterator[Input]:
+    cut_options = source.cut_options or source.options
+    for number, (file, scan) in enumerate(zip(source.files, source.scans, strict=True)):
+        if scan.slices and can_split(format := format_of(file, source.options), cut_options):
+            yield from (Input(number, file, scan.version, slice, format) for slice in scan.slices)
+        else:
+            yield Input(number, file, scan.version, scan.whole)

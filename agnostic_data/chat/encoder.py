@@ -1,0 +1,192 @@
+"""Records to examples: which conversations a record holds, and which of their replies are learned."""
+
+import functools
+import json
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
+
+from agnostic_data.chat.conversations import FIELDS_BESIDE, ConversationReader, unread_variables
+from agnostic_data.chat.fitting import fitted
+from agnostic_data.chat.keys import MessageKeys
+from agnostic_data.chat.messages import INLINE_REASONING, REASONING_KEYS, Conversation, Message, texts_of
+from agnostic_data.chat.ranked import COMPLETIONS, with_sides
+from agnostic_data.chat.remedies import TemplateRefusal, working_options
+from agnostic_data.errors import DataError, Doubt, RecordError, suggest
+from agnostic_data.schemas.fields import Field, top_level_names
+from agnostic_data.schemas.notices import Notices
+from agnostic_data.schemas.schema import Encoder
+from agnostic_data.schemas.sides import Sides
+from agnostic_data.store.tokenized import CorpusType, Documents, LossMasks
+from agnostic_data.tokenizers.tokenizer import Encoded, Tokenizer
+
+if TYPE_CHECKING:
+    from agnostic_data.chat.tokenizing import ChatTokenizer, Example
+
+
+class ChatEncoder(Encoder, frozen=True):
+    """Encodes whatever a chat template renders: chats, and preferences and prompts that are messages."""
+
+    sides: Sides
+    template: str | None  # Jinja text. It is None when there is no tokenizer, and then only `texts` works.
+    train_on: str = "assistant"
+    per_turn: bool = False
+    reasoning: str = "keep"
+    prompts_only: bool = False
+    system: str | None = None
+    variables: str = "{}"  # As JSON text, so that the order of keys, which a template may show, is in the cache key.
+    allow_special: tuple[str, ...] = ()
+    max_tokens: int | None = None
+    reads_history: bool = False  # Whether a record's `history` field holds earlier turns.
+    ranked: bool = False  # Whether a preference has both responses in one list. See ranked.py.
+    tool_template: str | None = None  # For chats with tools, where the tokenizer keeps a second template.
+
+    def __post_init__(self) -> None:
+        for name in unread_variables(json.loads(self.variables), self._templates):
+            from agnostic_data.chat.template import variables_of
+
+            hint = suggest(name, sorted(variables_of(self._templates)))
+            raise DataError(
+                f"The chat template does not read the variable {name!r}.{hint} "
+                "Remove it from variables=, or pass a template= that reads it."
+            )
+
+    @property
+    def _templates(self) -> tuple[str, ...]:
+        return tuple(filter(None, (self.template, self.tool_template)))
+
+    @property
+    def corpus_type(self) -> CorpusType:
+        num_sides = max(len(self.sides.responses), 1)
+        return CorpusType("prompt" if self.prompts_only else "chat", templated=True, sides=num_sides)
+
+    def conversations(self, record: Any, notices: Notices) -> list[Conversation]:
+        """One conversation, or two for a preference."""
+        templates, doubt = self._templates, functools.partial(self._doubt, record, notices)
+        train_on = self.train_on if templates and not self.prompts_only else None
+        reader = ConversationReader(
+            record=with_sides(record) if self.ranked else record,
+            sides=self.sides,
+            beside=_fields_beside(self.sides, self.reads_history),
+            templates=templates,
+            keys=MessageKeys("".join(templates), train_on, notices, doubt),
+            notices=notices,
+            doubt=doubt,
+        )
+        whole_chat = not self.prompts_only and not self.sides.responses
+        return reader.read(whole_chat, self.system, json.loads(self.variables))
+
+    def _doubt(self, record: Any, notices: Notices, topic: str, text: str) -> None:
+        """Refuse to leave something out, unless the user named the fields, or only a tokenizer is being trained."""
+        if not self.fields_were_named and self.template is not None:
+            schema = self.spelled_out(record, {})
+            remedy = f"name the fields: schema={schema}" if schema else "remove it with map="
+            raise Doubt(f"{text} To go on without it, {remedy}.")
+        notices.tell(topic, text)
+
+    def used_fields(self) -> list[Field]:
+        ranked = [COMPLETIONS] if self.ranked else []
+        return [*self.sides.used_fields(), *ranked, *_fields_beside(self.sides, self.reads_history)]
+
+    def spelled_out(self, record: Any, added: dict[str, str]) -> str | None:
+        return None if self.ranked else self.sides.spelled_out(record, added)
+
+    def texts(self, record: Any) -> list[str]:
+        messages = [
+            message for conversation in self.conversations(record, Notices()) for message in conversation.messages
+        ]
+        return [text for message in messages for text in texts_of(message)]
+
+    def read(self, record: Any, tokenizer: Tokenizer, notices: Notices) -> list["Example"]:
+        self.sides.check_rivals(record)
+        try:
+            return self._read(record, tokenizer, notices)
+        except TemplateRefusal as refusal:
+            advice = None
+            if self.sides.schema_name == "Chat":  # The other schemas have none of the options.
+                advice = working_options(lambda options: replace(self, **options)._read(record, tokenizer, Notices()))
+            raise RecordError(f"{refusal} {advice or refusal.last_resort}") from None
+
+    def _read(self, record: Any, tokenizer: Tokenizer, notices: Notices) -> list["Example"]:
+        conversations = self.conversations(record, notices)
+        template = self.tool_template if self.tool_template and conversations[0].tools else self.template
+        chats, examples = _chat_tokenizer(template, tokenizer, self.allow_special), []
+        if not self.prompts_only and not all(map(_learned_turns, conversations)):
+            text = "every reply is marked as not to be learned, so this record is left out. Unmark one to keep it."
+            notices.tell("no reply is learned", text)
+            return []
+        for given in conversations:
+            conversation, hides_text = chats.hide_special_text(self._with_chosen_reasoning(given), notices)
+            for shown, turns in self._examples(conversation):
+                examples.append(self._render(chats, hides_text, shown, turns, notices))
+        return examples
+
+    def _render(
+        self, chats: "ChatTokenizer", hides_text: bool, conversation: Conversation, turns: list[int], notices: Notices
+    ) -> "Example":
+        if self.max_tokens is None:
+            return chats.render(conversation, turns, hides_text)
+
+        def encode(ending: Conversation, its_turns: list[int]) -> "Example":
+            return chats.encode([chats.render(ending, its_turns, hides_text)])[0]
+
+        return fitted(conversation, turns, self.max_tokens, encode, notices)
+
+    def _with_chosen_reasoning(self, conversation: Conversation) -> Conversation:
+        """Reasoning is dropped before special text is hidden, since its tags may be special tokens."""
+        if self.reasoning == "keep":
+            return conversation
+        return conversation._replace(messages=[_without_reasoning(message) for message in conversation.messages])
+
+    def _examples(self, conversation: Conversation) -> Iterator[tuple[Conversation, list[int]]]:
+        """The messages of each example, and the numbers of those that are learned. A prompt has none to learn."""
+        messages = conversation.messages
+        if self.prompts_only:
+            is_answered = len(messages) > 1 and messages[-1]["role"] == "assistant"
+            yield conversation._replace(messages=messages[:-1] if is_answered else messages), []
+            return
+        turns = _learned_turns(conversation)
+        if self.train_on == "last":
+            turns = turns[-1:]
+        if self.per_turn:
+            yield from ((conversation._replace(messages=messages[: turn + 1]), [turn]) for turn in turns)
+        else:
+            yield conversation, turns
+
+    def encode(self, examples: list["Example"], tokenizer: Tokenizer) -> Documents:
+        encoded = _chat_tokenizer(self.template, tokenizer, self.allow_special).encode(examples)
+        conditions = [chat.spans[0][0] if chat.spans else len(chat.ids) for chat in encoded]
+        learned = [[(0, len(chat.ids))] if self.train_on == "all" else chat.spans for chat in encoded]
+        return Documents(Encoded.of([chat.ids for chat in encoded]), LossMasks.of(conditions, learned))
+
+
+@functools.lru_cache(4)
+def _chat_tokenizer(template: str, tokenizer: Tokenizer, allow_special: tuple[str, ...]) -> "ChatTokenizer":
+    """Compiling a template is slow, so the tasks of a build share one."""
+    from agnostic_data.chat.tokenizing import ChatTokenizer  # It imports jinja2, which is slow to load.
+
+    return ChatTokenizer(template, tokenizer, allow_special)
+
+
+@functools.lru_cache(4)
+def _fields_beside(sides: Sides, reads_history: bool) -> list[str]:
+    """The fields that add to a chat, such as `system` and `tools`, except those that a side already uses."""
+    in_sides = {name for field in sides.used_fields() for name in top_level_names(field)}
+    return [name for name in (*FIELDS_BESIDE, *(["history"] if reads_history else [])) if name.lower() not in in_sides]
+
+
+def _learned_turns(conversation: Conversation) -> list[int]:
+    """The numbers of the replies, without those that are marked as not to be learned."""
+    messages = conversation.messages
+    replies = [number for number in range(conversation.given, len(messages)) if messages[number]["role"] == "assistant"]
+    if not replies:
+        raise RecordError("this conversation has no reply to learn. Add one, or use ad.Prompt() for generation.")
+    return [number for number in replies if messages[number].get("weight") != 0]
+
+
+def _without_reasoning(message: Message) -> Message:
+    if message["role"] != "assistant":
+        return message
+    kept = {key: value for key, value in message.items() if key not in REASONING_KEYS}
+    return {**kept, "content": INLINE_REASONING.sub("", message["content"])}

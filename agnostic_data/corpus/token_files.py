@@ -1,0 +1,287 @@
+"""Other tools' token files, mapped in place: Megatron's, llm.c's, `.npy` and raw `.bin`."""
+
+import math
+import os
+import struct
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from agnostic_data.corpus.memory import given_vocabulary, plain_index
+from agnostic_data.errors import DataError, check_choice, check_int
+from agnostic_data.hashing import Hasher, digest
+from agnostic_data.ragged import offsets_of
+from agnostic_data.storage.folder import Folder
+from agnostic_data.storage.locations import is_remote, stamp
+from agnostic_data.storage.maps import Map, cached_map
+from agnostic_data.storage.patterns import local_matches
+from agnostic_data.storage.pointers import refuse_pointer
+from agnostic_data.store.documents import Origin, Parts
+from agnostic_data.store.manifest import MANIFEST, Index
+from agnostic_data.store.tokenized import FINISHED_TEXT, MAX_ID
+from agnostic_data.tokenizers.loading import from_definition
+from agnostic_data.tokenizers.tokenizer import Definition, Tokenizer, Vocabulary
+
+# The magic, the version, the code of the token type, and the numbers of sequences and of document bounds.
+MEGATRON_HEADER = struct.Struct("<9sQBQQ")
+MEGATRON_MAGIC = b"MMIDIDX\0\0"
+MEGATRON_TYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16"}
+LLMC_HEADER_BYTES = 1024
+LLMC_KINDS = {"uint16": (20240520, 1), "uint32": (20240801, 7)}  # Magic and version.
+_RAW_TYPES = (None, "uint8", "uint16", "int32", "uint32", "int64")
+_NUM_SAMPLES = 16  # How many places in a file go into its fingerprint.
+_SAMPLE_BYTES = 4096
+_FIRST_IDS = 4096  # How many ids of each file are compared with the tokenizer when it is opened.
+_HIGH_HALF = 32  # No vocabulary has an id whose upper 16 bits reach this.
+_SCAN_TOKENS = 1 << 24  # How many tokens are searched for separators at a time.
+
+
+class _File(NamedTuple):
+    """Where the tokens and documents lie in one token file."""
+
+    path: str
+    dtype: np.dtype
+    first_byte: int  # Where the tokens start, after any header.
+    offsets: np.ndarray  # [documents + 1]: where each document starts among the tokens.
+    indexed: bool = False  # The file itself says where its documents are.
+    separator_leads: bool = False  # A separator starts a document, as in llm.c. Otherwise it ends one.
+
+
+def find_token_files(locations: list[str]) -> list[str]:
+    """The token files that some paths, globs or Megatron prefixes name. An `.idx` stands for its `.bin`."""
+    paths: list[str] = []
+    for location in locations:
+        if is_remote(location):
+            raise DataError(f"{location}: there is no {MANIFEST} here. Other token files must be on a local disk.")
+        if os.path.isdir(location):
+            raise DataError(
+                f"{location}: this folder has no {MANIFEST}, so it is no finished store. "
+                "For other token files, pass their path or a glob."
+            )
+        exact = [path for path in (location, f"{location}.idx") if os.path.isfile(path)]
+        matches = exact[:1] or local_matches(location)
+        if not matches:
+            raise DataError(f"{location}: no such store or token file. Check the path.")
+        paths += dict.fromkeys(f"{path[:-4]}.bin" if path.endswith(".idx") else path for path in matches)
+    if not paths:
+        raise DataError("The list of token files is empty. Pass at least one.")
+    return paths
+
+
+class Foreign(Parts):
+    """Other tools' token files, read where they lie. Each file is one part.
+
+    Args:
+        paths: The files, which must all have the same token type.
+        dtype: That type. It is needed only for files with no header or index.
+        separator: The id at which to cut files into documents. Without it, a file with no index is one document.
+        special: The ids of the special tokens, by role.
+        cache: The local cache, in which layouts keep their plans.
+        tokenizer: The definition and the vocabulary of the tokenizer that made the files, if the user named it.
+    """
+
+    def __init__(
+        self,
+        paths: list[str],
+        dtype: str | None,
+        separator: int | None,
+        special: dict[str, int | None],
+        cache: Folder,
+        tokenizer: tuple[Definition, Vocabulary] | None = None,
+    ) -> None:
+        check_choice("dtype", dtype, _RAW_TYPES)
+        self._arguments = (paths, dtype, separator, special, cache, tokenizer)
+        self.plan_cache = cache.child("plans")
+        self.name = paths[0]
+        self.vocabulary = given_vocabulary(None, **special)
+        self._definition: Definition | None = None
+        if tokenizer:
+            self._adopt(*tokenizer, special)
+        try:
+            self._files = [_describe(path, dtype) for path in paths]
+            self._stamps = [stamp(path) for path in paths]
+        except OSError as error:
+            raise DataError(f"{error.filename}: can't be read ({error.strerror}). Check the path.") from None
+        self.dtype = self._files[0].dtype
+        self.trusted_ids = tokenizer is None and np.can_cast(self.dtype, np.uint16)
+        for file in self._files:
+            if file.dtype != np.dtype(dtype or self.dtype):
+                raise DataError(f"{file.path}: this file holds {file.dtype}, not {dtype or self.dtype}. Open it alone.")
+        if separator is not None:
+            check_int("separator", separator, 0, MAX_ID)
+            self._files = [self._cut_at(part, separator) for part in range(len(paths))]
+        documents_per_part = [len(file.offsets) - 1 for file in self._files]
+        tokens_per_part = [file.offsets[-1] for file in self._files]
+        super().__init__(documents_per_part, tokens_per_part)
+        if not self.num_tokens:
+            raise DataError(f"{self.name}: the corpus is empty, as this file has no tokens. Check the path.")
+        self.fingerprint = digest([self._fingerprint_of(part) for part in range(len(paths))])
+        if tokenizer:  # Reading checks the ids, so read a few now to catch a wrong tokenizer before training starts.
+            for address, count in zip(self._first_tokens.tolist(), tokens_per_part, strict=False):
+                self.read(address, min(count, _FIRST_IDS))
+
+    def _adopt(self, definition: Definition, vocabulary: Vocabulary, special: dict[str, int | None]) -> None:
+        """Take a tokenizer's vocabulary. Layouts still add only the BOS and EOS that the user gave."""
+        self._definition = definition
+        hasher = Hasher()  # Hash the tokenizer as a store does, so that joins and mixtures can compare the two.
+        hasher.update(definition.data)
+        self.tokenizer_hash = hasher.hexdigest()
+        largest = (vocabulary.size or MAX_ID + 1) - 1
+        given = {role: check_int(role, token, 0, largest) for role, token in special.items() if token is not None}
+        ids = replace(vocabulary.special, **given)
+        if "bos" in given or "eos" in given:
+            self.vocabulary = Vocabulary(vocabulary.size, replace(ids, eos=given.get("eos")), "bos" in given)
+        else:
+            self.vocabulary = replace(vocabulary, special=ids)
+            self.corpus_type = FINISHED_TEXT
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        return from_definition(self._definition) if self._definition else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Foreign, self._arguments
+
+    def buffer(self, part: int, scattered: bool) -> tuple[Any, int]:
+        file = self._files[part]
+        file_stamp = self._stamps[part]
+        opened = cached_map(f"{file.path} {file_stamp.version}", lambda: Map(file.path, file_stamp.size))
+        return opened.data(scattered), file.first_byte
+
+    def index(self, part: int) -> Index:
+        return plain_index(self._files[part].offsets)
+
+    def origin(self, document: int, address: int) -> Origin:
+        part, number = self.part_of(document)
+        return Origin(self._files[part].path, number + 1)
+
+    def _cut_at(self, part: int, separator: int) -> _File:
+        """Cut a file into documents at `separator`. Separators stay in the documents, so no token is lost."""
+        file = self._files[part]
+        if file.indexed:
+            raise DataError(f"{file.path}: this file already says where its documents are. Leave separator= out.")
+        data, first_byte = self.buffer(part, scattered=False)
+        tokens = np.frombuffer(data, file.dtype, file.offsets[-1], first_byte)
+        edges = [file.offsets]
+        for start in range(0, len(tokens), _SCAN_TOKENS):
+            separators = np.flatnonzero(tokens[start : start + _SCAN_TOKENS] == separator) + start
+            edges.append(separators if file.separator_leads else separators + 1)
+        return file._replace(offsets=np.unique(np.concatenate(edges)))
+
+    def _fingerprint_of(self, part: int) -> str:
+        """Hash a file's offsets and a few samples of its bytes. It may hold terabytes, too much to hash whole."""
+        data, _ = self.buffer(part, scattered=True)
+        starts = np.linspace(0, max(len(data) - _SAMPLE_BYTES, 0), _NUM_SAMPLES, dtype=np.int64).tolist()
+        samples = [data[start : start + _SAMPLE_BYTES] for start in starts]
+        return digest(self._files[part].offsets, self.dtype.str, *samples)
+
+
+def _describe(path: str, dtype: str | None) -> _File:
+    """Tell a file's format from the `.idx` beside it or from its first bytes. Any other file is raw `dtype`."""
+    size = os.path.getsize(path)
+    if os.path.exists(index := f"{os.path.splitext(path)[0]}.idx"):
+        return _describe_megatron(path, index, size)
+    with open(path, "rb") as file:
+        head = file.read(_SAMPLE_BYTES)
+    refuse_pointer(path, head)
+    if head.startswith(b"\x93NUMPY"):
+        return _describe_npy(path, size)
+    magic, version, count = struct.unpack("<iii", head[:12].ljust(12, b"\0"))
+    for name, (known_magic, known_version) in LLMC_KINDS.items():
+        if magic == known_magic:
+            if version != known_version:
+                raise _broken(path, f"its llm.c header has version {version}, not {known_version}")
+            _check_size(path, size, LLMC_HEADER_BYTES + count * np.dtype(name).itemsize, count)
+            return _File(path, np.dtype(name), LLMC_HEADER_BYTES, np.array([0, count]), separator_leads=True)
+    if dtype is None:
+        raise DataError(
+            f"{path}: this file has no header and no .idx beside it, so its token type is unknown. "
+            'Pass dtype="uint16" if the vocabulary has at most 65,536 ids, as in nanoGPT\'s files, or else '
+            'dtype="uint32", as in OLMo\'s.'
+        )
+    count, rest = divmod(size, np.dtype(dtype).itemsize)
+    if rest:
+        raise _broken(path, f"its {size:,} bytes are no whole number of {dtype} tokens")
+    _check_width(path, np.frombuffer(head, dtype), size)
+    return _File(path, np.dtype(dtype), 0, np.array([0, count]))
+
+
+def _check_width(path: str, ids: np.ndarray, size: int) -> None:
+    """Refuse a raw file whose first ids look like halves of wider ones, or like pairs of narrower ones."""
+    low, high = ids[::2], ids[1::2]
+    has_enough = len(high) >= 8 or (len(high) >= 2 and low.max() > 255)
+    if has_enough and not size % (2 * ids.itemsize) and high.max() < _HIGH_HALF and np.mean(low >= _HIGH_HALF) > 1 / 3:
+        fault, likely = "every second id is 0 or nearly so", {1: "uint16", 2: "uint32"}.get(ids.itemsize, "int64")
+    elif len(ids) >= 4 and ids.itemsize > 2 and np.mean(ids.view(f"u{ids.itemsize}") >= _HIGH_HALF << 16) > 1 / 2:
+        fault, likely = "most ids are in the millions", "uint16" if ids.itemsize == 4 else "uint32"
+    else:
+        return
+    raise DataError(
+        f"{path}: read as {ids.dtype}, it starts {', '.join(map(str, ids[:4]))}, and {fault}. "
+        f'Pass dtype="{likely}". If the ids really are {ids.dtype}, save them with np.save, which records the type.'
+    )
+
+
+def _describe_npy(path: str, size: int) -> _File:
+    """A flat array is one document. In a two-dimensional array, each row is one."""
+    with open(path, "rb") as file:
+        try:
+            is_version_1 = np.lib.format.read_magic(file) == (1, 0)
+            read_header = np.lib.format.read_array_header_1_0 if is_version_1 else np.lib.format.read_array_header_2_0
+            shape, by_column, dtype = read_header(file)
+        except Exception as error:  # numpy parses the header as Python, and lets the parser's errors through.
+            raise _broken(path, f"its header can't be read ({error})") from None
+        first_byte = file.tell()
+    if dtype.kind not in "iu" or len(shape) not in (1, 2) or (by_column and len(shape) == 2):
+        raise DataError(
+            f"{path}: the array has type {dtype} and shape {shape}. Save integers, flat or in C-order rows."
+        )
+    _check_size(path, size, first_byte + math.prod(shape) * dtype.itemsize, min(shape))
+    has_rows = len(shape) == 2
+    num_documents = shape[0] if has_rows and shape[1] else 1
+    offsets = np.arange(num_documents + 1) * shape[-1]
+    return _File(path, dtype, first_byte, offsets, indexed=has_rows)
+
+
+def _describe_megatron(path: str, index: str, size: int) -> _File:
+    """Read a Megatron index, in which a document is a run of what Megatron calls sequences.
+
+    After the header come each sequence's length (int32), each sequence's first byte (int64), and each document's first
+    sequence (int64). A multimodal index has one more byte for each sequence.
+    """
+    data = Map(index, os.path.getsize(index)).data()
+    if len(data) < MEGATRON_HEADER.size or data[:9] != MEGATRON_MAGIC:
+        raise _broken(index, "it does not start as a Megatron index does")
+    _, version, code, num_sequences, num_bounds = MEGATRON_HEADER.unpack(data[: MEGATRON_HEADER.size])
+    if version != 1 or code not in MEGATRON_TYPES:
+        raise _broken(index, f"it has version {version} and type {code}, and only version 1 of integers is known")
+    lengths_start = MEGATRON_HEADER.size
+    pointers_start = lengths_start + 4 * num_sequences
+    bounds_start = pointers_start + 8 * num_sequences
+    index_size = bounds_start + 8 * num_bounds
+    if num_sequences and len(data) == index_size + num_sequences:
+        raise DataError(f"{index}: this index is multimodal, so not all its sequences are tokens. Export the text.")
+    _check_size(index, len(data), index_size)
+    dtype = np.dtype(MEGATRON_TYPES[code])
+    lengths = np.frombuffer(data, "<i4", num_sequences, lengths_start).astype(np.int64)
+    pointers = np.frombuffer(data, "<i8", num_sequences, pointers_start)
+    bounds = np.frombuffer(data, "<i8", num_bounds, bounds_start)
+    offsets = offsets_of(lengths)
+    if (lengths < 0).any() or not np.array_equal(pointers, offsets[:-1] * dtype.itemsize):
+        raise _broken(index, "its sequences don't lie end to end")
+    if not num_bounds or bounds[0] != 0 or bounds[-1] != num_sequences or (bounds[1:] < bounds[:-1]).any():
+        raise _broken(index, "its documents don't cover its sequences in order")
+    _check_size(path, size, int(offsets[-1]) * dtype.itemsize)
+    return _File(path, dtype, 0, offsets[bounds], indexed=True)
+
+
+def _check_size(path: str, size: int, expected: int, count: int = 0) -> None:
+    """Refuse a file that is not of the expected size, or whose header gave a negative `count` of tokens."""
+    if size != expected or count < 0:
+        raise _broken(path, f"it has {size:,} bytes, but its header or index calls for {expected:,}")
+
+
+def _broken(path: str, fault: str) -> DataError:
+    return DataError(f"{path}: this token file is cut short or damaged: {fault}. Fetch or write it again.")

@@ -1,0 +1,218 @@
+"""From the kernel's fields to what the user gets: transforms, then the format, then micro-batches."""
+
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from agnostic_data.batches.fields import FIELDS, Fields
+from agnostic_data.errors import DataError, a_type, listing
+from agnostic_data.formats.arrays import map_arrays
+from agnostic_data.formats.builtin import format_for
+from agnostic_data.formats.counting import declared_count, only_adds
+from agnostic_data.formats.expressing import check_changes, declared_changes, observed_changes, snapshot
+from agnostic_data.formats.extras import checked_names, extras_for
+from agnostic_data.formats.format import BatchView, Documents
+from agnostic_data.formats.id_types import with_id_dtype
+from agnostic_data.formats.transforms import Random, Transform, checked_transforms
+from agnostic_data.layouts.layout import Layout
+from agnostic_data.store.tokenized import SIDES
+
+
+class Finisher:
+    """Turns one step's fields into the user's batch.
+
+    Its methods take the step's `epoch` and the `places` of its rows, from which transforms draw their random numbers.
+
+    Args:
+        sources: Each source's layout by its name, which is "" outside a mixture.
+        seed: The run's seed.
+        transform: The argument of `Batches`, as the user gave it. So are `format` and `extras`.
+        format: A format's name, a function or None.
+        accumulate: The number of micro-batches, if there are any.
+        extras: The names of the extras.
+        lengths: Each length that rows may have, in rising order. This finisher is for the first; see `for_length`.
+    """
+
+    def __init__(
+        self,
+        sources: Mapping[str, Layout],
+        seed: int,
+        transform: Any,
+        format: Any,
+        accumulate: int | None,
+        extras: Any,
+        lengths: tuple[int, ...],
+    ) -> None:
+        layouts = list(sources.values())
+        self._checked_transforms = partial(checked_transforms, transform, layouts)
+        self._transforms = self._checked_transforms(lengths[0])
+        makes_arguments = any(getattr(one, "model_arguments", False) is True for one in self._transforms)
+        if makes_arguments and isinstance(format, str):
+            if format != "transformers":
+                raise DataError(f'format="{format}" can\'t follow a transform that makes labels. Leave format= out.')
+            format = None  # The transform has done this format's work.
+        self.extra_names = checked_names(extras)
+        self.format = format_for(format, layouts, lengths != (layouts[0].length,), "loss_weights" in self.extra_names)
+        self.model_arguments = makes_arguments or self.format.model_arguments
+        self.extras = extras_for(self.extra_names, self.format, sources)
+        if self.extra_names and not (self.format.has_keys or self._transforms):
+            raise DataError(
+                f'format="{format}" has no place for extras, and no transform reads them. Leave format= out.'
+            )
+        check_changes(self.format, declared_changes(self._transforms))
+        self._seed = seed
+        self._two_sides = layouts[0].sequences_per_row == 2
+        self.accumulate = accumulate
+        self.runs_user_code = bool(self._transforms) or self.format.runs_user_code
+        self._only_formats = not (self.runs_user_code or self._two_sides or self.extra_names or accumulate)
+        self._by_length = {lengths[0]: self}
+        for length in lengths:  # So that a transform refuses a bad length now, and not in the middle of a run.
+            self.for_length(length)
+
+    @property
+    def changes_targets(self) -> bool:
+        """Whether `count_targets` can differ from the number of targets that the layout planned."""
+        format = self.format
+        return not all(map(only_adds, self._transforms)) or format.changes_targets or format.predicts_in_place
+
+    def for_length(self, length: int) -> "Finisher":
+        """The finisher for rows of this length. A transform's `check` may give another transform for each."""
+        if length not in self._by_length:
+            other = copy.copy(self)
+            other._transforms = self._checked_transforms(length)
+            self._by_length[length] = other
+        return self._by_length[length]
+
+    def finish(self, fields: Fields, epoch: int, places: np.ndarray, id_dtype: Any = np.int32) -> Any:
+        """The batch as the user gets it, with ids of the type `id_dtype`."""
+        if self._only_formats:
+            return with_id_dtype(self.format.complete(self.format.make(fields, fields.documents), False), id_dtype)
+        sides = self.transformed(fields, epoch, places)
+        if self.format.runs_user_code:  # The user's function gets the ids in that type, and what it returns is kept.
+            sides, id_dtype = with_id_dtype(sides, id_dtype), np.int32
+        batch = self._format_sides(sides, fields) if self._two_sides else self._format(sides[0], fields.documents)
+        if self.accumulate is not None:
+            batch = map_arrays(lambda name, array: self._in_micro_batches(name, array, len(places)), batch)
+        return with_id_dtype(self.format.complete(batch, self.accumulate is not None), id_dtype)
+
+    def transformed(self, fields: Fields, epoch: int, places: np.ndarray) -> list[BatchView]:
+        """The fields after the transforms: one batch, or one for each side of a padded preference."""
+        if not (self._transforms or self._two_sides):
+            return [fields]  # Not copied to a dict, which would build the fields that the format never reads.
+        return [self._transform(side, random) for side, random in self._sides(fields, epoch, places)]
+
+    def count_targets(self, fields: Fields, epoch: int, places: np.ndarray) -> int:
+        """The divisor of the loss: what a transform says it is, or else how many targets are left to learn."""
+        return sum(self._count(side, random, fields.documents) for side, random in self._sides(fields, epoch, places))
+
+    def _sides(self, fields: Fields, epoch: int, places: np.ndarray) -> list[tuple[BatchView, Random]]:
+        if not self._two_sides:
+            return [(fields, Random(self._seed, epoch, places, ""))]
+        return [(_Side(fields, number), Random(self._seed, epoch, places, side)) for number, side in enumerate(SIDES)]
+
+    def _count(self, batch: BatchView, random: Random, documents: Documents) -> int:
+        if not self.format.changes_targets:  # Such a format makes labels of its own, whatever the transforms did.
+            count = declared_count(self._transforms, batch, random, partial(self._apply, random))
+            if count is not None:
+                return count
+        if self._transforms:
+            batch = self._transform(batch, random)
+        with self._needing_fields("num_targets", batch):
+            return self.format.count_targets(batch, documents)
+
+    def _apply(self, random: Random, transforms: Sequence[Transform], fields: BatchView) -> BatchView:
+        batch = dict(fields)
+        for transform in transforms:
+            with self._needing_fields("a later transform", batch):
+                batch = transform(batch, random)
+            if not isinstance(batch, Mapping):
+                raise DataError(f"The transform returned {a_type(batch)}. Return the batch, a dict.")
+        return batch
+
+    def _transform(self, batch: BatchView, random: Random) -> BatchView:
+        if not self._transforms:
+            return dict(batch)
+        before = snapshot(self.format, batch)
+        batch = self._apply(random, self._transforms, batch)
+        check_changes(self.format, observed_changes(self.format, before, batch, self._added(batch)))
+        return batch
+
+    def _added(self, batch: BatchView) -> list[str]:
+        """The fields that transforms have added."""
+        return [name for name in batch if name not in FIELDS and name not in self.extras.types]
+
+    def _format(self, batch: BatchView, documents: Documents) -> Any:
+        if not self.runs_user_code:
+            return self._with_extras(self.format.make(batch, documents), batch)
+        with self._needing_fields("the format", batch):
+            formatted = self._with_extras(self.format.make(batch, documents), batch)
+        # A user's function may return views, but adapters need contiguous arrays that can be written to.
+        return map_arrays(lambda _, array: np.require(array, requirements=["C", "W"]), formatted)
+
+    def _with_extras(self, formatted: Any, batch: BatchView) -> Any:
+        """Add the extras that the transforms kept, and their own fields. Only a named format has left those out."""
+        if self.format.name is None or not self.format.has_keys:
+            return formatted
+        # For a model, the noise is in the labels.
+        added = [name for name in self._added(batch) if name != "noise_mask" or not self.format.model_arguments]
+        passed = {name: batch[name] for name in (*self.extra_names, *added) if name in batch}
+        return {**formatted, **passed, **(self.format.weights(batch) if "loss_weights" in passed else {})}
+
+    def _format_sides(self, sides: list[BatchView], fields: Fields) -> dict[str, Any]:
+        """Both sides of padded preferences in one dict, with the side's name before each key."""
+        batch = {}
+        for number, side in enumerate(sides):
+            formatted = self._format(side, partial(_documents_of_side, fields, number))
+            if not isinstance(formatted, Mapping):
+                raise DataError("For padded preferences, format must return a dict, whose keys get each side's name.")
+            batch.update({f"{SIDES[number]}_{name}": value for name, value in formatted.items()})
+        return batch
+
+    def _in_micro_batches(self, name: str, array: np.ndarray, num_rows: int) -> np.ndarray:
+        """Reshape ``[rows, ...]`` to ``[accumulate, rows / accumulate, ...]``."""
+        if array.shape[:1] != (num_rows,):
+            raise DataError(
+                f"{name or 'An array'} has the shape {array.shape}. accumulate needs a row on its first axis."
+            )
+        return array.reshape(self.accumulate or 1, -1, *array.shape[1:])
+
+    @contextmanager
+    def _needing_fields(self, reader: str, *batches: BatchView) -> Iterator[None]:
+        """Explain the KeyError of a `reader` that asks for a field which a transform has dropped."""
+        dropped = [name for name in (*FIELDS, *self.extras.types) if any(name not in batch for batch in batches)]
+        try:
+            yield
+        except KeyError as error:
+            if not any(name in error.args for name in dropped):
+                raise
+            raise DataError(
+                f"A transform dropped {listing(error.args)}, which {reader} needs. Keep that field in what it returns."
+            ) from error
+
+
+class _Side(Mapping[str, np.ndarray]):
+    """One side of padded preferences, whose sequences alternate between chosen and rejected."""
+
+    def __init__(self, fields: Fields, number: int) -> None:
+        self._fields = fields
+        self._number = number
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return self._fields[name][self._number :: 2].copy()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._fields
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._fields)
+
+    def __len__(self) -> int:
+        return len(self._fields)
+
+
+def _documents_of_side(fields: Fields, number: int, packed: bool) -> np.ndarray:
+    return fields.documents(packed)[number::2]

@@ -1,0 +1,217 @@
+"""Refuse a folder or a pattern whose files are unlikely to be one data set. A list of files is never checked."""
+
+import collections
+import fnmatch
+import functools
+import glob
+import posixpath
+import re
+from collections.abc import Iterable
+from typing import NoReturn
+
+from msgspec.structs import replace
+
+from agnostic_data.errors import DataError, listing
+from agnostic_data.sources.decoding import COMPRESSED_SUFFIXES
+from agnostic_data.sources.file_formats import DATA_SUFFIXES, format_of, is_stray
+from agnostic_data.sources.plain_text import TEXT
+from agnostic_data.sources.split_names import HELD_OUT, is_only_a_split, named_splits
+from agnostic_data.sources.types import ReadOptions, SourceFile
+from agnostic_data.storage.patterns import ARCHIVE
+
+_CODE = re.compile(
+    r".*\.(py[ix]?|ipynb|sh|bash|zsh|bat|ps1|sbatch|slurm|[cm]?[jt]sx?|c|h|cc|[ch]pp|cu|cs|go|rs|java|kt|scala|swift|rb"
+    r"|php|pl|lua|r|jl|hs|sql|ya?ml|toml|ini|cfg|lock|out|err|log([.-][\d-]+)?)(\.gz)?"
+    r"|(.*/)?(makefile|dockerfile|(cmakelists|requirements[\w-]*)\.txt)",
+    re.IGNORECASE,
+)
+# These hold text in a form that has no reader. To pass over them as we do over images would lose it.
+_UNREAD = re.compile(r"\.(xls[xmb]?|ods|docx?|odt|pdf|epub|avro|orc|sqlite3?|7z|rar|lz4|br|zip|tar|tgz)")
+_BACKUP = re.compile(r"(~|[._-](bak|backup|orig|old|copy|tmp|part|partial|crdownload|incomplete|save))+\Z", re.I)
+_COPY = re.compile(r"( \(\d+\)|( -)? copy( \d+)?|[._-](bak|backup|copy|old))\Z", re.IGNORECASE)
+_SHARD = re.compile(r"(?P<start>.*?)(?P<number>\d+)(?P<of>[-_]of[-_])(?P<total>\d+)(-[0-9a-f]{16})?(?P<end>.*)")
+_MOST_OPENED = 8  # Of the files that have one unknown suffix. The others are taken to be like the last of these.
+_TEXT_IN_CODE = 0.1  # A folder of code may have this share of .txt files.
+_LIST_THEM = "If all are meant, pass a list of the files as the source."
+
+
+class Doubts:
+    """The checks on the files that one location stands for.
+
+    Args:
+        location: What errors call them.
+        root: The folder from which their names start.
+        files: The files, by name.
+        options: The user's. With ``format="text"``, no file holds records.
+    """
+
+    def __init__(self, location: str, root: str, files: dict[str, SourceFile], options: ReadOptions) -> None:
+        self._location, self._root, self._files, self._options = location, root, files, options
+
+    @functools.cached_property
+    def _kinds(self) -> dict[str, str]:
+        """Whether each file holds "records", "txt", "code" or logs, or "other" text. Binary files are left out."""
+        seen: dict[str, list[str]] = collections.defaultdict(list)
+        kinds = {}
+        for name, file in self._files.items():
+            if _CODE.fullmatch(name):
+                kinds[name] = "code"
+            elif file.suffix in DATA_SUFFIXES:
+                is_text = DATA_SUFFIXES[file.suffix] is TEXT or self._options.format == TEXT.name
+                kinds[name] = "txt" if is_text else "records"
+            else:
+                if len(alike := seen[re.sub(r"\d+", "0", file.suffix)]) < _MOST_OPENED:
+                    alike.append(self._kind_by_content(file))
+                kinds[name] = alike[-1]
+        return {name: kind for name, kind in kinds.items() if kind}
+
+    def _kind_by_content(self, file: SourceFile) -> str:
+        if self._is_binary(file):
+            return ""
+        try:
+            format = format_of(file, self._options, is_plain=True)
+        except DataError:  # Reading it says why.
+            return "other"
+        return "other" if format == TEXT.name else "records"
+
+    def _is_binary(self, file: SourceFile) -> bool:
+        return not re.search("16|32", self._options.encoding or "") and is_stray(file)  # Wide text is full of zeros.
+
+    def _required(self, names: list[str]) -> set[str]:
+        """Those that are named as texts here are. If one looks binary, it is damaged, and must not be passed over."""
+        families = collections.defaultdict(list)
+        for name in names:
+            if (file := self._files[name]).optional and file.suffix not in DATA_SUFFIXES:
+                families[re.sub(r"\d+", "0", file.suffix or posixpath.basename(name))].append(name)
+        required: set[str] = set()
+        for family in families.values():
+            some = family[:_MOST_OPENED]
+            if len(some) > 1 and 2 * sum(self._is_binary(self._files[name]) for name in some) <= len(some):
+                required.update(family)
+        return required
+
+    def check_splits(self) -> None:
+        """Refuse held-out files beside others. In prose and code, words such as "test" seldom name a split."""
+        if not named_splits(list(self._files)):
+            return
+        names = [name for name, kind in self._kinds.items() if kind != "code"]
+        splits = named_splits(names)
+        named = {name for files in splits.values() for name in files}
+        if not any(self._kinds[name] == "records" for name in named):
+            is_plain = any(map(is_only_a_split, named)) or (len(splits) > 1 and 2 * len(named) >= len(names))
+            if not is_plain or self._is_mostly_code(list(self._kinds)):
+                return
+        if splits.keys() <= HELD_OUT and len(named) < len(names):
+            splits = {"train": [name for name in names if name not in named], **splits}
+        if len(splits) > 1 and any(len(files) < len(names) for split, files in splits.items() if split != "train"):
+            refuse_merging(self._location, "split", list(splits))
+
+    def checked(self, names: list[str], pattern: str) -> list[SourceFile]:
+        """Refuse strays, copies and broken sets of shards among these files, which `pattern` or a folder gave."""
+        if unread := [name for name in names if _UNREAD.fullmatch(self._files[name].suffix)]:
+            self._refuse(f"{listing(unread, 3)} can't be read. Convert or unpack such files", set(names) - {*unread})
+        if partial := [name for name in names if name.endswith((".part", ".partial", ".crdownload", ".incomplete"))]:
+            self._refuse(f"{listing(partial, 3)} is an unfinished download. Finish it", set(names) - {*partial})
+        if len(names) > 1:
+            self._check_copies(names)
+        if len({self._files[name].suffix for name in names}) > 1:
+            self._check_strays([name for name in names if name in self._kinds])
+        self._check_shards(names, posixpath.basename(pattern) or "*")
+        required = self._required(names)
+        return [replace(self._files[name], optional=False) if name in required else self._files[name] for name in names]
+
+    def _is_mostly_code(self, names: list[str]) -> bool:
+        counts = collections.Counter(self._kinds[name] for name in names)
+        return counts["txt"] <= _TEXT_IN_CODE * len(names) and counts["code"] > counts["txt"] + counts["records"]
+
+    def _check_strays(self, names: list[str]) -> None:
+        if data := [name for name in names if self._kinds[name] == "records"]:
+            strays = [name for name in names if self._kinds[name] in ("code", "other")]
+        else:
+            data = [name for name in names if self._kinds[name] == "txt"]
+            strays = [name for name in names if self._kinds[name] == "code"]
+            if not data or self._is_mostly_code(names):
+                return
+        if strays:
+            self._refuse(f"beside data such as {data[0]!r}, it has {listing(strays, 3)}. Move those", data, strays)
+
+    def _check_copies(self, names: list[str]) -> None:
+        """A copy is compressed, in an archive or in another format, or is named as a backup."""
+        originals: dict[str, str] = {}
+        for name in sorted(names, key=len):
+            own, *others = self._identities(name)
+            if original := next(filter(None, map(originals.get, (own, *others))), None):
+                self._refuse(f"{name!r} looks like a copy of {original!r}. Move one of them", [original], [name])
+            originals[own] = name
+
+    def _identities(self, name: str) -> list[str]:
+        """The name without what tells one copy from another. Then those of the files that it may be a copy of."""
+        plain = _BACKUP.sub("", name)
+        stem, suffix = posixpath.splitext(plain)
+        if suffix.lower() in COMPRESSED_SUFFIXES:
+            stem, suffix = posixpath.splitext(plain := stem)
+        if DATA_SUFFIXES.get(suffix.lower(), TEXT) is not TEXT and self._options.format != TEXT.name:
+            stems, suffix = [stem, _COPY.sub("", stem)], ".*"
+        else:
+            stems = [stem]
+        if "::" in self._files[name].location:  # It may have been unpacked beside its archive, or into a folder.
+            stems += [re.sub(rf"{start}{ARCHIVE.pattern}/", end, stem) for start, end in (("[^/]*", ""), ("", "/"))]
+        return [one + suffix for one in stems]
+
+    def _check_shards(self, names: list[str], pattern: str) -> None:
+        sets: dict[tuple[str, str], dict[str, list[re.Match[str]]]] = {}
+        for name in names:
+            folder, _, base = name.rpartition("/")
+            if "of" in base and (shard := _SHARD.fullmatch(base)):
+                sets.setdefault((shard["start"], shard["end"]), {}).setdefault(folder, []).append(shard)
+        for by_folder in sets.values():
+            spread = [shard for shards in by_folder.values() for shard in shards]
+            is_one_set = len({shard["total"] for shard in spread}) == 1 and _has_each_once(spread)
+            for folder, shards in {"": spread}.items() if is_one_set else by_folder.items():
+                self._check_set(folder, shards, pattern)
+
+    def _check_set(self, folder: str, shards: list[re.Match[str]], pattern: str) -> None:
+        first = shards[0]
+        total, numbers = int(first["total"]), {int(shard["number"]) for shard in shards}
+        by_total = {int(shard["total"]): shard[0] for shard in shards}
+        if len(by_total) > 1 or not _has_each_once(shards):
+            some = by_total.values() if len(by_total) > 1 else [shard[0] for shard in shards]
+            raise DataError(
+                f"{self._location}: {listing((posixpath.join(folder, name) for name in some), 3)} are shards of "
+                "different exports, so records may repeat. Remove the stale ones, or pass a glob such as "
+                f"{first['start'] + '*' + first['of'] + first['total'] + '*'!r}. {_LIST_THEM}"
+            )
+        start = int(total in numbers or (0 not in numbers and len(first["number"]) < 3))
+        for number in range(start, start + min(total, 1 << 20)):
+            name = f"{first['start']}{number:0{len(first['number'])}}{first[0][first.end('number') :]}"
+            if number not in numbers and fnmatch.fnmatchcase(name, pattern):  # A pattern may ask for only some.
+                raise DataError(
+                    f"{self._location}: the shard {posixpath.join(folder, name)!r} is missing, and only "
+                    f"{len(numbers):,} of {total:,} are here. Fetch the rest. To read just these, pass a list of the "
+                    "files as the source."
+                )
+
+    def _refuse(self, fault: str, wanted: Iterable[str], unwanted: Iterable[str] = ()) -> NoReturn:
+        """Advise a glob that has the first wanted file and, if a suffix can tell them apart, no unwanted one."""
+        name = min(wanted, default="a.jsonl")
+        ending = re.search(r"(\.[a-z]\w*)?(\.[a-z]\w*)?\Z", name, re.IGNORECASE)
+        last = f"*{ending[0]}" if ending and ending[0] else glob.escape(posixpath.basename(name)[:4]) + "*"
+        if any(fnmatch.fnmatchcase(posixpath.basename(other), last) for other in unwanted):
+            last = glob.escape(posixpath.basename(name))
+        inner = f"**/{last}" if "/" in name else last
+        start, link, container = self._root.partition("::") if "://" in self._root else (self._root, "", "")
+        advice = f"{start}{'' if start.endswith('/') else '/'}{inner}{link}{container}"
+        raise DataError(f"{self._location}: {fault}, or pass a glob such as {advice!r}. {_LIST_THEM}")
+
+
+def refuse_merging(location: str, kind: str, choices: list[str]) -> NoReturn:
+    """`kind` is "split" or "subset"."""
+    choice = next((choice for choice in choices if choice.startswith("train")), choices[0])
+    raise DataError(
+        f"{location} has the {kind}s {listing(choices)}, which would be read as one. "
+        f'Pass {kind}="{choice}" to read one. {_LIST_THEM}'
+    )
+
+
+def _has_each_once(shards: list[re.Match[str]]) -> bool:
+    return len({int(shard["number"]) for shard in shards}) == len(shards)

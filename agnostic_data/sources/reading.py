@@ -1,0 +1,53 @@
+"""The one loop over a file's records. Everything that consumes records goes through it."""
+
+import contextlib
+from collections.abc import Callable, Generator
+from typing import Any, TypeVar
+
+from agnostic_data.errors import DataError, RecordError
+from agnostic_data.sources.file_formats import format_of, read_slice
+from agnostic_data.sources.types import NOT_RECORDS, Note, ReadOptions, Records, Slice, SourceFile, UnreadColumns
+
+T = TypeVar("T")
+
+
+def map_records(
+    function: Callable[[Any], T],
+    file: SourceFile,
+    slice: Slice,
+    options: ReadOptions,
+    *,
+    format: str | None = None,
+    on_bad: Callable[[int, RecordError], T] | None = None,
+    on_note: Callable[[int, Note | UnreadColumns], object] | None = None,
+    ahead: Callable[[Records], Records] | None = None,
+) -> Generator[tuple[int, T]]:
+    """Yield `(line, function(record))` for each record of a slice. Closing the generator closes the file.
+
+    Args:
+        function: Called on each record, in order. It raises `RecordError` for one that it can't use.
+        file: The file to read.
+        slice: The stretch of the file to read. If its `take` is set, reading stops after that many records.
+        options: How to read the file.
+        format: The name of the file's format, or None to detect it.
+        on_bad: Called with the line and the error of a record that the reader or `function` refused. It raises, or
+            returns a result to yield in that record's place. By default a `DataError` names the file and the line.
+        on_note: Called with the line and the note for whatever the reader passed over that is not a record, such as
+            a title above a table. By default notes are ignored.
+        ahead: Wraps what the reader yields, to work on records before their turn.
+    """
+    with contextlib.closing(read_slice(file, slice, options, format or format_of(file, options))) as records:
+        for line, record in records if ahead is None else ahead(records):
+            if isinstance(record, NOT_RECORDS):
+                if on_note is not None:
+                    on_note(line, record)
+                continue
+            try:
+                if isinstance(record, RecordError):
+                    raise record
+                result = function(record)
+            except RecordError as error:
+                if on_bad is None:
+                    raise DataError(f"{file.label}:{line}: {error}") from None
+                result = on_bad(line, error)
+            yield line, result

@@ -1,0 +1,189 @@
+"""What the readers take and give.
+
+Stores hold `SourceFile`, `Slice` and `ReadOptions` as JSON, and cache keys hash them, so their fields' names in JSON
+are frozen. To rename one in Python, keep the old name with `msgspec.field(name=...)`.
+"""
+
+import re
+from collections.abc import Callable, Generator, Iterator
+from typing import Any, Literal, NamedTuple
+
+import msgspec
+
+from agnostic_data.errors import RecordError
+from agnostic_data.storage.credentials import with_options
+
+MAX_RECORD_BYTES = 64 << 20
+EVERY_COLUMN = "*"  # In `ReadOptions.extra_columns`, it stands for them all.
+NUMBER_LISTS = "[]"  # There, it stands for each column of lists of numbers, other than `TOKENIZER_LISTS`.
+# What a tokenizer gives beside the ids, as `plain_name` spells it. None of it says what to learn.
+TOKENIZER_LISTS = frozenset(
+    [
+        "attentionmask",
+        "tokentypeids",
+        "typeids",
+        "specialtokensmask",
+        "offsetmapping",
+        "offsets",
+        "wordids",
+        "sequenceids",
+        "tokens",
+        "overflowingtokens",
+        "overflowtosamplemapping",
+    ]
+)
+
+
+class Shape(msgspec.Struct, frozen=True, omit_defaults=True):
+    """As much of an Arrow field's type as it takes to restore its values. See restoring.py."""
+
+    name: str
+    kind: Literal["struct", "list", "map", "json", "bytes", "date", "printed"]
+    inner: tuple["Shape", ...] = ()  # A struct's fields that have a shape, or the items of a list or a map.
+
+
+class SourceFile(msgspec.Struct, frozen=True, gc=False):
+    """One file of a source."""
+
+    location: str  # An absolute path or a URL.
+    label: str  # What messages and origins call it.
+    suffix: str  # The ending that hints at its format: ".jsonl" for both a.jsonl and a.jsonl.gz.
+    optional: bool = False  # True if it was found in a folder, where it may turn out not to be data.
+    shapes: tuple[Shape, ...] = ()  # If it is the JSONL copy of a `Dataset`, the shapes of that one's columns.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return with_options(SourceFile, *msgspec.structs.astuple(self))
+
+
+class Slice(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    """A stretch of a file that can be read on its own. With the defaults it is the whole file."""
+
+    digest: str  # A hash of its content.
+    size: int  # In bytes.
+    start: int = 0  # `start` and `stop` count bytes, or row groups in a format that has them.
+    stop: int | None = None
+    first_line: int = 1
+    take: int | None = None  # If set, the slice ends after this many records, bad ones included.
+    # With `take`, a hash of what `digest` leaves out of a table's records. See `scanning.scan_start`.
+    full_digest: str = ""
+    # A stream's `digest` only names a slice. This is its `scanning.hash_slice`, or a remote file's `Stamp.version`.
+    version: str = ""
+    uncounted: bool = False  # Whether lines are numbered from the slice's start, as those before it were not counted.
+
+
+class ReadOptions(msgspec.Struct, frozen=True):
+    """How to read a file: the user's options, and what the schema will look for."""
+
+    # The arguments of `tokenize` with these names. None means "work it out from the file".
+    format: str | None = None
+    encoding: str | None = None
+    delimiter: str | None = None
+    header: bool | None = None
+    quotes: bool | None = None
+    max_record_bytes: int = MAX_RECORD_BYTES
+
+    # The rest come from the schema.
+    per: str = "file"  # What one record of plain text is: a "file", a "line" or a "paragraph".
+    separator: str | None = None  # If set, plain text is cut into records here, whatever `per` says.
+    keep_newlines: bool = False  # Whether text and tables keep CR and CRLF, which otherwise become LF.
+    plain_text: bool = True  # Whether the schema can use a file that has no fields.
+    columns: tuple[str, ...] = ()  # The fields that the schema may use, as `fold` spells them.
+    numbered: bool = False  # Whether the schema names columns by number.
+    whole_records: bool = False  # Whether to read the columns that the schema does not use, too.
+    # More columns to read where a file has them, as `plain_name` spells them. They play no part in finding a header.
+    extra_columns: tuple[str, ...] = ()
+    # Whether to undo what Arrow does to records, and to take an object that has the schema's fields for one record.
+    # It is False only in the stores of the first release.
+    restore_records: bool = False
+    shapes: tuple[Shape, ...] = ()  # Those of the source's `SourceFile`. They are here to be in the cache key.
+    # The fields that filters look at, as `fold` spells them. While it is unset, it is left out of JSON and of hashes.
+    filtered: tuple[str, ...] | msgspec.UnsetType = msgspec.UNSET
+
+    def may_use(self, key: Any) -> bool:
+        """Whether the schema may look at the field with this name."""
+        if EVERY_COLUMN in self.extra_columns:
+            return True
+        return self.numbered or fold(key) in self.columns or plain_name(key) in self.extra_columns
+
+    def is_filtered(self, key: Any) -> bool:
+        """Whether a filter may look at the field with this name. One that names a column by number may look at any."""
+        return any(name == fold(key) or name.removeprefix("-").isdecimal() for name in self.filtered or ())
+
+    def marks_a_record(self, key: str) -> bool:
+        """Whether an object with this key is a record, even if its values look like records keyed by id."""
+        return self.restore_records and fold(key) in self.columns
+
+
+class Note(NamedTuple):
+    """Yielded by a reader that passed over something that is not a record, such as a title above a table."""
+
+    text: str
+
+
+class UnreadColumns(NamedTuple):
+    """Yielded by a reader to name the file's columns that it leaves out of the records."""
+
+    names: list[str]
+
+
+NOT_RECORDS = (Note, UnreadColumns)
+
+
+class LongText(NamedTuple):
+    """A text too large to hold in memory. Its chunks can be read once, and only before the next record is."""
+
+    chunks: Iterator[str]
+
+
+# What a reader yields: a line number, counted from 1, and the record there. One of `NOT_RECORDS` or a `RecordError`
+# may stand in the record's place.
+# The error is yielded and not raised, so that reading can go on after it.
+Records = Generator[tuple[int, Any]]
+
+
+class FileFormat(msgspec.Struct, frozen=True, kw_only=True):
+    """All that is known of one file format. Each is made beside its reader, and listed in `formats.FORMATS`.
+
+    `is_line_based` and `row_groups` decide where parts end, so a released format's are frozen: see cutting.py.
+
+    Args:
+        name: What users pass as `format=`.
+        suffixes: The endings of such files' names, in lower case.
+        read: Yields the records of a slice. The file is closed when the generator is.
+        binary: Whether its files are not text.
+        magic: Matches the first bytes of such a file, after decompression. A binary format that has none is
+            known by its suffixes.
+        is_line_based: Says whether, under these options, reading can start at any line.
+        row_groups: For a format whose files are split by row group, lists each group's rows and bytes.
+    """
+
+    name: str
+    suffixes: tuple[str, ...]
+    read: Callable[[SourceFile, Slice, ReadOptions], Records]
+    binary: bool = False
+    magic: re.Pattern[bytes] | None = None
+    is_line_based: Callable[[ReadOptions], bool] = lambda options: False
+    row_groups: Callable[[SourceFile], list[tuple[int, int]]] | None = None
+
+
+def fold(key: Any) -> str:
+    """The form in which fields' names are compared, where letter case and stray spaces don't count."""
+    return str(key).strip(" \t\ufeff\xa0").casefold()
+
+
+def plain_name(key: Any) -> str:
+    """A looser form than `fold`'s, in which "systemPrompt", "system_prompt" and "System prompt" are the same."""
+    return re.sub(r"[ _-]", "", fold(key))
+
+
+def too_large(limit: int) -> RecordError:
+    """The error for a record of more than `limit` bytes."""
+    return RecordError(f"this record is larger than {limit:,} bytes. If that is as meant, raise max_record_bytes.")
+
+
+def not_utf8(error: UnicodeDecodeError) -> RecordError:
+    """The error for a record that can't be decoded, naming the first bad byte."""
+    return RecordError(
+        f"byte 0x{error.object[error.start]:02x} is not valid UTF-8. "
+        'If the file is in another encoding, name it, as in encoding="cp1252".'
+    )

@@ -1,0 +1,322 @@
+"""What layouts and the kernel see of a corpus: where each document lies, and a way to copy tokens out.
+
+`Parts` hold the tokens. Any other `Table` is a view, which presents the tokens of some `Parts` as other documents.
+A token's *address* is its index among all the tokens, as if the parts lay end to end.
+"""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from agnostic_data.errors import DataError
+from agnostic_data.ragged import groups, offsets_of, ranges
+from agnostic_data.storage.folder import Folder
+from agnostic_data.store.gather import copy_runs, spill_runs
+from agnostic_data.store.lineage import Lineage
+from agnostic_data.store.manifest import Index, Member
+from agnostic_data.store.tokenized import MAX_ID, CorpusType, Documents, LossMasks
+from agnostic_data.tokenizers.tokenizer import Encoded, Tokenizer, Vocabulary
+
+# Up to this many documents, each process keeps offsets and plans in memory. For more, they are mapped from files.
+SMALL = 1 << 18
+_TOKENS_AT_ONCE = 1 << 22  # About how many tokens `Table.scan` reads at a time.
+_OWN_AND_NEXT = np.array([[0], [1]])  # Added to documents' numbers, to look up where they start and stop.
+
+
+class Origin(NamedTuple):
+    """Where a document came from. Lines count from 1; in Parquet and Arrow files they are rows."""
+
+    path: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.path}:{self.line}"
+
+
+class Table(ABC):
+    """Numbered documents, and where their tokens lie.
+
+    A `documents` argument is a flat array of document numbers, and the arrays that come back have the same shape.
+    """
+
+    parts: "Parts"  # What holds the tokens.
+    fingerprint: str  # A hash that identifies these documents, for plans and saved states.
+    num_documents: int
+    num_tokens: int
+    num_splits = 0  # How many splits by record, content or a column led here. Each further one uses other hashes.
+
+    @abstractmethod
+    def locate(self, documents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The address of each document's first token, and its number of tokens."""
+
+    @abstractmethod
+    def roots(self, documents: np.ndarray) -> np.ndarray:
+        """The number that each document has in `parts`. For a chunk, that of the document it was cut from."""
+
+    @abstractmethod
+    def record_keys(self) -> np.ndarray:
+        """A key for each document, which `Corpus.split` hashes. Documents with equal keys stay together."""
+
+    @abstractmethod
+    def part_starts(self) -> np.ndarray:
+        """``[parts + 1]``: the number of each part's first document, followed by `num_documents`.
+
+        ``shuffle="local"`` uses these. A saved corpus keeps the ones that it had before it was saved. In a view that
+        reorders documents, a "part" is just a stretch with as many documents as the view takes from that part.
+        """
+
+    def as_first_cut(self) -> "Table":
+        """This table as the first release made it. For a few calls that release cut the source in other places."""
+        return self
+
+    def left_out(self) -> Counter[tuple[str, str]]:
+        """What the views that led here left out, by their method ("select" or "unique") and "documents" or "tokens"."""
+        return Counter()
+
+    def lengths(self, start: int, stop: int) -> np.ndarray:
+        """The number of tokens in each document of ``range(start, stop)``."""
+        _, lengths = self.locate(np.arange(start, stop))
+        return lengths
+
+    def masks(self, documents: np.ndarray) -> LossMasks | None:
+        """The loss masks of these documents. None for plain text, all of which is learned."""
+        if self.parts.corpus_type.kind == "text":
+            return None
+        return self.parts.read_masks(self.roots(documents))
+
+    def column(self, name: str, documents: np.ndarray) -> np.ndarray:
+        """These documents' values in one of `parts.column_types`."""
+        return self.parts.read_column(name, self.roots(documents))
+
+    def scan(self, start: int = 0, stop: int | None = None) -> Iterator[tuple[np.ndarray, Documents]]:
+        """Read the documents in order, a few million tokens at a time. Yields their numbers and the documents."""
+        stop = self.num_documents if stop is None else stop
+        for first in range(start, stop, SMALL):
+            numbers = np.arange(first, min(first + SMALL, stop))
+            addresses, lengths = self.locate(numbers)
+            group_keys = offsets_of(lengths)[:-1] // _TOKENS_AT_ONCE
+            for _, group in groups(group_keys):
+                offsets = offsets_of(lengths[group])
+                ids = self.parts.gather(addresses[group], lengths[group], offsets[:-1], offsets[-1])
+                yield numbers[group], Documents(Encoded(ids, offsets), self.masks(numbers[group]))
+
+
+class Parts(Table):
+    """Documents that lie end to end in one or more flat buffers. A subclass supplies `buffer` and `index`."""
+
+    name: str  # What messages call this corpus.
+    dtype: np.dtype
+    vocabulary: Vocabulary
+    corpus_type = CorpusType("text")
+    column_types: dict[str, np.dtype] = {}  # noqa: RUF012  Each is bool, int64, float64, or object for strings.
+    plan_cache: Folder | None = None  # Where layouts may keep their plans.
+    tokenizer_hash: str | None = None
+    remote = False
+    part_types: list[np.dtype] | None = None  # The type of each part's tokens, if they don't all have `dtype`.
+    trusted_ids = True  # If not, the ids could be any numbers, so they are checked as they are read.
+
+    def __init__(self, documents_per_part: list[int], tokens_per_part: list[int]) -> None:
+        self._first_documents = offsets_of(documents_per_part)
+        self._first_tokens = offsets_of(tokens_per_part)
+        self.num_documents = int(self._first_documents[-1])
+        self.num_tokens = int(self._first_tokens[-1])
+
+    @property
+    def parts(self) -> "Parts":  # type: ignore[override]
+        return self
+
+    @abstractmethod
+    def buffer(self, part: int, scattered: bool) -> tuple[Any, int]:
+        """A part's buffer of bytes, and the byte at which its tokens start.
+
+        `scattered` says that the reads will jump about, so the operating system should not read ahead.
+        """
+
+    @abstractmethod
+    def index(self, part: int) -> Index:
+        """Where a part's documents lie in it, with their origins and loss masks."""
+
+    def checked_buffers(
+        self, parts: np.ndarray, starts: np.ndarray, counts: np.ndarray, scattered: bool
+    ) -> Callable[[int], tuple[Any, int]]:
+        """A function like `buffer`, which first checks these runs of tokens for damage. Only a store can."""
+        return lambda part: self.buffer(part, scattered)
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        return None
+
+    def origin(self, document: int, address: int) -> Origin:
+        """The file and line of the token at `address` in `document`. With no source, documents count as lines."""
+        return Origin(self.name, document + 1)
+
+    def record(self, document: int) -> Any:
+        """The source record that a document was made from."""
+        raise DataError(f"{self.name}: this corpus was made from ids, so it has no records. Use corpus[i].")
+
+    def read_column(self, name: str, documents: np.ndarray) -> np.ndarray:
+        """These documents' values in a column, as a new array of the type that `column_types` gives."""
+        raise KeyError(name)
+
+    def records_and_lines(self, documents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The number of the record that each document came from, and the line on which it starts."""
+        return documents, documents + 1
+
+    @cached_property
+    def lineages(self) -> list[Lineage]:
+        """Where the records came from. There is one lineage, unless corpora were joined."""
+        firsts = np.unique(self._first_documents)[:-1]
+        places = zip(firsts.tolist(), self.locate(firsts)[0].tolist(), strict=True)
+        token_files = [(self.origin(first, address).path, first) for first, address in places]
+        return [Lineage(self.name, Member(None, None, token_files))]
+
+    def read_ahead(self, documents: np.ndarray) -> None:
+        """A hint that these documents will be needed soon. Only remote parts have a use for it."""
+
+    def roots(self, documents: np.ndarray) -> np.ndarray:
+        return documents
+
+    def record_keys(self) -> np.ndarray:
+        return np.arange(self.num_documents)
+
+    def part_starts(self) -> np.ndarray:
+        return self._first_documents
+
+    def part_sizes(self) -> np.ndarray:
+        """``[2, parts]``: each part's number of documents, and its number of tokens."""
+        return np.diff([self._first_documents, self._first_tokens])
+
+    def part_of(self, document: int) -> tuple[int, int]:
+        """The part that holds a document, and the document's number within that part."""
+        part = int(self._first_documents.searchsorted(document, "right")) - 1
+        return part, int(document - self._first_documents[part])
+
+    def by_part(self, documents: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        """Group documents by the part that holds them.
+
+        Yields the part, the indices in `documents` of those that it holds, and their numbers within the part.
+        """
+        for part, places in groups(self._first_documents.searchsorted(documents, "right") - 1):
+            yield part, places, documents[places] - self._first_documents[part]
+
+    def _offsets(self, start: int, stop: int) -> np.ndarray:
+        """``[stop - start + 1]``: the address of each document in ``range(start, stop)``, then where the last ends."""
+        first_part = self._first_documents.searchsorted(start, "right") - 1
+        stop_part = self._first_documents.searchsorted(stop)
+        addresses = []
+        for part in range(first_part, stop_part):
+            first_document = self._first_documents[part]
+            offsets = self.index(part).offsets[max(start - first_document, 0) : stop - first_document + 1]
+            if part > first_part:
+                offsets = offsets[1:]  # The part before this one ended at the same address.
+            addresses.append(offsets + self._first_tokens[part])
+        return np.concatenate(addresses or [np.zeros(1, np.int64)])  # An era may have no parts.
+
+    @cached_property
+    def _all_offsets(self) -> np.ndarray:
+        return self._offsets(0, self.num_documents)
+
+    def lengths(self, start: int, stop: int) -> np.ndarray:
+        return np.diff(self._offsets(start, stop)) if stop > start else np.zeros(0, np.int64)
+
+    def locate(self, documents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        if self.num_documents <= SMALL:
+            addresses = self._all_offsets[documents]
+            return addresses, self._all_offsets[1:][documents] - addresses
+        addresses, ends = edges = np.empty((2, len(documents)), np.int64)
+        for part, places, numbers in self.by_part(documents):
+            offsets = self.index(part).offsets
+            part_address = self._first_tokens[part]
+            edges[:, places] = offsets[numbers + _OWN_AND_NEXT] + part_address
+        return addresses, ends - addresses
+
+    def read_masks(self, documents: np.ndarray) -> LossMasks:
+        """Read the loss masks of these documents from their parts' indexes."""
+        conditions, span_counts = np.empty((2, len(documents)), np.int64)
+        spans_by_part = []
+        for part, places, numbers in self.by_part(documents):
+            index = self.index(part)
+            first_spans, stop_spans = index.span_offsets[numbers + _OWN_AND_NEXT]
+            counts = stop_spans - first_spans
+            conditions[places] = index.conditions[numbers]
+            span_counts[places] = counts
+            spans_by_part.append((places, index.spans[ranges(first_spans, counts)]))
+        # Now that every count is known, the spans can be put in the order of `documents`.
+        offsets = offsets_of(span_counts)
+        spans = np.empty((offsets[-1], 2), np.int64)
+        for places, part_spans in spans_by_part:
+            spans[ranges(offsets[places], span_counts[places])] = part_spans
+        return LossMasks(conditions, span_counts, spans)
+
+    def gather(
+        self,
+        addresses: np.ndarray,
+        counts: np.ndarray,
+        places: np.ndarray,
+        size: int,
+        fill: int | None = 0,
+        scattered: bool = False,
+        checked: bool = True,
+    ) -> np.ndarray:
+        """Copy runs of tokens into a new array of shape ``[size]`` and type `dtype`.
+
+        Args:
+            addresses: ``[runs]``, the address of each run's first token. A run lies within one part.
+            counts: ``[runs]``, each run's number of tokens.
+            places: ``[runs]``, where each run starts in the result.
+            size: The length of the result.
+            fill: The id to put wherever no run is copied. None is quicker, and leaves arbitrary ids there. The runs
+                must then be in the order that `spill_runs` needs, with room after the last one.
+            scattered: Whether the runs lie far apart. See `buffer`.
+            checked: Whether to look for damage. Pass False only if the tokens will never reach a batch.
+        """
+        if not counts.all():
+            nonempty = counts != 0
+            addresses = addresses[nonempty]
+            places = places[nonempty]
+            counts = counts[nonempty]
+        spills = fill is None and self.trusted_ids and self.part_types is None
+        tokens = np.empty(size, self.dtype) if spills else np.full(size, fill or 0, self.dtype)
+        if len(counts):
+            parts = self._first_tokens.searchsorted(addresses, "right") - 1
+            try:
+                starts = addresses - self._first_tokens[parts]
+                buffers = (
+                    self.checked_buffers(parts, starts, counts, scattered)
+                    if checked
+                    else lambda part: self.buffer(part, scattered)
+                )
+                if spills:
+                    spill_runs(buffers, parts, starts, counts, tokens, places)
+                else:
+                    copy_runs(buffers, parts, starts, counts, tokens, places, self.part_types)
+            except IndexError:
+                raise DataError(
+                    f"{self.name}: the index points outside the tokens. Run agnostic-data verify."
+                ) from None
+            if not self.trusted_ids:
+                self._check_ids(tokens, parts, places, counts)
+        return tokens
+
+    def _check_ids(self, tokens: np.ndarray, parts: np.ndarray, places: np.ndarray, counts: np.ndarray) -> None:
+        """Refuse any id outside the vocabulary, among the runs that `gather` has copied."""
+        largest = self.vocabulary.size - 1 if self.vocabulary.size else MAX_ID
+        if int(tokens.max()) <= largest and (tokens.dtype.kind == "u" or tokens.min() >= 0):
+            return
+        ids = tokens[ranges(places, counts)].astype(np.int64)  # The padding between the runs may be any id.
+        if len(wrong := np.flatnonzero((ids < 0) | (ids > largest))):
+            part = parts.repeat(counts)[wrong[0]]
+            path = self.origin(int(self._first_documents[part]), int(self._first_tokens[part])).path
+            more = "" if self.tokenizer_hash is None else " Check too that this tokenizer made it."
+            raise DataError(
+                f"{path}: some ids are not from 0 to {largest:,}, such as {ids[wrong[0]]:,}. "
+                f"Check the file, and dtype=.{more}"
+            )
+
+    def read(self, address: int, count: int) -> np.ndarray:
+        """A copy of the `count` tokens that start at `address`."""
+        return self.gather(np.array([address]), np.array([count]), np.array([0]), count)

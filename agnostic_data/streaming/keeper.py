@@ -1,0 +1,123 @@
+"""Have a stream's eras at hand: build each once on a machine, ahead of need, and hold it while it is in use."""
+
+import sys
+import threading
+import time
+import weakref
+from concurrent.futures import CancelledError
+from typing import Any
+
+import msgspec
+
+from agnostic_data import forks
+from agnostic_data.errors import counted, users_line
+from agnostic_data.storage.folder import Folder
+from agnostic_data.store.documents import Table
+from agnostic_data.store.era_folder import Shelf
+from agnostic_data.store.origins import Origins, Skipped
+from agnostic_data.store.reader import Store
+from agnostic_data.streaming.eras import Eras
+from agnostic_data.streaming.fetching import Fetch
+from agnostic_data.streaming.room import Room
+
+_SILENT_SECONDS = 2.0  # A longer wait is announced.
+_POLL_SECONDS = 0.02
+
+
+class Keeper:
+    """Gives out a stream's eras, which are kept in the local folder `cache`."""
+
+    def __init__(self, eras: Eras, cache: Folder, max_bytes: int) -> None:
+        self._arguments = (eras, cache, max_bytes)
+        self._eras = eras
+        self._line = users_line()  # Warnings from the background point at the line that made the stream.
+        self._shelf = Shelf.of(cache, eras.key)
+        self._room = Room(eras, self._shelf, max_bytes)
+        self._in_use: weakref.WeakValueDictionary[int, Table] = weakref.WeakValueDictionary()
+        self._fetches: dict[int, Fetch] = {}  # Those whose outcome no `get` has taken yet.
+        self._generation = forks.generation()
+        self._lock = forks.Lock()
+        weakref.finalize(self, _cancel, self._fetches)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Keeper, self._arguments, {"_line": self._line}
+
+    def get(self, number: int) -> Table:
+        """Wait for an era, and return its table. The era is not evicted for as long as anything refers to the table.
+
+        If its build failed, this raises that error, and the next call tries again.
+        """
+        with self._lock.here():
+            if (table := self._in_use.get(number)) is not None:
+                return table
+            fetch = self._start(number)
+            fetch.waiters += 1
+            fetch.is_needed.set()
+        try:
+            self._wait(number, fetch.background.done)
+            table = fetch.background.result()
+            self._remember_remarks(number, table)
+            return self._in_use.setdefault(number, table)
+        finally:
+            with self._lock.here():
+                fetch.waiters -= 1
+                if not fetch.waiters:
+                    self._fetches.pop(number).cancel()  # After Ctrl-C, it is still at work.
+
+    def prepare(self, number: int) -> None:
+        """Start on an era in the background, in place of any other that is being prepared."""
+        with self._lock.here():
+            for other, fetch in list(self._own_fetches().items()):
+                if other != number and not fetch.waiters:
+                    self._fetches.pop(other).cancel()
+            if number not in self._in_use:
+                self._start(number)
+
+    def recall(self, number: int, key: str) -> dict[str, Any] | None:
+        """What `remember` was given, by any process. None if it was not, or if the file is damaged."""
+        return self._shelf.recall(number, f"{self._eras.facts_key} {key}")
+
+    def remember(self, number: int, key: str, facts: dict[str, Any]) -> None:
+        """Keep a little JSON about an era, which outlasts the era's eviction."""
+        self._shelf.remember(number, f"{self._eras.facts_key} {key}", facts)
+
+    def skipped(self) -> list[Skipped]:
+        """The bad records of each era that `get` has given, in any process."""
+        kept = (self.recall(number, "origins") for number in range(len(self._eras)))
+        eras = (msgspec.json.decode(facts["json"], type=Origins) for facts in kept if facts)
+        return [record for origins in eras for record in origins.passed_over(records=True)]
+
+    def _remember_remarks(self, number: int, table: Table) -> None:
+        """The origins are kept as they are, since finding a record's line means reading its file up to there."""
+        if isinstance(table, Store) and table.manifest.num_remarks and table.origins and table.origins.remarks:
+            self.remember(number, "origins", {"json": msgspec.json.encode(table.origins).decode()})
+
+    def _own_fetches(self) -> dict[int, Fetch]:
+        if self._generation != forks.generation():  # Their threads stayed with the parent.
+            self._fetches.clear()
+            self._generation = forks.generation()
+        return self._fetches
+
+    def _start(self, number: int) -> Fetch:
+        if not 0 <= number < len(self._eras):
+            raise IndexError(f"There is no era {number}; this stream has {len(self._eras):,}.")
+        if number not in self._own_fetches():
+            self._fetches[number] = Fetch(self._eras, self._shelf, self._room, number, self._line)
+        return self._fetches[number]
+
+    def _wait(self, number: int, done: threading.Event) -> None:
+        announce_at: float | None = time.monotonic() + _SILENT_SECONDS
+        while not done.wait(_POLL_SECONDS):
+            if forks.is_dismissed():
+                raise CancelledError
+            if announce_at is not None and time.monotonic() >= announce_at:
+                announce_at = None
+                first, *others = self._eras.files(number)
+                files = f"{first} and {counted(len(others), 'more file')}" if others else first
+                era = f"era {number:,} of {len(self._eras):,}, counted from 0,"
+                print(f"agnostic-data: waiting for {era} to be tokenized ({files})", file=sys.stderr, flush=True)
+
+
+def _cancel(fetches: dict[int, Fetch]) -> None:
+    for fetch in list(fetches.values()):
+        fetch.cancel()

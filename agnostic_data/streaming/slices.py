@@ -1,0 +1,84 @@
+"""Cut a source into slices and group them into eras, by the files' names and sizes alone.
+
+These rules decide the order of a stream's batches, so they are frozen. tests/test_eras.py pins them.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from agnostic_data.hashing import random_key, random_order
+from agnostic_data.ragged import offsets_of
+from agnostic_data.sources.cutting import can_split
+from agnostic_data.sources.decoding import COMPRESSED_SUFFIXES
+from agnostic_data.sources.file_formats import DATA_SUFFIXES, FORMATS
+from agnostic_data.sources.json_files import JSON
+from agnostic_data.sources.jsonl import JSONL
+from agnostic_data.sources.plain_text import TEXT
+from agnostic_data.sources.types import ReadOptions
+from agnostic_data.streaming.listing import ListedFile
+
+FIRST_ERA_BYTES = 16 << 20
+_LINES_BYTES = 4 << 20  # The most that a slice of lines has.
+_ROW_GROUPS_BYTES = 16 << 20  # These slices are larger, since each must read its file's footer.
+_FEWEST_SLICES = 4  # A small `era_bytes` makes slices smaller, so that an era still mixes this many.
+
+
+class Share(NamedTuple):
+    """A slice as it is planned: one of `num_shares` equal shares of a file. Its ends are found when it is read."""
+
+    listed: ListedFile
+    number: int
+    num_shares: int
+
+    def ends(self, total: int) -> tuple[int, int]:
+        """This share of ``range(total)``."""
+        return total * self.number // self.num_shares, total * (self.number + 1) // self.num_shares
+
+
+class Slicing:
+    """Which shares of which files each era reads."""
+
+    def __init__(self, files: Sequence[ListedFile], options: ReadOptions, seed: int, era_bytes: int) -> None:
+        self._files = files
+        self._counts = np.array([_num_shares(file, options, era_bytes) for file in files], np.int64)
+        self._firsts = offsets_of(self._counts)
+        self._order = random_order(random_key(seed, "slices"), int(self._firsts[-1]))
+        sizes = np.array([file.size for file in files], np.int64) // self._counts
+        bytes_before = offsets_of(sizes.repeat(self._counts)[self._order])
+        self._era_starts = _era_starts(bytes_before, era_bytes)
+        self.era_sizes: list[int] = np.diff(bytes_before[self._era_starts]).tolist()
+
+    def __len__(self) -> int:
+        return len(self._era_starts) - 1
+
+    def shares(self, era: int) -> list[Share]:
+        drawn = self._order[self._era_starts[era] : self._era_starts[era + 1]]
+        files = self._firsts.searchsorted(drawn, "right") - 1
+        places = zip(files.tolist(), (drawn - self._firsts[files]).tolist(), self._counts[files].tolist(), strict=True)
+        return [Share(self._files[file], number, count) for file, number, count in places]
+
+
+def _num_shares(listed: ListedFile, options: ReadOptions, era_bytes: int) -> int:
+    """How many shares to plan for a file, guessing its format from its name.
+
+    If the file turns out to be one that can't be split, its first share reads all of it, and the others nothing.
+    """
+    format = FORMATS[options.format] if options.format else DATA_SUFFIXES.get(listed.file.suffix, TEXT)
+    if format is JSON and not options.format:  # A large file of this name mostly has a record on each line.
+        format = JSONL
+    is_packed = listed.name.lower().endswith(COMPRESSED_SUFFIXES) or "::" in listed.file.location
+    if is_packed or not can_split(format.name, options):
+        return 1
+    most = min(_ROW_GROUPS_BYTES if format.row_groups else _LINES_BYTES, max(era_bytes // _FEWEST_SLICES, 1))
+    return max(-(-listed.size // most), 1)
+
+
+def _era_starts(bytes_before: np.ndarray, era_bytes: int) -> list[int]:
+    """The place of each era's first slice, and then the number of slices. An era ends with the slice that fills it."""
+    starts, wanted, count = [0], min(FIRST_ERA_BYTES, era_bytes), len(bytes_before) - 1
+    while starts[-1] < count:
+        starts.append(min(int(bytes_before.searchsorted(bytes_before[starts[-1]] + wanted)), count))
+        wanted = min(2 * wanted, era_bytes)
+    return starts
