@@ -47,9 +47,9 @@ def complaints(capsys, *stores):
 @pytest.fixture
 def large(monkeypatch):
     """Treat small corpora as large ones: plans are cached, and files are checked by blocks as they are read."""
-    for module in ("layouts.plans", "store.table"):
+    for module in ("layouts.plans", "store.documents"):
         monkeypatch.setattr(f"agnostic_data.{module}.SMALL", 10)
-    for module in ("files.folder", "files.checked"):
+    for module in ("storage.folder", "storage.checked"):
         monkeypatch.setattr(f"agnostic_data.{module}.HASHED_WHOLE", 4096)
     monkeypatch.setattr("agnostic_data.storage.checked.QUICK_TO_HASH", 0)
     monkeypatch.setattr("agnostic_data.build.build._CHECKED_AT_ONCE", 0)

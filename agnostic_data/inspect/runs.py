@@ -9,7 +9,7 @@ from agnostic_data.batches.tracing import Trace, Usage, traces_of, usage
 from agnostic_data.corpus.corpus import Corpus
 from agnostic_data.formats.mask_rules import Kind
 from agnostic_data.inspect.report import Seen
-from agnostic_data.inspect.steps import seen
+from agnostic_data.inspect.seen import seen
 from agnostic_data.tokenizers.tokenizer import Special, Tokenizer
 
 
