@@ -10,13 +10,13 @@
 'or not<eos>to be<eos><pad><pad><pad>'
 """
 
+from agnostic_data.api.corpus import Corpus
 from agnostic_data.batches.batches import Batches
 from agnostic_data.build.tokenizing import tokenize
 from agnostic_data.build.training import train_tokenizer
 from agnostic_data.chat.schema import Chat
 from agnostic_data.config.loading import Config, load_config
 from agnostic_data.corpus.concat import concat
-from agnostic_data.corpus.corpus import Corpus
 from agnostic_data.corpus.opening import open_corpus
 from agnostic_data.errors import DataError, DataWarning
 from agnostic_data.formats.masks import attention_mask, segment_sums

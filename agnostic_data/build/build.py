@@ -33,8 +33,8 @@ from agnostic_data.store.manifest import (
 )
 from agnostic_data.store.origins import Origins, Remark, SliceOrigin
 from agnostic_data.store.reader import is_altered
-from agnostic_data.store.tokenized import CorpusType
-from agnostic_data.tokenizers.tokenizer import Tokenizer, Vocabulary
+from agnostic_data.store.tokenized import CorpusType, Vocabulary
+from agnostic_data.tokenizers.tokenizer import Tokenizer
 
 # Raise this with any fix that changes the tokens or the notices of some record, so that no cache serves the old ones.
 RULES_VERSION = 3

@@ -24,9 +24,9 @@ from agnostic_data.ragged import offsets_of
 from agnostic_data.schemas.notices import Notice, Notices
 from agnostic_data.schemas.schema import Encoder
 from agnostic_data.sources.types import NOT_RECORDS, Records
-from agnostic_data.store.tokenized import Documents, LossMasks
+from agnostic_data.store.tokenized import Definition, Encoded, LossMasks, Tokenized
 from agnostic_data.tokenizers.loading import from_definition
-from agnostic_data.tokenizers.tokenizer import Definition, Encoded, Tokenizer
+from agnostic_data.tokenizers.tokenizer import Tokenizer
 
 # A *bundle* is the records that one call encodes. It ends when it reaches either size.
 _BUNDLE_BYTES = 1 << 18
@@ -37,7 +37,7 @@ class EncodedExample(msgspec.Struct, gc=False):
     """Stands in for an example that was encoded ahead."""
 
     size: int  # The example's own, since that decides where parts end.
-    documents: Documents  # Those of its whole bundle.
+    documents: Tokenized  # Those of its whole bundle.
     number: int  # Its place among them.
 
     def __len__(self) -> int:
@@ -54,7 +54,7 @@ class EncodedRecord(msgspec.Struct, gc=False):
 
 class _EncodedBundle(NamedTuple):
     outcomes: dict[int, tuple[list[int], dict[str, Notice]]]  # By a record's place: its examples' sizes, its notices.
-    documents: Documents
+    documents: Tokenized
 
 
 def encoding_processes(
@@ -139,7 +139,7 @@ def _with_results(bundle: list[tuple[int, Any]], future: Future[_EncodedBundle |
         yield line, EncodedRecord(record, examples, notices)
 
 
-def finish_encoding(examples: list[Any], encode: Callable[[list[Any]], Documents]) -> Documents:
+def finish_encoding(examples: list[Any], encode: Callable[[list[Any]], Tokenized]) -> Tokenized:
     """The documents of a batch of examples. Those that were not encoded ahead go to `encode`."""
 
     def bundle_of(example: Any) -> int | None:
@@ -152,21 +152,21 @@ def finish_encoding(examples: list[Any], encode: Callable[[list[Any]], Documents
     return _joined(stretches)
 
 
-def _cut(documents: Documents, start: int, stop: int) -> Documents:
+def _cut(documents: Tokenized, start: int, stop: int) -> Tokenized:
     (ids, offsets), masks = documents
     tokens = Encoded(ids[offsets[start] : offsets[stop]], offsets[start : stop + 1] - offsets[start])
     if masks is None:
-        return Documents(tokens)
+        return Tokenized(tokens)
     first_span, last_span = offsets_of(masks.span_counts)[[start, stop]]
     spans = masks.spans[first_span:last_span]
-    return Documents(tokens, LossMasks(masks.conditions[start:stop], masks.span_counts[start:stop], spans))
+    return Tokenized(tokens, LossMasks(masks.conditions[start:stop], masks.span_counts[start:stop], spans))
 
 
-def _joined(stretches: list[Documents]) -> Documents:
+def _joined(stretches: list[Tokenized]) -> Tokenized:
     if len(stretches) == 1:
         return stretches[0]
     ids = np.concatenate([stretch.tokens.ids for stretch in stretches])
     lengths = np.concatenate([np.diff(stretch.tokens.offsets) for stretch in stretches])
     masks = [stretch.masks for stretch in stretches if stretch.masks is not None]
     joined_masks = LossMasks(*map(np.concatenate, zip(*masks, strict=True))) if masks else None
-    return Documents(Encoded(ids, offsets_of(lengths)), joined_masks)
+    return Tokenized(Encoded(ids, offsets_of(lengths)), joined_masks)

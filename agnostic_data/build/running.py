@@ -34,11 +34,11 @@ from agnostic_data.storage.folder import Folder
 from agnostic_data.storage.sealed import seal
 from agnostic_data.store.manifest import StoredTokenizer, TokenType
 from agnostic_data.store.origins import Remark
-from agnostic_data.store.tokenized import PLAIN, Documents
+from agnostic_data.store.tokenized import PLAIN, Encoded, Tokenized
 from agnostic_data.store.writer import PartWriter, writing_parts
 from agnostic_data.tokenizers.long_text import encode_long
 from agnostic_data.tokenizers.special_spellings import allowing
-from agnostic_data.tokenizers.tokenizer import Encoded, Tokenizer
+from agnostic_data.tokenizers.tokenizer import Tokenizer
 
 UNKNOWN = {"unknown tokens": "text", "unknown responses": "response"}  # By the topic of the notice that counts them.
 _LONG_STRETCH = 50_000  # In tokens.
@@ -282,11 +282,11 @@ class _TaskWorker:
 
     def _encode_long(self, document: LongText, place: Place) -> Iterator[tuple[np.ndarray, str]]:
         for ids, text in encode_long(allowing(self._tokenizer, self._job.encoder.allow_special), document.chunks):
-            self._count_unknown(Documents(Encoded(ids, np.array([0, len(ids)]))), lambda _: place)
+            self._count_unknown(Tokenized(Encoded(ids, np.array([0, len(ids)]))), lambda _: place)
             self._report(len(text))
             yield ids, text
 
-    def _count_unknown(self, documents: Documents, place_of: Callable[[int], Place]) -> None:
+    def _count_unknown(self, documents: Tokenized, place_of: Callable[[int], Place]) -> None:
         """Count the unknown tokens, and refuse a long stretch with too many without waiting for the build to end."""
         if self._unknown is None:
             return

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from typing import Any, Literal
 
+from agnostic_data.api.corpus import Corpus
 from agnostic_data.build.map_build import build_for
 from agnostic_data.build.request import check_request
 from agnostic_data.build.running import bad_record
 from agnostic_data.build.source import scan_source
 from agnostic_data.build.workers import Workers
-from agnostic_data.corpus.corpus import Corpus
 from agnostic_data.migrations.first_release import first_release_builder
 from agnostic_data.schemas.schema import Schema
 from agnostic_data.sources.finding import find_files

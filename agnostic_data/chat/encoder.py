@@ -18,8 +18,8 @@ from agnostic_data.schemas.fields import Field, top_level_names
 from agnostic_data.schemas.notices import Notices
 from agnostic_data.schemas.schema import Encoder
 from agnostic_data.schemas.sides import Sides
-from agnostic_data.store.tokenized import CorpusType, Documents, LossMasks
-from agnostic_data.tokenizers.tokenizer import Encoded, Tokenizer
+from agnostic_data.store.tokenized import CorpusType, Encoded, LossMasks, Tokenized
+from agnostic_data.tokenizers.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from agnostic_data.chat.tokenizing import ChatTokenizer, Example
@@ -154,11 +154,11 @@ class ChatEncoder(Encoder, frozen=True):
         else:
             yield conversation, turns
 
-    def encode(self, examples: list["Example"], tokenizer: Tokenizer) -> Documents:
+    def encode(self, examples: list["Example"], tokenizer: Tokenizer) -> Tokenized:
         encoded = _chat_tokenizer(self.template, tokenizer, self.allow_special).encode(examples)
         conditions = [chat.spans[0][0] if chat.spans else len(chat.ids) for chat in encoded]
         learned = [[(0, len(chat.ids))] if self.train_on == "all" else chat.spans for chat in encoded]
-        return Documents(Encoded.of([chat.ids for chat in encoded]), LossMasks.of(conditions, learned))
+        return Tokenized(Encoded.of([chat.ids for chat in encoded]), LossMasks.of(conditions, learned))
 
 
 @functools.lru_cache(4)

@@ -1,6 +1,6 @@
-"""`Corpus`, its views, and the places besides a store that its tokens can live in.
+"""Documents that are made of other documents, and the places besides a store that tokens can lie in.
 
-Start reading at corpus.py. A `Corpus` wraps a `Table` of the package `store`, and each method leaves its work to one of
-the files here. views.py and joining.py make tables out of other tables. opening.py, foreign.py and memory.py make them
-out of stores, other tools' files and lists of ids.
+- `views` shows documents in chunks, in part or in another order. `split`, `dedup` and `concat` make such views too.
+- `memory` and `token_files` give the documents of lists of ids, and of other tools' files.
+- `save` writes any documents as a store, and `export` writes them as other tools' files.
 """

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from agnostic_data.corpus.corpus import Corpus
+from agnostic_data.api.corpus import Corpus
 from agnostic_data.corpus.joined_parts import (
     JoinedParts,
     Traits,
@@ -20,8 +20,8 @@ from agnostic_data.corpus.views import View
 from agnostic_data.errors import DataError, a_type
 from agnostic_data.hashing import digest
 from agnostic_data.ragged import offsets_of
-from agnostic_data.store.documents import SMALL, Parts, Table
-from agnostic_data.tokenizers.tokenizer import Vocabulary
+from agnostic_data.store.documents import SMALL, Documents, Parts
+from agnostic_data.store.tokenized import Vocabulary
 
 
 def concat(corpora: Iterable[Corpus]) -> Corpus:
@@ -51,7 +51,7 @@ def concat(corpora: Iterable[Corpus]) -> Corpus:
     if len(tables) == 1:
         return Corpus(tables[0])
     traits = agree([table.parts for table in tables])
-    members: list[Table] = []
+    members: list[Documents] = []
     for table in tables:
         if table.parts.corpus_type != traits.corpus_type:
             members.append(Bare(table, traits.vocabulary))
@@ -60,10 +60,10 @@ def concat(corpora: Iterable[Corpus]) -> Corpus:
     return Corpus(Joined(members, traits))
 
 
-class Joined(Table):
+class Joined(Documents):
     """The documents of each member in turn. A member may be a view, so `parts` joins what lies under the members."""
 
-    def __init__(self, members: list[Table], traits: Traits) -> None:
+    def __init__(self, members: list[Documents], traits: Traits) -> None:
         self.members = members
         self._traits = traits
         holders: list[Parts] = []
@@ -122,7 +122,7 @@ class Bare(View):
     can add them to every document alike.
     """
 
-    def __init__(self, whole: Table, vocabulary: Vocabulary) -> None:
+    def __init__(self, whole: Documents, vocabulary: Vocabulary) -> None:
         super().__init__(whole)
         bos = vocabulary.special.bos if vocabulary.adds_bos else None
         eos = vocabulary.special.eos

@@ -4,15 +4,15 @@ from itertools import pairwise
 
 import numpy as np
 
-from agnostic_data.corpus.selecting import documents_of
+from agnostic_data.corpus.selecting import sides_of
 from agnostic_data.corpus.views import Selection
 from agnostic_data.hashing import hash_each, random_bits
 from agnostic_data.ragged import offsets_of, ranges
-from agnostic_data.store.documents import SMALL, Table
+from agnostic_data.store.documents import SMALL, Documents
 from agnostic_data.store.tokenized import LossMasks
 
 
-def content_keys(table: Table) -> np.ndarray:
+def content_keys(table: Documents) -> np.ndarray:
     """A uint64 hash of each document's ids, or of each preference's. How the ids are stored plays no part."""
     hashes = np.empty(table.num_documents, np.uint64)
     for numbers, ((ids, offsets), _) in table.scan():
@@ -21,13 +21,13 @@ def content_keys(table: Table) -> np.ndarray:
     return hashes if table.parts.corpus_type.sides == 1 else random_bits(hashes[::2], hashes[1::2])
 
 
-def without_repeats(table: Table) -> Table:
+def without_repeats(table: Documents) -> Documents:
     """A view with the first of each set of equal documents, or of equal preferences."""
     kept = np.flatnonzero(~_find_repeats(table))
-    return Selection(table, documents_of(kept, table.parts.corpus_type.sides), "unique")
+    return Selection(table, sides_of(kept, table.parts.corpus_type.sides), "unique")
 
 
-def _find_repeats(table: Table) -> np.ndarray:
+def _find_repeats(table: Documents) -> np.ndarray:
     """Whether each document, or each preference, is equal to an earlier one."""
     sides = table.parts.corpus_type.sides
     keys = content_keys(table)
@@ -40,7 +40,7 @@ def _find_repeats(table: Table) -> np.ndarray:
         in_order = np.argsort(undecided)  # So that the reads go forward through the store.
         for start in range(0, len(in_order), SMALL):
             block = in_order[start : start + SMALL]
-            equal = _are_equal(table, documents_of(undecided[block], sides), documents_of(originals[block], sides))
+            equal = _are_equal(table, sides_of(undecided[block], sides), sides_of(originals[block], sides))
             is_repeat[undecided[block]] = equal.reshape(-1, sides).all(axis=1)
         undecided = undecided[~is_repeat[undecided]]
     return is_repeat
@@ -53,7 +53,7 @@ def _followers(numbers: np.ndarray, keys: np.ndarray) -> tuple[np.ndarray, np.nd
     return numbers[follows], numbers[sorted_keys.searchsorted(sorted_keys[follows])]
 
 
-def _are_equal(table: Table, ones: np.ndarray, others: np.ndarray) -> np.ndarray:
+def _are_equal(table: Documents, ones: np.ndarray, others: np.ndarray) -> np.ndarray:
     """Whether each of `ones` has the ids, the condition and the learned spans of the one beside it in `others`."""
     equal = table.locate(ones)[1] == table.locate(others)[1]
     alike = np.flatnonzero(equal)

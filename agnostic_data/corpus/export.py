@@ -17,7 +17,7 @@ from agnostic_data.errors import DataError, listing
 from agnostic_data.ragged import offsets_of
 from agnostic_data.storage.folder import Folder
 from agnostic_data.storage.locations import open_binary
-from agnostic_data.store.documents import SMALL, Table
+from agnostic_data.store.documents import SMALL, Documents
 from agnostic_data.store.manifest import token_type
 
 LLMC_SHARD_TOKENS = 10**8
@@ -26,7 +26,7 @@ _MEGATRON_UINT16_BELOW = 65500  # Megatron itself chooses uint16 for vocabularie
 Files = dict[str, Iterable[Any]]  # Each file's name, and its content in pieces. They must be read in this order.
 
 
-def check_all_is_learned(table: Table, format: str) -> None:
+def check_all_is_learned(table: Documents, format: str) -> None:
     """Refuse documents that would mean something else as plain text."""
     has_sides = table.parts.corpus_type.sides == 2
     if has_sides or (table.parts.corpus_type.kind != "text" and _num_learned(table) < table.num_tokens):
@@ -37,13 +37,13 @@ def check_all_is_learned(table: Table, format: str) -> None:
         )
 
 
-def _num_learned(table: Table) -> int:
+def _num_learned(table: Documents) -> int:
     count = table.num_documents
     blocks = (table.masks(np.arange(start, min(start + SMALL, count))) for start in range(0, count, SMALL))
     return sum(int(np.diff(masks.spans).sum()) for masks in blocks if masks)
 
 
-def export(table: Table, prefix: str, format: str, eos: int | None, dtype: str | None) -> list[str]:
+def export(table: Documents, prefix: str, format: str, eos: int | None, dtype: str | None) -> list[str]:
     """Write the documents in another tool's format, and return the paths of the files.
 
     Args:
@@ -90,11 +90,13 @@ def _holds(path: str, pieces: Iterable[Any]) -> bool:
         return False
 
 
-def _largest_id(table: Table) -> int:
+def _largest_id(table: Documents) -> int:
     return max(int(documents.tokens.ids.max(initial=0)) for _, documents in table.scan())
 
 
-def _with_separators(table: Table, separator: int | None, dtype: np.dtype, *, leading: bool) -> Iterator[np.ndarray]:
+def _with_separators(
+    table: Documents, separator: int | None, dtype: np.dtype, *, leading: bool
+) -> Iterator[np.ndarray]:
     """Yield all the ids in order, with `separator` before (if `leading`) or after each document that has any."""
     for _, documents in table.scan():
         ids = documents.tokens.ids.astype(dtype)
@@ -105,7 +107,7 @@ def _with_separators(table: Table, separator: int | None, dtype: np.dtype, *, le
         yield ids
 
 
-def _megatron_files(table: Table, name: str, eos: int | None, dtype: np.dtype) -> Files:
+def _megatron_files(table: Documents, name: str, eos: int | None, dtype: np.dtype) -> Files:
     """A `.bin` of tokens and its `.idx`, in which each document is one of Megatron's sequences."""
     lengths = table.lengths(0, table.num_documents)
     if eos is not None:
@@ -122,7 +124,7 @@ def _megatron_files(table: Table, name: str, eos: int | None, dtype: np.dtype) -
     }
 
 
-def _llmc_files(table: Table, name: str, eos: int | None, dtype: str) -> Files:
+def _llmc_files(table: Documents, name: str, eos: int | None, dtype: str) -> Files:
     """One file, or numbered shards if there are more than `LLMC_SHARD_TOKENS` tokens."""
     num_separators = 0 if eos is None else int(np.count_nonzero(table.lengths(0, table.num_documents)))
     num_tokens = table.num_tokens + num_separators

@@ -9,11 +9,11 @@ import numpy as np
 from agnostic_data.errors import DataError
 from agnostic_data.hashing import digest
 from agnostic_data.ragged import groups, offsets_of, owners
-from agnostic_data.store.documents import Origin, Parts, Table
+from agnostic_data.store.documents import Documents, Origin, Parts
 from agnostic_data.store.lineage import RECORDS_PER_MEMBER, Lineage
 from agnostic_data.store.manifest import Index
-from agnostic_data.store.tokenized import FINISHED_TEXT, CorpusType
-from agnostic_data.tokenizers.tokenizer import ROLES, Special, Tokenizer, Vocabulary
+from agnostic_data.store.tokenized import FINISHED_TEXT, ROLES, CorpusType, Special, Vocabulary
+from agnostic_data.tokenizers.tokenizer import Tokenizer
 
 _TEXT = CorpusType("text")
 
@@ -113,7 +113,7 @@ def first_records(members: list[Parts]) -> np.ndarray:
     return offsets_of([len(member.lineages) for member in members]) * RECORDS_PER_MEMBER
 
 
-def joined_keys(members: Sequence[Table]) -> np.ndarray:
+def joined_keys(members: Sequence[Documents]) -> np.ndarray:
     """The members' `record_keys`, each with an offset so that they differ. Appending a member changes no key."""
     firsts = first_records([member.parts for member in members]).astype(np.uint64)
     return np.concatenate(
@@ -121,7 +121,7 @@ def joined_keys(members: Sequence[Table]) -> np.ndarray:
     )
 
 
-def joined_part_starts(members: Sequence[Table]) -> np.ndarray:
+def joined_part_starts(members: Sequence[Documents]) -> np.ndarray:
     """The members' `part_starts`, renumbered for the joined documents."""
     firsts = offsets_of([member.num_documents for member in members])
     starts = [member.part_starts()[:-1] + first for member, first in zip(members, firsts, strict=False)]

@@ -11,8 +11,16 @@ from agnostic_data.hashing import digest
 from agnostic_data.ragged import offsets_of
 from agnostic_data.store.documents import Parts
 from agnostic_data.store.manifest import Index, token_type
-from agnostic_data.store.tokenized import MAX_ID, PLAIN, CorpusType, LossMasks, checked_ids
-from agnostic_data.tokenizers.tokenizer import Encoded, Special, Vocabulary
+from agnostic_data.store.tokenized import (
+    MAX_ID,
+    PLAIN,
+    CorpusType,
+    Encoded,
+    LossMasks,
+    Special,
+    Vocabulary,
+    checked_ids,
+)
 
 _EMPTY = np.zeros(0, np.int64)
 

@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from agnostic_data.api.corpus import Corpus
 from agnostic_data.corpus.concat import concat
-from agnostic_data.corpus.corpus import Corpus
 from agnostic_data.corpus.token_files import Foreign, find_token_files
 from agnostic_data.errors import DataError, check_int
 from agnostic_data.migrations.cross_checks import cross_check

@@ -20,7 +20,7 @@ from agnostic_data.storage.folder import UNFINISHED, Blob, Folder
 from agnostic_data.storage.locations import local_cache_location
 from agnostic_data.storage.maps import damaged
 from agnostic_data.storage.retrying import interruptibly
-from agnostic_data.store.documents import SMALL, Parts, Table
+from agnostic_data.store.documents import SMALL, Documents, Parts
 from agnostic_data.store.lineage import RECORDS_PER_MEMBER, Lineage
 from agnostic_data.store.manifest import (
     MANIFEST,
@@ -46,7 +46,7 @@ _CLAIM_WAITS = (0.05, 0.2, 0.75, 2.0)  # The seconds that a save gives another t
 _NO_REASON = "the reason may quote the record, so it is saved only with records=True"
 
 
-def save(table: Table, folder: Folder, records: bool) -> None:
+def save(table: Documents, folder: Folder, records: bool) -> None:
     """Write a store that needs nothing outside `folder` to serve batches.
 
     A whole store is copied file by file. Anything else is written afresh. The manifest comes last, so that an
@@ -69,7 +69,7 @@ def save(table: Table, folder: Folder, records: bool) -> None:
                 folder.remove(name)
 
 
-def _names_if_free(table: Table, folder: Folder, records: bool) -> list[str]:
+def _names_if_free(table: Documents, folder: Folder, records: bool) -> list[str]:
     """List a folder. It must be empty, hold this same corpus, or hold what an interrupted save left."""
     visible = [name for name in folder.names() if not name.startswith(".")]
     names = [name for name in visible if not UNFINISHED.fullmatch(name)]
@@ -84,7 +84,7 @@ def _names_if_free(table: Table, folder: Folder, records: bool) -> list[str]:
     return visible
 
 
-def _difference(store: Store, table: Table, records: bool) -> str:
+def _difference(store: Store, table: Documents, records: bool) -> str:
     """What would be lost if `table` were saved over `store`, or "" if nothing would."""
     parts = table.parts
     if store.fingerprint != table.fingerprint:
@@ -111,7 +111,7 @@ def _part_hashes(store: Store) -> str:
     return digest([(part.tokens.hash, part.columns or None) for part in store.manifest.parts])
 
 
-def _columns_hash(table: Table) -> str:
+def _columns_hash(table: Documents) -> str:
     hashes = []
     for name, start in itertools.product(sorted(table.parts.column_types), range(0, table.num_documents, SMALL)):
         values = table.column(name, np.arange(start, min(start + SMALL, table.num_documents)))
@@ -119,7 +119,7 @@ def _columns_hash(table: Table) -> str:
     return digest(hashes)
 
 
-def _identity(table: Table, records: bool) -> str:
+def _identity(table: Documents, records: bool) -> str:
     """A hash that two saves share if they write the same store, as when every rank of a run saves one corpus."""
     parts = table.parts
     content = _part_hashes(table) if isinstance(table, Store) else _columns_hash(table)
@@ -204,7 +204,7 @@ def _copy_blob(source: Folder, blob: Blob, folder: Folder, name: str | None = No
         raise damaged(source.path(blob.name), "does not have the size and hash that the manifest gives")
 
 
-def _rewrite(table: Table, folder: Folder) -> Manifest:
+def _rewrite(table: Documents, folder: Folder) -> Manifest:
     """Write new parts that hold just the documents of `table`."""
     parts = table.parts
     dtype = "uint16" if np.can_cast(parts.dtype, np.uint16) else token_type(parts.vocabulary.size)
@@ -229,7 +229,7 @@ def _rewrite(table: Table, folder: Folder) -> Manifest:
     )
 
 
-def _inherit(table: Table, written: list[Part], folder: Folder) -> Inherited:
+def _inherit(table: Documents, written: list[Part], folder: Folder) -> Inherited:
     """What the copy needs in order to split and shuffle as `table` does.
 
     It holds the table's record keys and part starts, and not the steps that made the table, so any view can be saved.
@@ -246,7 +246,7 @@ def _inherit(table: Table, written: list[Part], folder: Folder) -> Inherited:
     return Inherited(keys, part_starts.tolist(), [] if others else first.member.token_files, table.num_splits)
 
 
-def _whereabouts(table: Table, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray, list[tuple[int, int]]]:
+def _whereabouts(table: Documents, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray, list[tuple[int, int]]]:
     """The records that these documents came from, the lines on which they start, and their marks.
 
     A mark is a token's offset and the number of newlines before it. `origin` finds a token's line from the nearest one.

@@ -6,13 +6,13 @@ import numpy as np
 
 from agnostic_data.errors import DataError, counted, excerpt, warn
 from agnostic_data.ragged import offsets_of
-from agnostic_data.store.documents import SMALL, Table
+from agnostic_data.store.documents import SMALL, Documents
 from agnostic_data.tokenizers.spelling import BORDER, Sought
 
 _WINDOW = 1 << 17  # How many tokens are spelled at a time. They should fit in the processor's cache.
 
 
-def sought_in(table: Table, text: str) -> Sought:
+def sought_in(table: Documents, text: str) -> Sought:
     """Check a user's text, and prepare it for a search of any table with this one's tokenizer."""
     if not isinstance(text, str):
         raise DataError(f"find takes one string, not {excerpt(text)}. To search for ids, decode them first.")
@@ -30,7 +30,7 @@ def sought_in(table: Table, text: str) -> Sought:
     return Sought(text, tokenizer)
 
 
-def documents_with(table: Table, sought: Sought, warns: bool = True) -> np.ndarray:
+def documents_with(table: Documents, sought: Sought, warns: bool = True) -> np.ndarray:
     """The numbers of the documents that hold the text. A warning counts others in which it could be hidden."""
     spellings = sought.spellings
     found, num_doubtful = [np.zeros(0, np.int64)], 0
@@ -51,7 +51,7 @@ def documents_with(table: Table, sought: Sought, warns: bool = True) -> np.ndarr
     return np.concatenate(found)
 
 
-def matches_in(table: Table, document: int, sought: Sought) -> np.ndarray:
+def matches_in(table: Documents, document: int, sought: Sought) -> np.ndarray:
     """``[matches, 2]``: the first and the last token of each match in one document, in order."""
     block = _Block(table, np.array([document]))
     found = [places[_matches(sought, ids, every=True)] for ids, places in block.windows(sought)]
@@ -61,7 +61,7 @@ def matches_in(table: Table, document: int, sought: Sought) -> np.ndarray:
 class _Block:
     """Some documents end to end, with a border before and after each. A *place* is an index into that."""
 
-    def __init__(self, table: Table, documents: np.ndarray) -> None:
+    def __init__(self, table: Documents, documents: np.ndarray) -> None:
         self._parts = table.parts
         self._addresses, self.lengths = table.locate(documents)
         offsets = offsets_of(self.lengths + 1) + 1

@@ -6,7 +6,7 @@ import numpy as np
 
 from agnostic_data.errors import DataError, check_index, counted, excerpt
 from agnostic_data.ragged import ranges
-from agnostic_data.store.documents import Table
+from agnostic_data.store.documents import Documents
 
 FILLER = -1  # What a batch gives as the document of padding and filler.
 
@@ -18,10 +18,10 @@ def filler_refusal() -> DataError:
     )
 
 
-def documents_of(records: np.ndarray, sides: int) -> np.ndarray:
+def sides_of(records: np.ndarray, sides: int) -> np.ndarray:
     """The document numbers of some preferences if `sides` is 2. If it is 1, the numbers are returned as they are.
 
-    >>> documents_of(np.array([3, 0]), 2).tolist()
+    >>> sides_of(np.array([3, 0]), 2).tolist()
     [6, 7, 0, 1]
     """
     if sides == 1:
@@ -32,7 +32,7 @@ def documents_of(records: np.ndarray, sides: int) -> np.ndarray:
     return documents
 
 
-def sliced(table: Table, span: slice) -> np.ndarray:
+def sliced(table: Documents, span: slice) -> np.ndarray:
     """The documents that ``corpus[span]`` has, as int64."""
     given = {"start": span.start, "stop": span.stop, "step": span.step}
     start, stop, step = (None if at is None else check_index(f"The slice's {name}", at) for name, at in given.items())
@@ -42,7 +42,7 @@ def sliced(table: Table, span: slice) -> np.ndarray:
     return _with_both_sides(table, np.arange(numbers.start, numbers.stop, numbers.step, dtype=np.int64))
 
 
-def selected(table: Table, which: Any) -> np.ndarray:
+def selected(table: Documents, which: Any) -> np.ndarray:
     """The documents that ``corpus.select(which)`` has, as a new array of int64."""
     if isinstance(which, slice):
         return sliced(table, which)
@@ -77,7 +77,7 @@ def _as_array(which: Any) -> np.ndarray:
     return values
 
 
-def _masked(table: Table, mask: np.ndarray) -> np.ndarray:
+def _masked(table: Documents, mask: np.ndarray) -> np.ndarray:
     """The documents that a mask keeps. A preference is kept only if both of its sides are."""
     if len(mask) != table.num_documents:
         raise DataError(
@@ -86,10 +86,10 @@ def _masked(table: Table, mask: np.ndarray) -> np.ndarray:
         )
     if table.parts.corpus_type.sides == 1:
         return np.flatnonzero(mask)
-    return documents_of(np.flatnonzero(mask[::2] & mask[1::2]), 2)
+    return sides_of(np.flatnonzero(mask[::2] & mask[1::2]), 2)
 
 
-def _with_both_sides(table: Table, documents: np.ndarray) -> np.ndarray:
+def _with_both_sides(table: Documents, documents: np.ndarray) -> np.ndarray:
     """Add the missing side of each preference.
 
     A preference goes where either side is first named, and it comes again each time that a side is repeated. So the
@@ -101,7 +101,7 @@ def _with_both_sides(table: Table, documents: np.ndarray) -> np.ndarray:
     repeats = np.empty_like(documents)  # How many times each document has been named before.
     repeats[order] = ranges(0, np.unique(documents, return_counts=True)[1])
     _, firsts = np.unique(repeats * table.num_documents + documents // 2, return_index=True)
-    return documents_of(documents[np.sort(firsts)] // 2, 2)
+    return sides_of(documents[np.sort(firsts)] // 2, 2)
 
 
 def _are_pairs(documents: np.ndarray) -> bool:

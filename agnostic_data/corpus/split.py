@@ -11,13 +11,13 @@ from agnostic_data.corpus.memory import InMemory
 from agnostic_data.corpus.views import Selection, Share
 from agnostic_data.errors import DataError, check_int, check_number, counted, excerpt, listing, suggest
 from agnostic_data.hashing import digest, hash_each, random_key, random_uniform
-from agnostic_data.store.documents import Table
+from agnostic_data.store.documents import Documents
 from agnostic_data.store.lineage import RECORDS_PER_MEMBER, Lineage
 
 WAYS = ("record", "chunk", "content", "chunk_content")  # What `by` may be, besides the name of a column.
 
 
-def split(table: Table, shares: Mapping[str, float], seed: int, by: str | None) -> dict[str, Table]:
+def split(table: Documents, shares: Mapping[str, float], seed: int, by: str | None) -> dict[str, Documents]:
     """The view that each share gets. The arguments are those of `Corpus.split`."""
     if not isinstance(shares, Mapping) or not shares:
         raise DataError(f'shares is {shares!r}. Pass a dict such as {{"train": 0.99, "validation": 0.01}}.')
@@ -37,7 +37,7 @@ def split(table: Table, shares: Mapping[str, float], seed: int, by: str | None) 
     return views
 
 
-def _check_by(table: Table, by: str | None) -> None:
+def _check_by(table: Documents, by: str | None) -> None:
     known = [*WAYS, *table.parts.column_types]
     if by is None and _parts_a_record(table):
         raise DataError(
@@ -51,14 +51,14 @@ def _check_by(table: Table, by: str | None) -> None:
         )
 
 
-def _parts_a_record(table: Table) -> bool:
+def _parts_a_record(table: Documents) -> bool:
     """Whether two documents of one record have different `record_keys`, as after `chunk` or `concat`."""
     records, keys = _record_numbers(table), table.record_keys()
     order = np.argsort(records, kind="stable")
     return bool(((np.diff(records[order]) == 0) & (np.diff(keys[order]) != 0)).any())
 
 
-def _way_to_more_groups(table: Table, by: str | None) -> str:
+def _way_to_more_groups(table: Documents, by: str | None) -> str:
     if by == "content" and len(np.unique(_record_numbers(table))) > len(np.unique(_keys(table, by))):
         return 'pass by="record", since records that share a document go to one view'
     if by in (None, "record", "content") and table.parts.corpus_type.kind == "text":
@@ -66,7 +66,7 @@ def _way_to_more_groups(table: Table, by: str | None) -> str:
     return "add data"
 
 
-def _sides(table: Table, edges: list[float], seed: int, by: str | None) -> Iterator[Table]:
+def _sides(table: Documents, edges: list[float], seed: int, by: str | None) -> Iterator[Documents]:
     """Each document draws a number from 0 to 1. Yields a view of those whose draws lie between each two edges."""
     if by is None or by == "chunk":
         yield from (Share(table, low, high, seed) for low, high in itertools.pairwise(edges))
@@ -77,7 +77,7 @@ def _sides(table: Table, edges: list[float], seed: int, by: str | None) -> Itera
         yield Selection(table, np.flatnonzero((low <= draws) & (draws < high)), "split")
 
 
-def _keys(table: Table, by: str) -> np.ndarray:
+def _keys(table: Documents, by: str) -> np.ndarray:
     """A number for each document, which is the same for those that must stay together."""
     if by == "record":
         return _record_numbers(table)
@@ -120,7 +120,7 @@ def _linked(keys: np.ndarray, records: np.ndarray) -> np.ndarray:
     return distinct[roots[nodes]]
 
 
-def _record_numbers(table: Table) -> np.ndarray:
+def _record_numbers(table: Documents) -> np.ndarray:
     """The number of each document's record. Saving a corpus does not change it.
 
     If several members of a join hold the same record, it gets its number in the first of them.

@@ -20,9 +20,9 @@ from agnostic_data.storage.patterns import local_matches
 from agnostic_data.storage.pointers import refuse_pointer
 from agnostic_data.store.documents import Origin, Parts
 from agnostic_data.store.manifest import MANIFEST, Index
-from agnostic_data.store.tokenized import FINISHED_TEXT, MAX_ID
+from agnostic_data.store.tokenized import FINISHED_TEXT, MAX_ID, Definition, Vocabulary
 from agnostic_data.tokenizers.loading import from_definition
-from agnostic_data.tokenizers.tokenizer import Definition, Tokenizer, Vocabulary
+from agnostic_data.tokenizers.tokenizer import Tokenizer
 
 # The magic, the version, the code of the token type, and the numbers of sequences and of document bounds.
 MEGATRON_HEADER = struct.Struct("<9sQBQQ")

@@ -7,16 +7,16 @@ from typing import Any, Literal
 
 import numpy as np
 
-from agnostic_data.corpus.selecting import documents_of
+from agnostic_data.corpus.selecting import sides_of
 from agnostic_data.hashing import digest, random_bits, random_key, random_uniform
 from agnostic_data.ragged import offsets_of
-from agnostic_data.store.documents import SMALL, Table
+from agnostic_data.store.documents import SMALL, Documents
 
 
-class View(Table):
+class View(Documents):
     """A table that shows the tokens of one other, `whole`."""
 
-    def __init__(self, whole: Table) -> None:
+    def __init__(self, whole: Documents) -> None:
         self._whole = whole
         self.parts = whole.parts
         self.num_splits = whole.num_splits
@@ -28,7 +28,7 @@ class View(Table):
 class Chunks(View):
     """The documents of `whole`, each cut into chunks of `size` tokens. An empty document gives no chunk."""
 
-    def __init__(self, whole: Table, size: int) -> None:
+    def __init__(self, whole: Documents, size: int) -> None:
         super().__init__(whole)
         self._size = size
         lengths = whole.lengths(0, whole.num_documents)
@@ -41,7 +41,7 @@ class Chunks(View):
     def __reduce__(self) -> tuple[Any, ...]:
         return Chunks, (self._whole, self._size)
 
-    def as_first_cut(self) -> Table:
+    def as_first_cut(self) -> Documents:
         whole = self._whole.as_first_cut()
         return self if whole is self._whole else Chunks(whole, self._size)
 
@@ -72,7 +72,7 @@ class Share(View):
     less than `high`.
     """
 
-    def __init__(self, whole: Table, low: float, high: float, seed: int) -> None:
+    def __init__(self, whole: Documents, low: float, high: float, seed: int) -> None:
         super().__init__(whole)
         self._arguments = (whole, low, high, seed)
         self._key = random_key(seed, "split")
@@ -86,7 +86,7 @@ class Share(View):
     def __reduce__(self) -> tuple[Any, ...]:
         return Share, self._arguments
 
-    def as_first_cut(self) -> Table:
+    def as_first_cut(self) -> Documents:
         whole = self._whole.as_first_cut()
         return self if whole is self._whole else Share(whole, *self._arguments[1:])
 
@@ -114,7 +114,7 @@ class Selection(View):
     """
 
     def __init__(
-        self, whole: Table, documents: np.ndarray, method: Literal["select", "unique", "split"] | None = None
+        self, whole: Documents, documents: np.ndarray, method: Literal["select", "unique", "split"] | None = None
     ) -> None:
         super().__init__(whole)
         self._documents = documents
@@ -168,10 +168,10 @@ class Selection(View):
 class Shuffled(Selection):
     """All the documents of `whole`, in an order drawn from `seed`. A preference moves as one."""
 
-    def __init__(self, whole: Table, seed: int) -> None:
+    def __init__(self, whole: Documents, seed: int) -> None:
         sides = whole.parts.corpus_type.sides
         order = _lean_order(random_key(seed, "shuffle documents"), whole.num_documents // sides)
-        super().__init__(whole, documents_of(order, sides))
+        super().__init__(whole, sides_of(order, sides))
         self._seed = seed
         self.num_tokens = whole.num_tokens
 

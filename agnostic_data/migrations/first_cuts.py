@@ -9,7 +9,7 @@ from agnostic_data.errors import DataError
 from agnostic_data.migrations.fingerprints import fingerprint
 from agnostic_data.order.order import Order
 from agnostic_data.order.ramp import Cursor
-from agnostic_data.store.documents import Table
+from agnostic_data.store.documents import Documents
 
 
 def fits_first_cuts(order: Order, state: Mapping[str, Any]) -> bool:
@@ -39,7 +39,7 @@ def fits_first_cuts(order: Order, state: Mapping[str, Any]) -> bool:
     return differing == {"corpus"}
 
 
-def _same_documents(ours: Table, theirs: Table) -> bool:
+def _same_documents(ours: Documents, theirs: Documents) -> bool:
     """Cuts move only the ends of plain text's documents, so loss masks need no check."""
     return np.array_equal(ours.lengths(0, ours.num_documents), theirs.lengths(0, theirs.num_documents)) and all(
         np.array_equal(one.tokens.ids, other.tokens.ids)
@@ -47,7 +47,7 @@ def _same_documents(ours: Table, theirs: Table) -> bool:
     )
 
 
-def _refusal(theirs: Table, reason: str) -> DataError:
+def _refusal(theirs: Documents, reason: str) -> DataError:
     return DataError(
         f"This state was saved by an earlier release, {reason}. To go on, use the store as that release made it: "
         f"call ad.open_corpus({theirs.parts.name!r}) in place of ad.tokenize. Or start again, without the state."

@@ -10,10 +10,10 @@ from agnostic_data.schemas.fields import Field, text_at, unclear
 from agnostic_data.schemas.notices import Notices
 from agnostic_data.schemas.schema import Allowed, Encoder, Schema
 from agnostic_data.schemas.sides import INSTRUCTION, PAIR_KEYS, Sides, only_pair, present_pairs, response_keys
-from agnostic_data.store.tokenized import CorpusType, Documents, LossMasks
+from agnostic_data.store.tokenized import CorpusType, Encoded, LossMasks, Tokenized
 from agnostic_data.tokenizers.long_text import Encodes, check_cuts, encode_texts
 from agnostic_data.tokenizers.special_spellings import allowing
-from agnostic_data.tokenizers.tokenizer import Encoded, Tokenizer
+from agnostic_data.tokenizers.tokenizer import Tokenizer
 
 _EXAMPLE = "ad.Pair(prompt=..., response=...)"
 _MOST_TOKENS_IN_A_CHARACTER = 4
@@ -125,7 +125,7 @@ class PairEncoder(Encoder, frozen=True):
             return bool(self.sides.responses and tokenizer and tokenizer.invents_spaces)
         return self.joined
 
-    def encode(self, examples: list[_Example], tokenizer: Tokenizer) -> Documents:
+    def encode(self, examples: list[_Example], tokenizer: Tokenizer) -> Tokenized:
         encodes = allowing(tokenizer, self.allow_special)
         if self.joins(tokenizer):
             return _encode_joined(examples, encodes, tokenizer)
@@ -133,14 +133,14 @@ class PairEncoder(Encoder, frozen=True):
         ids, offsets = encode_texts(encodes, texts)
         document_offsets, response_starts = offsets[::2], offsets[1::2]
         masks = LossMasks.learning_after(response_starts - document_offsets[:-1], np.diff(document_offsets))
-        return Documents(Encoded(ids, document_offsets), masks)
+        return Tokenized(Encoded(ids, document_offsets), masks)
 
 
-def _encode_joined(examples: list[_Example], encodes: Encodes, tokenizer: Tokenizer) -> Documents:
+def _encode_joined(examples: list[_Example], encodes: Encodes, tokenizer: Tokenizer) -> Tokenized:
     tokens = encode_texts(encodes, [example.prompt + example.response for example in examples])
     prompts = encode_texts(encodes, [example.prompt for example in examples])
     conditions = [_count_given(*both, tokenizer) for both in zip(tokens.split(), prompts.split(), strict=True)]
-    return Documents(tokens, LossMasks.learning_after(np.array(conditions, np.int64), np.diff(tokens.offsets)))
+    return Tokenized(tokens, LossMasks.learning_after(np.array(conditions, np.int64), np.diff(tokens.offsets)))
 
 
 def _count_given(ids: np.ndarray, prompt: np.ndarray, tokenizer: Tokenizer) -> int:

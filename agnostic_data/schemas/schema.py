@@ -14,7 +14,7 @@ from agnostic_data.errors import DataError, check_choice, check_int, excerpt
 from agnostic_data.schemas.fields import Field, top_level_names
 from agnostic_data.schemas.notices import Notices
 from agnostic_data.sources.types import LongText, ReadOptions
-from agnostic_data.store.tokenized import CorpusType, Documents
+from agnostic_data.store.tokenized import CorpusType, Tokenized
 from agnostic_data.tokenizers.tokenizer import Tokenizer
 
 Template = str | dict[str, str]
@@ -59,7 +59,7 @@ class Encoder(msgspec.Struct, frozen=True, tag=True, kw_only=True):
         """
 
     @abstractmethod
-    def encode(self, examples: list[Any], tokenizer: Any) -> Documents:
+    def encode(self, examples: list[Any], tokenizer: Any) -> Tokenized:
         """The documents of many examples. It is too late to refuse a record here."""
 
     def are_finished(self, examples: list[Any]) -> bool:

@@ -21,7 +21,7 @@ from agnostic_data.schemas.notices import Notices
 from agnostic_data.schemas.schema import Allowed, Encoder, Schema
 from agnostic_data.schemas.sides import present_pairs
 from agnostic_data.sources.types import LongText, ReadOptions
-from agnostic_data.store.tokenized import Documents
+from agnostic_data.store.tokenized import Tokenized
 from agnostic_data.tokenizers.long_text import LONG, check_cuts
 from agnostic_data.tokenizers.special_spellings import allowing
 from agnostic_data.tokenizers.tokenizer import Tokenizer
@@ -102,8 +102,8 @@ class TextEncoder(Encoder, frozen=True):
             check_cuts(tokenizer, text)
         return (LongText(iter([text])) if len(text) > LONG else text,)
 
-    def encode(self, examples: list[str], tokenizer: Tokenizer) -> Documents:
-        return Documents(allowing(tokenizer, self.allow_special).encode(examples))
+    def encode(self, examples: list[str], tokenizer: Tokenizer) -> Tokenized:
+        return Tokenized(allowing(tokenizer, self.allow_special).encode(examples))
 
     def texts(self, record: Any) -> Sequence[str | LongText]:
         return self.read(record, None, Notices())

@@ -6,8 +6,8 @@ import numpy as np
 
 from agnostic_data.errors import RecordError, counted, excerpt
 from agnostic_data.schemas.fields import Field, optional
+from agnostic_data.store.tokenized import IGNORED
 
-IGNORED = -100  # The label of a token that is not learned. torch's cross-entropy passes over it.
 MASK_KEYS = ("completion_mask", "assistant_masks", "loss_mask")
 # A companion is a list that describes a record's ids.
 COMPANION_KEYS = ("labels", *MASK_KEYS, "attention_mask", "seq_lengths", "position_ids")

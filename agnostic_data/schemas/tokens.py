@@ -24,10 +24,10 @@ from agnostic_data.schemas.fields import (
 )
 from agnostic_data.schemas.notices import Notices
 from agnostic_data.schemas.schema import Encoder, Schema
-from agnostic_data.schemas.token_masks import COMPANION_KEYS, IGNORED, MASK_KEYS, is_number_list
+from agnostic_data.schemas.token_masks import COMPANION_KEYS, MASK_KEYS, is_number_list
 from agnostic_data.sources.types import NUMBER_LISTS, TOKENIZER_LISTS, ReadOptions, fold, plain_name
-from agnostic_data.store.tokenized import PLAIN, CorpusType, Documents, LossMasks, checked_ids
-from agnostic_data.tokenizers.tokenizer import Encoded, Tokenizer
+from agnostic_data.store.tokenized import IGNORED, PLAIN, CorpusType, Encoded, LossMasks, Tokenized, checked_ids
+from agnostic_data.tokenizers.tokenizer import Tokenizer
 
 _INPUT_IDS = "input_ids"
 _ID_KEYS = (_INPUT_IDS, "ids", "tokens")
@@ -355,10 +355,10 @@ class TokensEncoder(Encoder, frozen=True):
         named = {"ids": ids, "condition": self.condition, "labels": labels, "mask": mask[0] if len(mask) == 1 else mask}
         return f"ad.Tokens({', '.join(f'{name}={value!r}' for name, value in named.items() if value or value == 0)})"
 
-    def encode(self, examples: list[_Example], tokenizer: Tokenizer | None) -> Documents:
+    def encode(self, examples: list[_Example], tokenizer: Tokenizer | None) -> Tokenized:
         tokens = Encoded.of([example.ids for example in examples])
         masks = LossMasks.of([example.condition for example in examples], [example.spans for example in examples])
-        return Documents(tokens, masks)
+        return Tokenized(tokens, masks)
 
     def are_finished(self, examples: list[_Example]) -> bool:
         return any(example.finished for example in examples)

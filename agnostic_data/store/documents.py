@@ -1,6 +1,6 @@
 """What layouts and the kernel see of a corpus: where each document lies, and a way to copy tokens out.
 
-`Parts` hold the tokens. Any other `Table` is a view, which presents the tokens of some `Parts` as other documents.
+`Parts` hold the tokens. Any other `Documents` is a view, which presents the tokens of some `Parts` as other documents.
 A token's *address* is its index among all the tokens, as if the parts lay end to end.
 """
 
@@ -16,14 +16,15 @@ from agnostic_data.errors import DataError
 from agnostic_data.ragged import groups, offsets_of, ranges
 from agnostic_data.storage.folder import Folder
 from agnostic_data.store.gather import copy_runs, spill_runs
+from agnostic_data.store.info import CorpusInfo
 from agnostic_data.store.lineage import Lineage
 from agnostic_data.store.manifest import Index, Member
-from agnostic_data.store.tokenized import MAX_ID, CorpusType, Documents, LossMasks
-from agnostic_data.tokenizers.tokenizer import Encoded, Tokenizer, Vocabulary
+from agnostic_data.store.tokenized import MAX_ID, CorpusType, Encoded, LossMasks, Tokenized, Vocabulary
+from agnostic_data.tokenizers.tokenizer import Tokenizer
 
 # Up to this many documents, each process keeps offsets and plans in memory. For more, they are mapped from files.
 SMALL = 1 << 18
-_TOKENS_AT_ONCE = 1 << 22  # About how many tokens `Table.scan` reads at a time.
+_TOKENS_AT_ONCE = 1 << 22  # About how many tokens `Documents.scan` reads at a time.
 _OWN_AND_NEXT = np.array([[0], [1]])  # Added to documents' numbers, to look up where they start and stop.
 
 
@@ -37,13 +38,13 @@ class Origin(NamedTuple):
         return f"{self.path}:{self.line}"
 
 
-class Table(ABC):
+class Documents(ABC):
     """Numbered documents, and where their tokens lie.
 
     A `documents` argument is a flat array of document numbers, and the arrays that come back have the same shape.
     """
 
-    parts: "Parts"  # What holds the tokens.
+    parts: "Parts"  # What holds the tokens. It is only for the packages `store` and `corpus`.
     fingerprint: str  # A hash that identifies these documents, for plans and saved states.
     num_documents: int
     num_tokens: int
@@ -69,7 +70,58 @@ class Table(ABC):
         reorders documents, a "part" is just a stretch with as many documents as the view takes from that part.
         """
 
-    def as_first_cut(self) -> "Table":
+    @property
+    def info(self) -> CorpusInfo:
+        """What the documents have in common. A view has the info of what it shows."""
+        p = self.parts
+        load = (lambda: p.tokenizer) if p.tokenizer_hash else None
+        return CorpusInfo(p.name, p.corpus_type, p.vocabulary, p.dtype, p.column_types, p.tokenizer_hash, load)
+
+    @property
+    def base(self) -> "Documents":
+        """The documents under every view, as `roots` numbers them. Documents that are no view are their own base."""
+        return self.parts
+
+    @property
+    def remote(self) -> bool:
+        """Whether to read a document may download its whole part."""
+        return self.parts.remote
+
+    @property
+    def plan_cache(self) -> Folder | None:
+        """Where layouts may keep their plans."""
+        return self.parts.plan_cache
+
+    @property
+    def lineages(self) -> list[Lineage]:
+        """Where the records came from. There is one lineage, unless corpora were joined."""
+        return self.parts.lineages
+
+    def gather(self, *args: Any, **options: Any) -> np.ndarray:
+        return self.parts.gather(*args, **options)
+
+    def read(self, address: int, count: int) -> np.ndarray:
+        """A copy of the `count` tokens that start at `address`."""
+        return self.gather(np.array([address]), np.array([count]), np.array([0]), count)
+
+    def read_ahead(self, documents: np.ndarray) -> None:
+        """A hint that these documents will be needed soon. Only remote ones have a use for it."""
+        self.parts.read_ahead(self.roots(documents))
+
+    def origin_of(self, document: int, token: int = 0) -> Origin:
+        """The file and line of a document. In plain text, the line is that of the document's `token`."""
+        numbers = np.array([document])
+        return self.parts.origin(int(self.roots(numbers)[0]), int(self.locate(numbers)[0][0]) + token)
+
+    def record(self, document: int) -> Any:
+        """The source record that a document was made from."""
+        return self.parts.record(int(self.roots(np.array([document]))[0]))
+
+    def records_and_lines(self, documents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The number of the record that each document came from, and the line on which it starts."""
+        return self.parts.records_and_lines(self.roots(documents))
+
+    def as_first_cut(self) -> "Documents":
         """This table as the first release made it. For a few calls that release cut the source in other places."""
         return self
 
@@ -92,7 +144,7 @@ class Table(ABC):
         """These documents' values in one of `parts.column_types`."""
         return self.parts.read_column(name, self.roots(documents))
 
-    def scan(self, start: int = 0, stop: int | None = None) -> Iterator[tuple[np.ndarray, Documents]]:
+    def scan(self, start: int = 0, stop: int | None = None) -> Iterator[tuple[np.ndarray, Tokenized]]:
         """Read the documents in order, a few million tokens at a time. Yields their numbers and the documents."""
         stop = self.num_documents if stop is None else stop
         for first in range(start, stop, SMALL):
@@ -102,10 +154,10 @@ class Table(ABC):
             for _, group in groups(group_keys):
                 offsets = offsets_of(lengths[group])
                 ids = self.parts.gather(addresses[group], lengths[group], offsets[:-1], offsets[-1])
-                yield numbers[group], Documents(Encoded(ids, offsets), self.masks(numbers[group]))
+                yield numbers[group], Tokenized(Encoded(ids, offsets), self.masks(numbers[group]))
 
 
-class Parts(Table):
+class Parts(Documents):
     """Documents that lie end to end in one or more flat buffers. A subclass supplies `buffer` and `index`."""
 
     name: str  # What messages call this corpus.
@@ -317,6 +369,5 @@ class Parts(Table):
                 f"Check the file, and dtype=.{more}"
             )
 
-    def read(self, address: int, count: int) -> np.ndarray:
-        """A copy of the `count` tokens that start at `address`."""
-        return self.gather(np.array([address]), np.array([count]), np.array([0]), count)
+
+Table = Documents  # Until its callers have moved.

@@ -13,9 +13,9 @@ from agnostic_data.storage.folder import Blob, Folder
 from agnostic_data.storage.maps import damaged, forget_maps
 from agnostic_data.storage.obstacles import obstacle
 from agnostic_data.storage.sealed import BrokenSealError, seal, unseal
-from agnostic_data.store.tokenized import CorpusType
+from agnostic_data.store.tokenized import CorpusType, Definition, Vocabulary
 from agnostic_data.tokenizers.loading import from_definition
-from agnostic_data.tokenizers.tokenizer import Definition, Tokenizer, Vocabulary
+from agnostic_data.tokenizers.tokenizer import Tokenizer
 
 FORMAT = "agnostic-data"
 VERSION = 1
@@ -119,11 +119,11 @@ class Member(msgspec.Struct, frozen=True):
 class Inherited(msgspec.Struct, frozen=True, omit_defaults=True):
     """What a store that `save` wrote afresh needs, besides its parts, to act as the corpus that was saved."""
 
-    keys: Blob | None  # Its `Table.record_keys`, as little-endian uint64. None if they are the records' numbers.
-    part_starts: list[Count]  # Its `Table.part_starts`, which decide the order of a local shuffle.
+    keys: Blob | None  # Its `Documents.record_keys`, as little-endian uint64. None if they are the records' numbers.
+    part_starts: list[Count]  # Its `Documents.part_starts`, which decide the order of a local shuffle.
     # For ids that came from no records: the name of each file of them, and the number of its first document.
     token_files: list[tuple[str, Count]]
-    num_splits: Count = 0  # Its `Table.num_splits`.
+    num_splits: Count = 0  # Its `Documents.num_splits`.
     members: list[Member] = []  # Only for a joined corpus, which has no origins of its own.
 
 

@@ -1,18 +1,69 @@
-"""Tokenized documents, on their way to a store."""
+"""The plain types that pass from ingest into the core: ids, loss masks, and what is known of a tokenizer."""
 
 import itertools
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
+import msgspec
 import numpy as np
 
 from agnostic_data.errors import RecordError, excerpt
-from agnostic_data.tokenizers.tokenizer import Encoded
+from agnostic_data.ragged import offsets_of
 
 MAX_ID = 2**31 - 1
 """The highest token id that a batch can hold, since batches hold int32."""
 SIDES = ("chosen", "rejected")  # The two documents of a preference, in their order.
 PLAIN = -1  # In place of a condition's length: this document has none, and all of it is learned.
+IGNORED = -100  # The label of a token that is not learned. torch's cross-entropy passes over it.
+ROLES = ("bos", "eos", "pad", "unk", "mask")
+
+
+class Special(msgspec.Struct, frozen=True):
+    """The ids of a tokenizer's special tokens; None for those that it lacks."""
+
+    bos: int | None = None
+    eos: int | None = None
+    pad: int | None = None
+    unk: int | None = None
+    mask: int | None = None
+
+
+class Vocabulary(msgspec.Struct, frozen=True):
+    """What layouts need to know of a tokenizer."""
+
+    size: int | None = None  # One more than the largest id.
+    special: Special = Special()
+    adds_bos: bool = False  # Whether the tokenizer, left to itself, would put BOS before a text.
+
+
+class Definition(msgspec.Struct, frozen=True):
+    """All that decides a tokenizer's ids, in a form that a store can keep."""
+
+    kind: str  # Says which subclass of `Tokenizer` reads the data.
+    data: bytes  # Such as the content of a tokenizer.json.
+    roles: dict[str, str | int] = {}  # Special tokens by role, as text or as ids.
+    # Special tokens by the names that chat templates use, with None for a name that has none. Like the templates, these
+    # are neither stored nor part of the fingerprint.
+    names: dict[str, str | None] = {}
+
+
+class Encoded(NamedTuple):
+    """The ids of several texts: text i has ``ids[offsets[i]:offsets[i + 1]]``."""
+
+    ids: np.ndarray
+    offsets: np.ndarray
+
+    @classmethod
+    def of(cls, documents: Sequence[Sequence[int] | np.ndarray]) -> "Encoded":
+        """Join lists or arrays of ids, as uint32."""
+        offsets = offsets_of([len(document) for document in documents])
+        if documents and all(isinstance(document, np.ndarray) for document in documents):
+            return cls(np.concatenate(documents).astype(np.uint32, copy=False), offsets)
+        return cls(np.fromiter(itertools.chain.from_iterable(documents), np.uint32, offsets[-1]), offsets)
+
+    def split(self) -> list[np.ndarray]:
+        """Each text's ids, as a view of `ids`."""
+        return [self.ids[start:stop] for start, stop in itertools.pairwise(self.offsets.tolist())]
 
 
 class CorpusType(NamedTuple):
@@ -43,7 +94,7 @@ class LossMasks(NamedTuple):
         return cls(np.array(conditions, np.int64), np.array(list(map(len, spans)), np.int64), flat)
 
 
-class Documents(NamedTuple):
+class Tokenized(NamedTuple):
     """Some documents' ids. Plain text has no masks, as all of it is learned."""
 
     tokens: Encoded

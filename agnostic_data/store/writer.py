@@ -13,7 +13,7 @@ from agnostic_data.sources.cutting import PART_DOCUMENTS, PART_TOKENS
 from agnostic_data.storage.folder import BlobWriter, Folder
 from agnostic_data.store.columns import write_columns
 from agnostic_data.store.manifest import Index, Part, PartColumns, TokenType
-from agnostic_data.store.tokenized import Documents, LossMasks
+from agnostic_data.store.tokenized import LossMasks, Tokenized
 
 _EMPTY = np.zeros(0, np.int64)
 
@@ -43,7 +43,7 @@ class PartWriter:
 
     def add(
         self,
-        documents: Documents,
+        documents: Tokenized,
         records: Iterable[int],
         lines: Iterable[int],
         marks: Iterable[tuple[int, int]] = (),

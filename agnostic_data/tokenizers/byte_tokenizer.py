@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from agnostic_data.ragged import offsets_of
-from agnostic_data.tokenizers.tokenizer import Encoded, Special, Tokenizer, Vocabulary
+from agnostic_data.store.tokenized import Encoded, Special, Vocabulary
+from agnostic_data.tokenizers.tokenizer import Tokenizer
 
 
 class ByteTokenizer(Tokenizer):

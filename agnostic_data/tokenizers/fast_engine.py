@@ -14,9 +14,9 @@ import msgspec
 import numpy as np
 
 from agnostic_data import forks
+from agnostic_data.store.tokenized import Encoded
 from agnostic_data.tokenizers.case_folding import disputed_by_case
 from agnostic_data.tokenizers.spot_checks import PROBES, Encode, SpotCheck
-from agnostic_data.tokenizers.tokenizer import Encoded
 
 # fastokens remembers every word that it has seen, with no limit. So it is loaded afresh after this much text.
 _CHARACTERS_PER_LOAD = 640 << 20

@@ -11,17 +11,9 @@ import numpy as np
 
 from agnostic_data import forks
 from agnostic_data.errors import DataError
+from agnostic_data.store.tokenized import ROLES, Definition, Encoded, Special, Vocabulary
 from agnostic_data.tokenizers.fast_engine import FastEngine
-from agnostic_data.tokenizers.tokenizer import (
-    ROLES,
-    SPLITS_SPECIAL,
-    Definition,
-    Encoded,
-    Special,
-    Tokenizer,
-    Vocabulary,
-    spelled_bytes,
-)
+from agnostic_data.tokenizers.tokenizer import SPLITS_SPECIAL, Tokenizer, spelled_bytes
 from agnostic_data.tokenizers.word_cuts import find_cuts
 from agnostic_data.tokenizers.word_memo import WordMemo
 
@@ -212,6 +204,11 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def is_normalized(self, text: str) -> bool:
         return not self.has_normalizer or (self._sections["normalizer"] == _NFC and _is_surely_nfc(text))
+
+    def pair_separator(self, eos: int) -> str:
+        pair = self._parse().encode("a", "b")
+        own = [place for place, added in enumerate(pair.special_tokens_mask) if not added]
+        return "".join(pair.tokens[place] for place in range(own[0], own[-1]) if place not in own) if own else ""
 
     def chat_template(self, with_tools: bool = False) -> str | None:
         return self._templates(with_tools) if self._templates else None

@@ -9,6 +9,7 @@ from typing import Any
 
 from agnostic_data.errors import DataError, a_type, require, suggest
 from agnostic_data.storage.locations import check_location
+from agnostic_data.store.tokenized import ROLES, Definition
 from agnostic_data.tokenizers.byte_tokenizer import ByteTokenizer
 from agnostic_data.tokenizers.huggingface import HuggingFaceTokenizer, without_batching
 from agnostic_data.tokenizers.pretrained import from_pretrained
@@ -16,7 +17,7 @@ from agnostic_data.tokenizers.python_tokenizer import PythonTokenizer
 from agnostic_data.tokenizers.repository import HubRepository, LocalRepository, Repository, read_file
 from agnostic_data.tokenizers.sentencepiece_tokenizer import SentencePieceTokenizer
 from agnostic_data.tokenizers.tiktoken_tokenizer import TiktokenTokenizer
-from agnostic_data.tokenizers.tokenizer import ROLES, Definition, Tokenizer, choose_template, named_templates, names_of
+from agnostic_data.tokenizers.tokenizer import Tokenizer, choose_template, named_templates, names_of
 
 _KINDS: dict[str, Callable[[Definition], Tokenizer]] = {
     "tokenizers": HuggingFaceTokenizer,

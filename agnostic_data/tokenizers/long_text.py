@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from agnostic_data.errors import DataError, RecordError
-from agnostic_data.tokenizers.tokenizer import Encoded
+from agnostic_data.store.tokenized import Encoded
 
 # These four count characters.
 PASSAGE = 1 << 14

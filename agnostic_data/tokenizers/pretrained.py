@@ -7,11 +7,12 @@ from typing import Any
 import msgspec
 
 from agnostic_data.errors import DataError
+from agnostic_data.store.tokenized import ROLES, Definition
 from agnostic_data.tokenizers import families
 from agnostic_data.tokenizers.declared_tokens import STANDARD_NAMES, DeclaredTokens, Token
 from agnostic_data.tokenizers.huggingface import HuggingFaceTokenizer, import_tokenizers, parse
 from agnostic_data.tokenizers.repository import Repository
-from agnostic_data.tokenizers.tokenizer import ROLES, SPLITS_SPECIAL, Definition, choose_template, named_templates
+from agnostic_data.tokenizers.tokenizer import SPLITS_SPECIAL, choose_template, named_templates
 
 # The files that may say which tokens are special, in the order they are read, with the ending of their keys.
 _ROLE_FILES = (("tokenizer_config.json", "_token"), ("config.json", "_token_id"), ("special_tokens_map.json", "_token"))

@@ -5,7 +5,8 @@ from functools import cached_property
 from typing import Any
 
 from agnostic_data.errors import DataError, require
-from agnostic_data.tokenizers.tokenizer import Encoded, Special, Tokenizer, Vocabulary, spelled_bytes
+from agnostic_data.store.tokenized import Encoded, Special, Vocabulary
+from agnostic_data.tokenizers.tokenizer import Tokenizer, spelled_bytes
 
 # A model file is a protocol buffer, in which later fields win. These bytes set normalizer_spec.add_dummy_prefix to 0.
 _NO_PREFIX = b"\x1a\x02\x18\x00"

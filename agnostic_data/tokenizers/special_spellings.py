@@ -6,7 +6,8 @@ from collections.abc import Iterable, Sequence
 from weakref import WeakKeyDictionary, proxy
 
 from agnostic_data.errors import DataError, excerpt
-from agnostic_data.tokenizers.tokenizer import Encoded, Tokenizer
+from agnostic_data.store.tokenized import Encoded
+from agnostic_data.tokenizers.tokenizer import Tokenizer
 
 _MADE: "WeakKeyDictionary[Tokenizer, dict[tuple[str, ...], Allowing]]" = WeakKeyDictionary()
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from agnostic_data.errors import warn
-from agnostic_data.tokenizers.tokenizer import Encoded
+from agnostic_data.store.tokenized import Encoded
 
 Encode = Callable[[Sequence[str]], Encoded]
 

@@ -7,13 +7,8 @@ from functools import cached_property
 from typing import Any
 
 from agnostic_data.errors import require
-from agnostic_data.tokenizers.tokenizer import (
-    Definition,
-    Encoded,
-    Special,
-    Tokenizer,
-    Vocabulary,
-)
+from agnostic_data.store.tokenized import Definition, Encoded, Special, Vocabulary
+from agnostic_data.tokenizers.tokenizer import Tokenizer
 
 
 class TiktokenTokenizer(Tokenizer):

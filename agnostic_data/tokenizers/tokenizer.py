@@ -6,70 +6,20 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
-import msgspec
 import numpy as np
 
 from agnostic_data.errors import DataError
 from agnostic_data.hashing import digest
-from agnostic_data.ragged import offsets_of
+from agnostic_data.store.tokenized import ROLES, Definition, Encoded, Special, Vocabulary  # noqa: F401
 
-ROLES = ("bos", "eos", "pad", "unk", "mask")
 SPLITS_SPECIAL = "splits_special"  # Among the roles, this says that text never becomes a special token.
 # An *alias* is a private-use character that stands for a special token in a rendered chat. The special tokens that the
 # template writes become aliases, which tells them apart from the same text inside a message.
 FIRST_ALIAS = 0x100000
 LAST_ALIAS = 0x10FFFD
 RARE_CHARACTERS = ("\U00013000", "\U00012000")  # A hieroglyph and a cuneiform sign.
-
-
-class Special(msgspec.Struct, frozen=True):
-    """The ids of a tokenizer's special tokens; None for those that it lacks."""
-
-    bos: int | None = None
-    eos: int | None = None
-    pad: int | None = None
-    unk: int | None = None
-    mask: int | None = None
-
-
-class Vocabulary(msgspec.Struct, frozen=True):
-    """What layouts need to know of a tokenizer."""
-
-    size: int | None = None  # One more than the largest id.
-    special: Special = Special()
-    adds_bos: bool = False  # Whether the tokenizer, left to itself, would put BOS before a text.
-
-
-class Encoded(NamedTuple):
-    """The ids of several texts: text i has ``ids[offsets[i]:offsets[i + 1]]``."""
-
-    ids: np.ndarray
-    offsets: np.ndarray
-
-    @classmethod
-    def of(cls, documents: Sequence[Sequence[int] | np.ndarray]) -> "Encoded":
-        """Join lists or arrays of ids, as uint32."""
-        offsets = offsets_of([len(document) for document in documents])
-        if documents and all(isinstance(document, np.ndarray) for document in documents):
-            return cls(np.concatenate(documents).astype(np.uint32, copy=False), offsets)
-        return cls(np.fromiter(itertools.chain.from_iterable(documents), np.uint32, offsets[-1]), offsets)
-
-    def split(self) -> list[np.ndarray]:
-        """Each text's ids, as a view of `ids`."""
-        return [self.ids[start:stop] for start, stop in itertools.pairwise(self.offsets.tolist())]
-
-
-class Definition(msgspec.Struct, frozen=True):
-    """All that decides a tokenizer's ids, in a form that a store can keep."""
-
-    kind: str  # Says which subclass of `Tokenizer` reads the data.
-    data: bytes  # Such as the content of a tokenizer.json.
-    roles: dict[str, str | int] = {}  # Special tokens by role, as text or as ids.
-    # Special tokens by the names that chat templates use, with None for a name that has none. Like the templates, these
-    # are neither stored nor part of the fingerprint.
-    names: dict[str, str | None] = {}
 
 
 class Tokenizer(ABC):
@@ -132,6 +82,10 @@ class Tokenizer(ABC):
             return not self.closes_texts and self.decode(self.encode(["a\n", "b"]).ids.tolist()).endswith("a\n b")
         except DataError:
             return False
+
+    def pair_separator(self, eos: int) -> str:
+        """The text that goes between the two texts of a pair. Only a tokenizer.json says; else it is that of `eos`."""
+        return self.decode([eos])
 
     def warm_up(self) -> None:
         """Load whatever `encode` will need."""

@@ -15,8 +15,8 @@ import msgspec
 import numpy as np
 
 from agnostic_data.ragged import offsets_of
+from agnostic_data.store.tokenized import Encoded
 from agnostic_data.tokenizers.spot_checks import Encode
-from agnostic_data.tokenizers.tokenizer import Encoded
 
 Step = dict[str, Any]
 

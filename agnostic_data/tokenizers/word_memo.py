@@ -7,8 +7,8 @@ import numpy as np
 
 from agnostic_data import forks
 from agnostic_data.ragged import offsets_of, ranges
+from agnostic_data.store.tokenized import Encoded
 from agnostic_data.tokenizers.spot_checks import Encode, SpotCheck
-from agnostic_data.tokenizers.tokenizer import Encoded
 from agnostic_data.tokenizers.word_cuts import WordCuts
 from agnostic_data.tokenizers.word_table import WordTable
 

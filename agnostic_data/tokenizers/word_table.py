@@ -6,7 +6,7 @@ import numpy as np
 
 from agnostic_data import forks
 from agnostic_data.ragged import ranges
-from agnostic_data.tokenizers.tokenizer import Encoded
+from agnostic_data.store.tokenized import Encoded
 
 # A word's *key* is its bytes, filled up to this width with 0xFF, which UTF-8 never has. So no two words share a key.
 _WIDTH = 32
