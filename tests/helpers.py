@@ -14,8 +14,6 @@ import pytest
 from packaging.version import Version
 
 import agnostic_data as ad
-from agnostic_data.conformance.checks import to_numpy
-from agnostic_data.corpus.corpus import origins_of
 
 ROOT = Path(__file__).parent.parent
 GPT2, T5, ROBERTA = "openai-community/gpt2", "google-t5/t5-small", "FacebookAI/roberta-base"
@@ -82,11 +80,6 @@ def documents(corpus):
     return [ids.tolist() for ids in corpus]
 
 
-def notices(corpus):
-    """What the corpus's stores count as left out or changed, which `stats` lists."""
-    return [one.message(origins.files[one.file].label) for origins in origins_of(corpus) for one in origins.notices]
-
-
 def chat(*contents):
     roles = ("user", "assistant") * len(contents)
     return {"messages": [{"role": role, "content": text} for role, text in zip(roles, contents, strict=False)]}
@@ -101,6 +94,10 @@ def learned(corpus):
             edges = np.flatnonzero(np.diff(batch[f"{side}loss_weights"][0], prepend=0, append=0)).reshape(-1, 2)
             found.append([corpus.decode(batch[f"{side}targets"][0, start:stop]) for start, stop in edges])
     return found
+
+
+def to_numpy(array):
+    return np.asarray(array.cpu() if hasattr(array, "cpu") else array)
 
 
 def numbered_rows(count, length=2):

@@ -1,6 +1,6 @@
 """Cut a source into slices and group them into eras, by the files' names and sizes alone.
 
-These rules decide the order of a stream's batches, so they are frozen. tests/test_eras.py pins them.
+These rules decide the order of a stream's batches, so they are frozen. tests/unit/streaming/test_eras.py pins them.
 """
 
 from collections.abc import Sequence

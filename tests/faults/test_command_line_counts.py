@@ -7,7 +7,7 @@ import pytest
 from typer.testing import CliRunner
 
 import agnostic_data as ad
-from agnostic_data.cli.main import app
+from command import app
 from helpers import MARKERS, chat, write_jsonl
 
 DATA = ("x.jsonl", "--tokenizer", "bytes")

@@ -10,7 +10,7 @@ import yaml
 from typer.testing import CliRunner
 
 import agnostic_data as ad
-from agnostic_data.cli.main import app
+from command import app
 from helpers import GPT2, SMOL, T5, cli, hub, write_jsonl
 
 PAIR = {"prompt": "2+2=", "completion": "4"}

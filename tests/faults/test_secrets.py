@@ -16,9 +16,9 @@ from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 import agnostic_data as ad
-from agnostic_data.cli.main import app
 from agnostic_data.storage import credentials, retrying
 from agnostic_data.storage.locations import absolute
+from command import app
 from helpers import texts, write_jsonl
 from servers import serving
 

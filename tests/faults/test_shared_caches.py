@@ -13,8 +13,8 @@ import pytest
 from typer.testing import CliRunner
 
 import agnostic_data as ad
-from agnostic_data.cli.main import app
 from agnostic_data.storage import locks
+from command import app
 from helpers import python_command, run_python, texts, write_jsonl
 
 TEXTS = [f"record {number:03}" for number in range(60)]
@@ -136,7 +136,7 @@ except OSError:
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="Only root can give files to another user.")
 def test_a_second_user_reads_stores_and_streams_and_is_told_whose_folder_is_in_the_way(source, cache):
-    from test_faults import obey_permissions
+    from faults.test_process_failures import obey_permissions
 
     ad.tokenize(source, "bytes")
     ad.Batches(ad.pad(ad.stream(source, "bytes"), 16), 2)[0]

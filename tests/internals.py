@@ -1,0 +1,8 @@
+"""Helpers that use private names, which contract/ may not import."""
+
+from agnostic_data.corpus.corpus import origins_of
+
+
+def notices(corpus):
+    """What the corpus's stores count as left out or changed, which `stats` lists."""
+    return [one.message(origins.files[one.file].label) for origins in origins_of(corpus) for one in origins.notices]

@@ -1,0 +1,193 @@
+import itertools
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+import agnostic_data as ad
+from agnostic_data import conformance
+from agnostic_data.conformance import checks, samples
+from agnostic_data.conformance.adapters import _Stateful, find_adapter, numpy_adapter
+from agnostic_data.conformance.corpora import Chats, Ids, Texts
+from agnostic_data.conformance.reference import Document
+from agnostic_data.conformance.reference_formats import FORMATS
+from agnostic_data.conformance.reference_transforms import LabelDrop, MaskedLM
+from agnostic_data.conformance.scenarios import Scenario
+from agnostic_data.conformance.sources import Source
+from helpers import ROOT, cli, run_python
+from strategies import chat_corpora, formatted_scenarios, preference_corpora, prompt_corpora, scenarios, sources
+
+ADAPTERS = ["numpy", "torch", "jax"]
+
+
+@pytest.mark.parametrize("case", conformance.CASES, ids=str)
+@pytest.mark.parametrize("adapter", ADAPTERS)
+def test_the_suite(adapter, case):
+    case.check(find_adapter(adapter))
+
+
+@pytest.mark.parametrize("adapter", ADAPTERS)
+@given(scenarios())
+def test_any_pipeline_matches_the_reference_on_any_shard_and_after_any_resume(adapter, scenario):
+    checks.check_shards(find_adapter(adapter), scenario, (1, 2))
+    checks.check_resume(find_adapter(adapter), scenario)
+
+
+@pytest.mark.parametrize("corpora", [chat_corpora, preference_corpora, prompt_corpora])
+@settings(max_examples=25)
+@given(st.data())
+def test_tokenized_records_match_the_reference_in_any_layout(corpora, data):
+    scenario = data.draw(scenarios(sources(corpora())))
+    checks.check_shards(numpy_adapter, scenario, (1, 2))
+
+
+@st.composite
+def xy_scenarios(draw):
+    """Full blocks of plain text, with no filler."""
+    ids = draw(st.lists(st.lists(st.integers(3, 99), min_size=7, max_size=12), min_size=4, max_size=8))
+    source = Source(
+        Ids(list(map(Document, ids))), "blocks", draw(st.integers(1, 5)), {"stride": draw(st.integers(1, 5))}
+    )
+    options = {"format": "xy", "last": "drop", "accumulate": draw(st.sampled_from([None, 2]))}
+    return Scenario({"": source}, 4, options, transforms=draw(st.sampled_from([[], [], [LabelDrop(0.5)]])))
+
+
+def can_be_expressed(scenario):
+    """Whether the scenario's format has a place for all that its model must know."""
+    format, sources = scenario.options["format"], scenario.sources.values()
+    has_noise = any(isinstance(transform, MaskedLM) for transform in scenario.transforms)
+    if format == "xy":
+        return not scenario.transforms
+    if format in ("conditional", "conditional_flat", "encoder_decoder"):
+        return not has_noise and not any(getattr(source.corpus, "templated", False) for source in sources)
+    return not (format == "transformers" and has_noise and any(source.side == "left" for source in sources))
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@settings(max_examples=20)
+@given(st.data())
+def test_each_format_matches_the_reference_after_any_transform(format, data):
+    scenario = data.draw(xy_scenarios() if format == "xy" else formatted_scenarios(format))
+    if format == "classification":  # Batches would lay out again what is split by default.
+        assume(all("overflow" in source.options or not source.continues for source in scenario.sources.values()))
+    if not can_be_expressed(scenario):
+        with pytest.raises(ad.DataError, match="Leave format= out|leave format= out|side="):
+            scenario.batches()
+    elif scenario.has_flash_keys:
+        assert_each_rank_has_exactly_the_references_batches(scenario)
+    else:
+        checks.check_shards(numpy_adapter, scenario, (1, 2))
+
+
+@pytest.mark.parametrize("accumulate", [None, 2])
+@pytest.mark.parametrize(
+    "source",
+    [
+        Source(Chats(samples.chat_records(21)), "pack", 32),
+        Source(Ids(samples.documents(41)), "pack", 8),
+        Source(Ids(samples.documents(41)), "blocks", 8, {"isolate": True, "tail": "pad"}),
+    ],
+    ids=["chats", "split text", "isolated blocks"],
+)
+def test_packed_rows_for_transformers_match_the_reference_with_their_flash_keys(source, accumulate):
+    scenario = Scenario({"": source}, 8, {"format": "transformers", "accumulate": accumulate})
+    assert "cu_seq_lens_q" in scenario.expected()[0]
+    assert_each_rank_has_exactly_the_references_batches(scenario)
+
+
+def assert_each_rank_has_exactly_the_references_batches(scenario):
+    """Unlike the suite's own comparison, this goes into the lists that `accumulate` makes of the flash keys."""
+    for rank, world_size in [(0, 1), (0, 2), (1, 2)]:
+        found = list(scenario.batches().shard(rank, world_size))
+        np.testing.assert_equal(found, scenario.expected(rank, world_size))
+
+
+def test_the_reference_learns_the_replies_of_a_chat_as_worked_out_by_hand():
+    turns = [("user", "é", 1), ("assistant", "a", 0), ("user", "b", 1), ("assistant", "cd", 1), ("assistant", "e", 1)]
+    messages = [{"role": role, "content": content, "weight": weight} for role, content, weight in turns]
+    ids = [*"U:éA:a".encode(), 256, *b"U:bA:cd", 256, *b"A:e", 256]
+    assert Chats([{"messages": messages}]).documents() == [Document(ids, 13, [(13, 16), (18, 20)])]
+
+
+def test_a_described_store_has_the_parts_that_the_reference_assumes():
+    described = Texts(samples.string_records(7, text=5), records_per_part=3)
+    token_files = Path(described.build().path).glob("*.tokens")
+    expected = [[token for document in part for token in document.ids] for part in described.parts()]
+    assert len(expected) == 3
+    assert sorted(np.fromfile(path, "<u2").tolist() for path in token_files) == sorted(expected)
+
+
+def test_pack_matches_the_reference_in_rows_of_one_slot():
+    corpus = Ids([Document([1, 2]), Document([5]), Document([1, 7, 2], 1)], bos=1)
+    checks.check_shards(numpy_adapter, Scenario({"": Source(corpus, "pack", 1, {"overflow": "split"})}, 4), [1])
+
+
+@given(sources())
+def test_a_layout_has_no_rows_exactly_when_the_reference_has_none(source):
+    if expected := source.expected_rows():
+        assert len(source.rows()) == len(expected)
+    else:
+        with pytest.raises(ValueError, match="gives no rows"):
+            source.rows()
+
+
+def repeats_a_row(batches, rank, world_size, state):
+    iterator = numpy_adapter(batches, rank, world_size, state)
+
+    def repeated(batch):
+        for array in batch.values() if isinstance(batch, dict) else batch:
+            array[-1] = array[0]
+        return batch
+
+    return _Stateful(map(repeated, iterator), iterator.get_state)
+
+
+def swaps_two_shards(batches, rank, world_size, state):
+    return numpy_adapter(batches, {2: 3, 3: 2}.get(rank, rank) if world_size == 8 else rank, world_size, state)
+
+
+def resumes_a_step_late(batches, rank, world_size, state):
+    iterator = numpy_adapter(batches, rank, world_size, state)
+    return _Stateful(itertools.islice(iterator, state is not None, None), iterator.get_state)
+
+
+@pytest.mark.parametrize(
+    ("adapter", "failing"),
+    [(repeats_a_row, "shards"), (swaps_two_shards, "shards: pack"), (resumes_a_step_late, "resume: two")],
+)
+def test_the_suite_fails_for_a_wrong_adapter(adapter, failing):
+    for case in (case for case in conformance.CASES if case.name.startswith(failing)):
+        with pytest.raises(AssertionError, match="step"):
+            case.check(adapter)
+
+
+def test_the_command_prints_a_table_and_its_status_says_the_result():
+    count = len(conformance.CASES)
+    assert (
+        f"jax: {count} of {count} cases pass"
+        in cli("conformance", "--adapter", "jax", env={"JAX_NUM_CPU_DEVICES": "-1"}).stdout
+    )
+    failed = cli(
+        "conformance",
+        "--adapter",
+        "unit.conformance.test_conformance:resumes_a_step_late",
+        cwd=ROOT / "tests",
+        check=False,
+    )
+    assert failed.returncode == 1 and "warning" not in failed.stderr
+    kinds = [line.split()[0] for line in failed.stdout.splitlines() if " FAIL " in line]
+    assert set(kinds) == {"resume:"} and f"{count - len(kinds)} of {count} cases pass" in failed.stdout
+
+
+def test_the_suite_needs_no_framework_and_no_pytest_and_leaves_no_files(tmp_path, cache, monkeypatch):
+    (tmp_path / "temporary").mkdir()
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "temporary"))
+    code = """
+        sys.modules.update(dict.fromkeys(["torch", "jax", "grain", "pytest", "tokenizers"]))
+        from agnostic_data import conformance
+        print(len([case.check(conformance.numpy_adapter) for case in conformance.CASES]))
+    """
+    assert int(run_python(code).stdout) == len(conformance.CASES)
+    assert list(tmp_path.rglob("*")) == [tmp_path / "temporary"]
