@@ -1,18 +1,68 @@
-"""The errors and warnings that users see, and the argument checks that raise them."""
+"""The errors and warnings that users see, and the argument checks that raise them.
+
+A message names an argument or a call with `advise`, and quotes another error with `marked`. The error then knows which
+of its words are a remedy, and the command line spells those alone.
+"""
 
 import importlib
+import json
 import numbers
 import operator
+import re
 import sys
 import warnings
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 _PACKAGES = ("agnostic_data", "agnostic_torch", "agnostic_jax")
 
 
-class DataError(ValueError):
+# A remedy travels between these marks, so it outlasts formatting and pickling. They are noncharacters, which Unicode
+# keeps for a program's own use, and which `repr` escapes in quoted text.
+_OPEN, _OR, _CLOSE = "\ufdd0", "\ufdd1", "\ufdd2"
+_REMEDY = re.compile(f"{_OPEN}([^{_OPEN}{_OR}{_CLOSE}]*)(?:{_OR}([^{_OPEN}{_CLOSE}]*))?{_CLOSE}")
+
+
+class Remedy(NamedTuple):
+    """An argument or a call that a message advises. `elsewhere` has the words to use for it outside Python."""
+
+    python: str
+    elsewhere: str | None = None
+
+
+def advise(python: str = "", /, *, elsewhere: str | None = None, **arguments: Any) -> str:
+    """A `Remedy` to put in a message: one argument, a call with its arguments, or any Python as it is written.
+
+    >>> print(DataError(f"Pass {advise(overflow='drop')}, {advise('ad.Text', field=0)} or {advise('map=')}."))
+    Pass overflow="drop", ad.Text(field=0) or map=.
+    """
+    if listed := ", ".join(f"{name}={_literal(value)}" for name, value in arguments.items()):
+        python = f"{python}({listed})" if python else listed
+    return f"{_OPEN}{spelled(python)}{'' if elsewhere is None else _OR + elsewhere}{_CLOSE}"
+
+
+def _literal(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, str) else "..." if value is ... else repr(value)
+
+
+def marked(message: object) -> str:
+    """The text of an error with its remedies kept, to be quoted in another. `str` gives only their Python."""
+    return message.marked if isinstance(message, _Message) else str(message)
+
+
+def spelled(message: object, spell: Callable[[Remedy], str] = lambda remedy: remedy.python) -> str:
+    """The text of an error, a warning or a string, with each remedy as `spell` writes it, and all else as it is."""
+    return _REMEDY.sub(lambda found: spell(Remedy(*found.groups())), marked(message))
+
+
+class _Message(Exception):
+    def __init__(self, message: object = "", *more: object) -> None:
+        super().__init__(spelled(message), *more)
+        self.marked = marked(message)
+
+
+class DataError(_Message, ValueError):
     """Bad input. The message says where it is, what was found and what to do."""
 
 
@@ -24,7 +74,7 @@ class Doubt(RecordError):
     """A sound record whose meaning only the user can settle. ``on_error="skip"`` does not leave it out."""
 
 
-class DataWarning(UserWarning):
+class DataWarning(_Message, UserWarning):
     """A loss that no argument asked for, or a slowdown. The message gives the counts."""
 
 
@@ -36,9 +86,9 @@ def warn(message: str) -> None:
     """
     line, level = _find_users_line()
     if level is None:
-        warnings.warn_explicit(message, DataWarning, line.filename, line.number, line.module)
+        warnings.warn_explicit(DataWarning(message), DataWarning, line.filename, line.number, line.module)
     else:
-        warnings.warn(message, DataWarning, stacklevel=level)
+        warnings.warn(DataWarning(message), stacklevel=level)
 
 
 class Line(NamedTuple):

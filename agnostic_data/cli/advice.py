@@ -1,4 +1,4 @@
-"""Messages advise in Python. This respells their arguments as a config's keys, or as options of the command line."""
+"""Spell the remedies of a message as a config's keys, or as options of the command line."""
 
 import ast
 import json
@@ -10,6 +10,7 @@ from agnostic_data.batches.batches import Batches
 from agnostic_data.build.tokenizing import tokenize
 from agnostic_data.config.checking import LAYOUTS, arguments_of
 from agnostic_data.corpus.opening import open_corpus
+from agnostic_data.errors import Remedy, advise, marked, spelled
 from agnostic_data.order.mix import mix
 from agnostic_data.schemas.detection import SCHEMAS
 from agnostic_data.sources.file_formats import FORMATS
@@ -47,28 +48,38 @@ _ADVICE = re.compile(
 )
 
 
-def respelled(message: str, in_config: bool) -> str:
-    """The message with its advice in the form that this user can follow.
+def _with_guessed_remedies(message: object) -> str:
+    """Mark what looks like advice, in a message whose author did not."""
+    text = marked(message)
+    if text != spelled(message):
+        return text
+    for python, plain in _PHRASES.items():
+        text = text.replace(python, advise(python, elsewhere=plain))
+    return _ADVICE.sub(lambda found: advise(found[0]) if found["callee"] or found["key"] else found[0], text)
 
-    >>> respelled('Pass header=False, or overflow="drop".', in_config=False)
+
+def respelled(message: object, in_config: bool) -> str:
+    """An error, a warning or a text, with its remedies in the form that this user can follow.
+
+    >>> from agnostic_data.errors import advise
+    >>> respelled(f"Pass {advise(header=False)}, or {advise(overflow='drop')}.", in_config=False)
     'Pass --set header=false, or --set layout.overflow=drop.'
-    >>> respelled('Pass schema=ad.Pair("q", response="a").', in_config=True)
+    >>> respelled(f"Pass {advise('schema=ad.Pair', prompt='q', response='a')}.", in_config=True)
     'Pass schema: {kind: pair, prompt: q, response: a}.'
     """
 
-    def respell(found: re.Match[str]) -> str:
+    def spell(remedy: Remedy) -> str:
+        if remedy.elsewhere is not None:
+            return remedy.elsewhere
         try:
-            if found["callee"]:
-                return _call(found["callee"].lower(), found["arguments"] or "", in_config) or found[0]
-            if found["key"]:
-                return _argument(found["key"], found["value"], in_config) or found[0]
-        except (SyntaxError, ValueError):  # It only looked like Python.
-            pass
-        return found[0]
+            if (call := remedy.python.removeprefix("schema=")).startswith("ad."):
+                return _call(call.removeprefix("ad."), in_config) or remedy.python
+            key, _, value = remedy.python.partition("=")
+            return _argument(key, value or None, in_config) or remedy.python
+        except (SyntaxError, ValueError):  # A config can't hold this value.
+            return remedy.python
 
-    for python, plain in _PHRASES.items():
-        message = message.replace(python, plain)
-    return _ADVICE.sub(respell, message)
+    return spelled(_with_guessed_remedies(message), spell)
 
 
 def as_settings(section: str, values: dict[str, Any], in_config: bool) -> str:
@@ -80,9 +91,10 @@ def as_settings(section: str, values: dict[str, Any], in_config: bool) -> str:
     return _keys(section, {key: _yaml(ast.Constant(value)) for key, value in values.items()}, in_config)
 
 
-def _call(kind: str, arguments: str, in_config: bool) -> str | None:
+def _call(python: str, in_config: bool) -> str | None:
     """Respell a call that makes a schema or a layout."""
-    call = ast.parse(f"f({arguments})", mode="eval").body
+    kind, _, arguments = python.partition("(")
+    kind, call = kind.lower(), ast.parse(f"f({arguments or ')'}", mode="eval").body
     assert isinstance(call, ast.Call)
     named = {str(keyword.arg): _yaml(keyword.value) for keyword in call.keywords}
     if kind in LAYOUTS:

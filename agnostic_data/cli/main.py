@@ -39,14 +39,14 @@ def _with_advice_respelled(command: Callable[..., None]) -> Callable[..., None]:
 
         def show_respelled(message: Any, category: type[Warning], *where: Any, **more: Any) -> None:
             ours = issubclass(category, DataWarning)
-            show(category(respelled(str(message), in_config)) if ours else message, category, *where, **more)
+            show(category(respelled(message, in_config)) if ours else message, category, *where, **more)
 
         with warnings.catch_warnings():
             warnings.showwarning = show_respelled
             try:
                 command(**arguments)
             except DataError as error:
-                raise DataError(respelled(str(error), in_config)) from error.__cause__
+                raise DataError(respelled(error, in_config)) from error.__cause__
 
     return run
 

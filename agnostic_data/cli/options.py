@@ -9,10 +9,8 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from agnostic_data.config.checking import Checker
-from agnostic_data.config.loading import load_pipeline
-from agnostic_data.config.parsing import parse_text
-from agnostic_data.config.pipeline import Pipeline
-from agnostic_data.config.section import Section
+from agnostic_data.config.parsing import Section, parse_text
+from agnostic_data.config.pipeline import Pipeline, load_pipeline
 from agnostic_data.errors import DataError
 from agnostic_data.storage.folder import Folder
 from agnostic_data.storage.locations import absolute

@@ -1,8 +1,11 @@
 """Check a config's keys and types against the Python arguments that they mirror, before any work starts."""
 
 import functools
+import importlib
 import inspect
 import os
+import runpy
+import sys
 import typing
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any
@@ -14,12 +17,10 @@ from agnostic_data.build.filters import COMPARISONS, parse_filters
 from agnostic_data.build.tokenizing import tokenize
 from agnostic_data.build.training import train_tokenizer
 from agnostic_data.chat.choosing import is_jinja
-from agnostic_data.config.functions import load_function
-from agnostic_data.config.section import Section
-from agnostic_data.config.shaping import MEMBERSHIPS
-from agnostic_data.config.streams import STREAM_KEYS
+from agnostic_data.config.parsing import Section
+from agnostic_data.config.shaping import MEMBERSHIPS, STREAM_KEYS
 from agnostic_data.corpus.opening import open_corpus
-from agnostic_data.errors import DataError, excerpt, listing, suggest
+from agnostic_data.errors import DataError, excerpt, listing, marked, suggest
 from agnostic_data.layouts.blocks import blocks
 from agnostic_data.layouts.pack import pack
 from agnostic_data.layouts.pad import pad
@@ -71,6 +72,37 @@ _SELECT = {
     "stop": int,
     "step": Annotated[int, msgspec.Meta(ge=1)],
 }
+
+
+def _load_function(name: str, folder: str) -> Any:
+    """The module is a file in `folder`, or else anything that can be imported from there."""
+    module, _, path = name.rpartition(":")
+    if not module or not path:
+        raise DataError(f"map is {name!r}. Write it as module:function, such as cleaning:clean for cleaning.py.")
+    sys.path.insert(0, folder)
+    try:
+        names = _names_in(module, folder)
+    finally:
+        sys.path.remove(folder)
+    first, *rest = path.split(".")
+    try:
+        return functools.reduce(getattr, rest, names[first])
+    except (KeyError, AttributeError):
+        raise DataError(f"map is {name!r}, but {module} has no {path!r}.{suggest(path, names)}") from None
+
+
+def _names_in(module: str, folder: str) -> dict[str, Any]:
+    file = os.path.join(folder, module if module.endswith(".py") else f"{module}.py")
+    try:
+        if os.path.isfile(file):
+            # An import would be cached, and miss later edits. Running the file also lets its functions be pickled
+            # by value, so workers don't need the file.
+            return runpy.run_path(file)
+        return vars(importlib.import_module(module))
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}."):
+            raise DataError(f"map names the module {module!r}, which is not in {folder} or installed.") from None
+        raise DataError(f"map names the module {module!r}, which raised {type(error).__name__}: {error}") from error
 
 
 def arguments_of(function: Callable[..., Any], *left_out: str) -> dict[str, Any]:
@@ -190,14 +222,14 @@ class Checker:
     def _function(self, outer: Section, given: Any) -> Any:
         """One function of `map`: the user's own, by its name, or one of `MAPS`."""
         if isinstance(given, str) and given not in MAPS:
-            make = functools.partial(load_function, given, self._folder)
+            make = functools.partial(_load_function, given, self._folder)
         else:
             settings = self._of_kind(outer, "map", given, MAPS)
             make = functools.partial(MAPS[settings.pop("kind")], **settings)
         try:
             return make()
         except DataError as error:
-            raise self._error(outer, "map", str(error)) from error.__cause__
+            raise self._error(outer, "map", marked(error)) from error.__cause__
 
     def _tokenizer(self, given: Section) -> Any:
         """A name, a path or a `train` section. Names on the hub have slashes too, so a slash doesn't mark a path."""
@@ -281,7 +313,7 @@ class Checker:
         try:
             parse_filters(settings.get("filters"))
         except DataError as error:
-            raise self._error(given, "filters", str(error)) from None
+            raise self._error(given, "filters", marked(error)) from None
         return settings
 
     def _typed(self, given: Section, key: str, kind: Any) -> Any:

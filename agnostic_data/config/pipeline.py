@@ -10,21 +10,21 @@ from typing import Any
 from agnostic_data.batches.batches import Batches
 from agnostic_data.build.tokenizing import tokenize
 from agnostic_data.build.training import train_tokenizer
-from agnostic_data.config.checking import DATA_KEYS, LAYOUTS, TRANSFORMS, arguments_of
+from agnostic_data.config.checking import DATA_KEYS, LAYOUTS, TRANSFORMS, Checker, arguments_of
 from agnostic_data.config.held_out import same_file, scoring_layout, shared_record, source_files
-from agnostic_data.config.shaping import CONDITIONS, VIEW_KEYS, shaped
-from agnostic_data.config.streams import check_streamable, stream_options
+from agnostic_data.config.parsing import parse
+from agnostic_data.config.shaping import CONDITIONS, VIEW_KEYS, check_streamable, shaped, stream_options
 from agnostic_data.corpus.concat import concat
 from agnostic_data.corpus.corpus import Corpus
 from agnostic_data.corpus.opening import open_corpus
-from agnostic_data.errors import DataError, listing, suggest, warn
+from agnostic_data.errors import DataError, listing, marked, suggest, warn
 from agnostic_data.inspect.corpora import files_of
 from agnostic_data.layouts.layout import Rows
 from agnostic_data.layouts.making import checked_table_and_length
 from agnostic_data.order.mix import Mix, mix
 from agnostic_data.schemas.detection import SCHEMAS
 from agnostic_data.storage.credentials import without_secrets
-from agnostic_data.storage.locations import is_remote
+from agnostic_data.storage.locations import Location, check_location, is_remote
 from agnostic_data.streaming.source import stream
 from agnostic_data.streaming.stream import Stream
 
@@ -43,6 +43,60 @@ _ONCE_IN_ORDER = {"shuffle": False, "epochs": 1, "last": "pad", "skip": (), "len
 _UNDER_VALIDATION = "For held-out data, such keys go under validation:."
 
 Settings = dict[str, Any]
+
+
+def load_config(path: Location) -> "Config":
+    """Load a YAML or JSON file that describes a whole pipeline, from the source to the batches.
+
+    The keys have the names of the Python arguments, and docs/config.md lists them. An unknown key or a value
+    of the wrong type raises a `DataError` that gives its line. No data is read yet, but if the config has a `map` of
+    your own, its module is run.
+
+    Args:
+        path: The config's file on the local disk. Paths inside the config are relative to this file's folder.
+
+    Returns:
+        A `Config`, whose `build` method gives the batches.
+
+    >>> import pathlib, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     _ = pathlib.Path(folder, "a.txt").write_text("to be or not to be")
+    ...     _ = pathlib.Path(folder, "a.yaml").write_text(
+    ...         "{source: a.txt, tokenizer: bytes, layout: {kind: pack, length: 32}, batches: {batch_size: 1}}"
+    ...     )
+    ...     load_config(f"{folder}/a.yaml").build()[0]["input_ids"].shape
+    (1, 32)
+    """
+    return Config(load_pipeline(path))
+
+
+def load_pipeline(path: Location) -> "Pipeline":
+    """Load a config as a `Pipeline`. The command line uses this, since it also needs the corpora."""
+    name = os.path.expanduser(check_location("path", path))
+    folder = os.path.dirname(os.path.abspath(name))
+    return Pipeline(name, Checker(name, folder).config(parse(name)))
+
+
+class Config:
+    """A checked config file. Get one from `load_config`, and call `build` for the batches of each split."""
+
+    def __init__(self, pipeline: "Pipeline") -> None:
+        self._pipeline = pipeline
+
+    def __repr__(self) -> str:
+        return f"Config({self._pipeline.name!r}, {self._pipeline.shown_settings()})"
+
+    def build(self, split: str = "train", *, source: str | None = None) -> Batches:
+        """Tokenize or open the data, lay it out, and return its batches.
+
+        Args:
+            split: "train", "validation", or another name under the config's `splits`. Every split except "train"
+                goes once through its rows, in order, and scores each token once. The `layout` and `batches` of the
+                config's `validation` section can change that. A record that is both trained on and held out is refused.
+            source: The name of one source of a mixture, to get only that source's rows. Use it to measure
+                a loss for each source.
+        """
+        return self._pipeline.batches(split, source)
 
 
 class Pipeline:
@@ -173,7 +227,7 @@ class Pipeline:
         except DataError as error:
             if split == "train":
                 raise
-            raise DataError(f"In the split {split!r}: {error} {_UNDER_VALIDATION}") from error.__cause__
+            raise DataError(f"In the split {split!r}: {marked(error)} {_UNDER_VALIDATION}") from error.__cause__
 
     def _refuse_overlap(self, split: str) -> None:
         """Refuse training data that is held out too. Only sources that share a file are tokenized to find out."""
@@ -229,7 +283,7 @@ class Pipeline:
         except DataError as error:
             if not name:
                 raise
-            raise DataError(f"In the source {name!r}: {error}") from error.__cause__
+            raise DataError(f"In the source {name!r}: {marked(error)}") from error.__cause__
 
     def _joined(self, rows: dict[str, Rows], split: str) -> Rows | Mix:
         """The rows of all the sources together. Only training uses the mixture's weights."""
