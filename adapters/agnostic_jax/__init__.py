@@ -1,7 +1,6 @@
 """agnostic-data's batches as a Grain dataset of global `jax.Array`s.
 
-Start reading at datasets.py. placement.py decides which rows this process builds and puts them on its devices, and
-iterators.py goes through the steps.
+Start reading at datasets.py. placement.py decides which rows this process builds, and puts them on its devices.
 """
 
 try:

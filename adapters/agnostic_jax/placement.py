@@ -1,8 +1,10 @@
 """Which rows this process builds, and how they become arrays on its devices."""
 
+import copy
+import dataclasses
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -12,7 +14,6 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from agnostic_data import Batches, DataError
 from agnostic_data.adapting import Run, batch_spec, check_ranks, map_arrays
-from agnostic_jax.pytrees import map_pytree
 
 NOT_IN_WORKERS = (
     "Arrays on devices can't come from another process. Call mp_prefetch directly on agnostic_jax.dataset(...), and "
@@ -260,3 +261,40 @@ def _check_widths(batches: Batches, num_devices: int) -> None:
         f"The sequence axis is split over {num_devices} devices, but length is {spec.length} and width is {width!r}. "
         f"Make length, and every width in a list, a multiple of {num_devices}."
     )
+
+
+def map_pytree(change: Callable[[str, np.ndarray], Any], node: Any, name: str = "") -> Any:
+    """Replace each numpy array with ``change(name, array)``, where `name` is the nearest key or field above it.
+
+    Unlike `jax.tree.map`, this keeps the order of a dict's keys, and enters dataclasses that are not registered.
+    """
+    if isinstance(node, np.ndarray):
+        return change(name, node)
+    if type(node) is dict:
+        return {key: map_pytree(change, value, str(key)) for key, value in node.items()}
+    if not jax.tree_util.all_leaves([node]):
+        children, structure = jax.tree_util.tree_flatten_with_path(node, is_leaf=lambda child: child is not node)
+        mapped = [map_pytree(change, child, _name_of(path[0], name)) for path, child in children]
+        return jax.tree_util.tree_unflatten(structure, mapped)
+    if isinstance(node, Mapping):
+        return map_pytree(change, dict(node))
+    if isinstance(node, list | tuple):
+        return type(node)([map_pytree(change, value, name) for value in node])
+    if dataclasses.is_dataclass(node) and not isinstance(node, type):
+        changed = copy.copy(node)
+        for field in dataclasses.fields(node):
+            if hasattr(node, field.name):
+                object.__setattr__(changed, field.name, map_pytree(change, getattr(node, field.name), field.name))
+        return changed
+    if any(isinstance(leaf, np.ndarray) for leaf in jax.tree.leaves(list(getattr(node, "__dict__", {}).values()))):
+        raise DataError(
+            f"format returned the type {type(node).__name__}, which is not a pytree, so its arrays can't be placed. "
+            "Return a dict or a dataclass, or register the class with jax.tree_util."
+        )
+    return node
+
+
+def _name_of(key: Any, otherwise: str) -> str:
+    if isinstance(key, jax.tree_util.GetAttrKey):
+        return key.name
+    return str(key.key) if isinstance(key, jax.tree_util.DictKey) else otherwise

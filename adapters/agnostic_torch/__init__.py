@@ -1,7 +1,7 @@
 """agnostic-data's batches as a PyTorch DataLoader.
 
 Start reading at loader.py. ranks.py finds this process's share of each batch, and tensors.py moves it to the device.
-accelerating.py and strategies.py fit the loader to Accelerate and Lightning, trainer.py to Trainer, and trl.py to TRL.
+accelerate.py, lightning.py, trainer.py and trl.py each fit it to one trainer. model_check.py checks a model's packing.
 """
 
 try:

@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, Sequential
 
 from agnostic_data import Batches
 from agnostic_data.adapting import Run, batch_spec, check_int, note_of, with_note
-from agnostic_torch import accelerating, strategies
+from agnostic_torch import accelerate, lightning
 from agnostic_torch.ranks import RankChoice
 from agnostic_torch.tensors import checked_device, on_device, to_tensors
 
@@ -78,14 +78,14 @@ class _Steps(Dataset[Any]):
 
     def follow_lightning(self) -> None:
         """Take the data-parallel rank of the Trainer or Fabric that is calling, unless the user gave one."""
-        if self._given_choice.may_be_lightnings and (found := strategies.rank_of_caller()):
+        if self._given_choice.may_be_lightnings and (found := lightning.rank_of_caller()):
             self._rank_choice = RankChoice(*found, None)
 
     def begin(self) -> None:
         """Settle the rank for a pass, and compare with the other ranks."""
         self.follow_lightning()
         if self._rank_choice.may_be_lightnings:
-            strategies.check_no_tensor_parallel_peers()
+            lightning.check_no_tensor_parallel_peers()
         self.follow_rank()
         self._given_choice.check_others(self._batches, self.run)
 
@@ -156,13 +156,13 @@ class _Sampler(DistributedSampler[Any]):
     def set_epoch(self, epoch: int) -> None:
         if not self.follows_set_epoch:
             return
-        trainer = strategies.trainer_of(self)
+        trainer = lightning.trainer_of(self)
         resumes = trainer is not None and trainer.fit_loop.restarting
         if resumes:
-            strategies.load_pending_state(trainer)
+            lightning.load_pending_state(trainer)
         self.choose(epoch)
         if resumes and not self.repeats and self.dataset.run.pass_length is not None:
-            strategies.count_batches_anew(trainer, len(self) - operator.length_hint(self.dataset.run.begin_pass()))
+            lightning.count_batches_anew(trainer, len(self) - operator.length_hint(self.dataset.run.begin_pass()))
 
     def choose(self, epoch: int) -> None:
         self.epoch = self.chosen = check_int("epoch", epoch, 0)
@@ -218,7 +218,7 @@ class Loader(DataLoader[Any]):
     dataset: _Steps
     sampler: _Sampler
     # These two tell Accelerate not to shard or wrap the loader, and to save its state.
-    _is_accelerate_prepared = accelerating.PreparedFlag()
+    _is_accelerate_prepared = accelerate.PreparedFlag()
     use_stateful_dataloader = True
 
     def __init__(self, dataset: _Steps, device: torch.device | None, num_workers: int = 0, **rebuilt: Any) -> None:
@@ -246,7 +246,7 @@ class Loader(DataLoader[Any]):
     def worker_init_fn(self) -> Any:
         """As in DataLoader. Trainer and Fabric read this of each loader that they set up, so here we learn of them."""
         self.dataset.follow_lightning()
-        if strategies.caller_with("setup_dataloaders"):
+        if lightning.caller_with("setup_dataloaders"):
             # Fabric's wrapper sets the epoch to its own count of loops, which knows nothing of a loaded state.
             self.sampler.follows_set_epoch = False
             # It copies a loader's attributes, but not its methods.
@@ -262,7 +262,7 @@ class Loader(DataLoader[Any]):
         if not self.sampler.begin():
             return
         one_pass = self.dataset.run.take_pass(functools.partial(self._delivered, os.getpid()))
-        with contextlib.closing(accelerating.reported(self, strategies.reported(self, one_pass))) as batches:
+        with contextlib.closing(accelerate.reported(self, lightning.reported(self, one_pass))) as batches:
             yield from (batch for batch in batches if batch is not None) if self._predicts else batches
 
     def _delivered(self, began_in: int, numpy_batches: Iterator[Any]) -> Generator[Any]:

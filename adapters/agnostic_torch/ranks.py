@@ -13,8 +13,8 @@ import torch.distributed as dist
 
 from agnostic_data import Batches, DataError
 from agnostic_data.adapting import Run, check_int, check_ranks
-from agnostic_torch import strategies
-from agnostic_torch.accelerating import PEER_DIMENSIONS, num_peers
+from agnostic_torch import lightning
+from agnostic_torch.accelerate import PEER_DIMENSIONS, num_peers
 
 _DATA_DIMENSIONS = ("dp", "data", "ddp", "fsdp", "batch", "replica")
 _IMPORTED_AT = time.time()
@@ -35,7 +35,7 @@ class RankChoice(NamedTuple):
     @property
     def may_be_lightnings(self) -> bool:
         """Whether a strategy of Lightning's could have fewer data-parallel ranks than torch.distributed has."""
-        return self.is_default and _started() and strategies.lightning_is_imported()
+        return self.is_default and _started() and lightning.lightning_is_imported()
 
     @property
     def is_known(self) -> bool:

@@ -20,17 +20,14 @@ To cover something new, describe it, give it a reference, and add a case to `cas
 =======================================  =====================  =========================
 What is new                              Its description        Its reference
 =======================================  =====================  =========================
-A kind of record                         `corpora.py`           the same class
-A stream and its eras                    `streams.py`           the same class
-A view                                   `views.py`             the same class
+A kind of record, or a view              `corpora.py`           the same class
+A stream and its eras                    `sources.py`           the same class
 A layout or one of its options           `sources.py`           `reference.py`
 A shuffle, a mixture or a schedule       `scenarios.py`         `reference_order.py`
 A transform, such as a new objective     `scenarios.py`         `reference_transforms.py`
 A format                                 `scenarios.py`         `reference_formats.py`
 An extra field                           `scenarios.py`         the same class
 =======================================  =====================  =========================
-
-A long objective has a file of its own, such as `reference_spans.py`. `samples.py` makes the cases' data.
 """
 
 from agnostic_data.conformance.adapters import numpy_adapter

@@ -5,17 +5,30 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from agnostic_data.conformance import checks, samples
-from agnostic_data.conformance.corpora import Chats, Ids, Preferences, Prompts, Texts
+from agnostic_data.conformance import checks, corpora
+from agnostic_data.conformance.corpora import (
+    Chats,
+    FilledTexts,
+    Ids,
+    Joined,
+    Preferences,
+    Prompts,
+    Selected,
+    Shuffled,
+    Sliced,
+    Texts,
+    Unique,
+)
 from agnostic_data.conformance.reference import Document
-from agnostic_data.conformance.reference_diffusion import MaskedDiffusion
-from agnostic_data.conformance.reference_fill_in_middle import FilledTexts
-from agnostic_data.conformance.reference_spans import SpanCorruption
-from agnostic_data.conformance.reference_transforms import LabelDrop, MaskedLM, Transform
+from agnostic_data.conformance.reference_transforms import (
+    LabelDrop,
+    MaskedDiffusion,
+    MaskedLM,
+    SpanCorruption,
+    Transform,
+)
 from agnostic_data.conformance.scenarios import Scenario
-from agnostic_data.conformance.sources import Source
-from agnostic_data.conformance.streams import StreamSource
-from agnostic_data.conformance.views import Joined, Selected, Shuffled, Sliced, Unique
+from agnostic_data.conformance.sources import Source, StreamSource
 
 
 class Case(NamedTuple):
@@ -33,21 +46,21 @@ def _alone(source: Source, batch_size: Any = 8, transforms: Sequence[Transform] 
     return Scenario({"": source}, batch_size, {"seed": 3, **options}, transforms=transforms)
 
 
-_TEXT = Ids(samples.documents(41))
-_TEXT_WITH_BOS = Ids(samples.documents(41), bos=1)
-_TEXT_IN_SEVEN_PARTS = Texts(samples.string_records(33, text=14), records_per_part=5)
-_PAIRS = Ids(samples.documents(43, pairs=True))
-_PAIRS_WITH_BOS = Ids(samples.documents(43, pairs=True), bos=1)
+_TEXT = Ids(corpora.documents(41))
+_TEXT_WITH_BOS = Ids(corpora.documents(41), bos=1)
+_TEXT_IN_SEVEN_PARTS = Texts(corpora.string_records(33, text=14), records_per_part=5)
+_PAIRS = Ids(corpora.documents(43, pairs=True))
+_PAIRS_WITH_BOS = Ids(corpora.documents(43, pairs=True), bos=1)
 _FRAMED_IDS = Ids([Document(ids) for ids in ([1, 5, 2], [1, 6], [7, 2], [8], [1], [2], [1, 2])], bos=1)
-_CHATS = Chats(samples.chat_records(21))
-_PREFERENCES = Preferences(samples.string_records(27, prompt=9, chosen=9, rejected=9))
-_PROMPTS = Prompts(samples.string_records(23, prompt=14))
+_CHATS = Chats(corpora.chat_records(21))
+_PREFERENCES = Preferences(corpora.string_records(27, prompt=9, chosen=9, rejected=9))
+_PROMPTS = Prompts(corpora.string_records(23, prompt=14))
 
 _COLUMNS = ("label", "score", "checked")
 _EXTRAS = ["document", "source", *_COLUMNS]
-_LABELLED = Texts(samples.with_columns(samples.string_records(29, text=14)), columns=_COLUMNS)
+_LABELLED = Texts(corpora.with_columns(corpora.string_records(29, text=14)), columns=_COLUMNS)
 _FEW_LABELLED = Texts(_LABELLED.records[::-3], columns=_COLUMNS)
-_LABELLED_PREFERENCES = Preferences(samples.with_columns(list(_PREFERENCES.records) * 2), columns=_COLUMNS)
+_LABELLED_PREFERENCES = Preferences(corpora.with_columns(list(_PREFERENCES.records) * 2), columns=_COLUMNS)
 _SELECTED = Selected(_LABELLED, [20, 3, 3, 28, 0, 11, 12, 13])
 _VIEW_OF_VIEWS = Shuffled(Unique(Joined([_SELECTED, _FEW_LABELLED, Sliced(_LABELLED, 5, -4)])), seed=7)
 
@@ -64,9 +77,9 @@ _DENOISERS: list[dict[str, Any]] = [
 ]
 
 _MIXTURE = Scenario(
-    {"prose": _BLOCKS, "pairs": _PACKED, "few": Source(Ids(samples.documents(4)), "pad", 16)},
+    {"prose": _BLOCKS, "pairs": _PACKED, "few": Source(Ids(corpora.documents(4)), "pad", 16)},
     batch_size=8,
-    options={"epochs": 2},
+    options={"epochs": 2, "extras": ["source"]},
     phases={0: {"prose": 3, "pairs": 2, "few": 0}, 20: {"prose": 1, "pairs": 1, "few": 5}},
     num_rows=45,
 )
@@ -79,8 +92,8 @@ _MIXED_VIEWS = Scenario(
     num_rows=29,
 )
 
-_STREAMED_TEXT = StreamSource(Texts(samples.string_records(31, text=14)), "blocks", 8, seed=5)
-_STREAMED_CHATS = StreamSource(Chats(samples.chat_records(13)), "pack", 32, era_bytes=700)
+_STREAMED_TEXT = StreamSource(Texts(corpora.string_records(31, text=14)), "blocks", 8, seed=5)
+_STREAMED_CHATS = StreamSource(Chats(corpora.chat_records(13)), "pack", 32, era_bytes=700)
 _MIXED_STREAM = Scenario(
     {
         "stream": StreamSource(Texts(_STREAMED_TEXT.corpus.records[:14]), "pad", 8),
@@ -121,8 +134,8 @@ _LAYOUTS = {
     "pack, split": _alone(Source(_TEXT, "pack", 8)),
     "pack, ids that hold their BOS or EOS": _alone(Source(_FRAMED_IDS, "pack", 8)),
     "pack, pairs": _alone(_PACKED),
-    "pack, ids beyond 16 bits": _alone(Source(Ids(samples.documents(30, largest=2**31 - 1)), "pack", 16)),
-    "pack, fill in the middle": _alone(Source(FilledTexts(samples.string_records(17, text=30)), "pack", 16)),
+    "pack, ids beyond 16 bits": _alone(Source(Ids(corpora.documents(30, largest=2**31 - 1)), "pack", 16)),
+    "pack, fill in the middle": _alone(Source(FilledTexts(corpora.string_records(17, text=30)), "pack", 16)),
     "pack, chats": _alone(Source(_CHATS, "pack", 32)),
     "pack, preferences": _alone(Source(_PREFERENCES, "pack", 21)),
     "pad, dropping": _alone(Source(_TEXT, "pad", 12, {"overflow": "drop", "pad_id": 70_000})),
@@ -132,7 +145,7 @@ _LAYOUTS = {
     "pack, preferences cut at the start": _alone(Source(_PREFERENCES, "pack", 16, {"cut": "start"})),
     "pad, on the left": _alone(Source(_PAIRS, "pad", 24, {"side": "left"}), width="longest"),
     "pad, learned padding": _alone(Source(_PAIRS, "pad", 24, {"train_on_padding": True}), width=[12, 18]),
-    "pad, last replies": _alone(Source(Chats(samples.chat_records(21), train_on="last"), "pad", 32)),
+    "pad, last replies": _alone(Source(Chats(corpora.chat_records(21), train_on="last"), "pad", 32)),
     "pad, preferences": _alone(_PADDED_PREFERENCES),
     "pad, prompts": _alone(_PADDED_PROMPTS, width="longest"),
     "pad, parts shuffled locally": _alone(Source(_TEXT_IN_SEVEN_PARTS, "pad", 16), shuffle="local"),
@@ -161,7 +174,7 @@ _FORMATS = {
     "encoder_decoder, with BOS": _alone(Source(_PAIRS_WITH_BOS, "pad", 16), format="encoder_decoder"),
     "generation": _alone(_PADDED_PROMPTS, format="generation"),
     "generation, from chats": _alone(
-        Source(Prompts(samples.chat_records(21, "prompt"), templated=True), "pad", 28, {"side": "left"}),
+        Source(Prompts(corpora.chat_records(21, "prompt"), templated=True), "pad", 28, {"side": "left"}),
         format="generation",
     ),
     "classification": _alone(Source(_VIEW_OF_VIEWS, "pad", 9, {"overflow": "truncate"}), format="classification"),

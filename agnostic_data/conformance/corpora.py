@@ -1,7 +1,11 @@
-"""Descriptions of corpora. Each can build the library's `Corpus`, and list the documents that it should hold."""
+"""Descriptions of corpora and views. Each builds the library's `Corpus`, and lists the documents that it should hold.
+
+The records of the cases come last. A hash picks their contents, so they are the same everywhere.
+"""
 
 import atexit
 import functools
+import hashlib
 import json
 import shutil
 import tempfile
@@ -12,7 +16,9 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import agnostic_data as ad
+from agnostic_data.conformance import reference_order
 from agnostic_data.conformance.reference import Document
+from agnostic_data.conformance.reference_order import splitmix
 
 _BYTES_EOS, _BYTES_BOS, _BYTES_PAD = 256, 257, 258
 _MARKERS = {"system": "S:", "user": "U:", "assistant": "A:"}
@@ -229,3 +235,196 @@ def scratch_folder() -> str:
     folder = tempfile.mkdtemp(prefix="agnostic-data-conformance-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return folder
+
+
+@dataclass(frozen=True)
+class View(Described):
+    """Some of the documents of `whole`, in some order. It has one part, so no case shuffles it locally."""
+
+    whole: Described
+
+    @abstractmethod
+    def kept(self) -> list[int]:
+        """The number that each of the view's documents has in `whole`."""
+
+    @property
+    def kind(self) -> str:
+        return self.whole.kind
+
+    @property
+    def special(self) -> Special:
+        return self.whole.special
+
+    def parts(self) -> list[list[Document]]:
+        documents = self.whole.documents()
+        return [[documents[number] for number in self.kept()]]
+
+    def column(self, name: str) -> list[Any]:
+        values = self.whole.column(name)
+        return [values[number] for number in self.kept()]
+
+    def _groups(self) -> list[list[int]]:
+        """The documents of `whole`, in groups that stay together: a preference's two sides, or one document."""
+        size = 2 if self.kind == "preference" else 1
+        return [list(range(first, first + size)) for first in range(0, len(self.whole.documents()), size)]
+
+
+@dataclass(frozen=True)
+class Selected(View):
+    indices: Sequence[int]
+
+    def kept(self) -> list[int]:
+        return list(self.indices)
+
+    def build(self) -> ad.Corpus:
+        return self.whole.build().select(self.indices)
+
+
+@dataclass(frozen=True)
+class Sliced(View):
+    start: int
+    stop: int
+
+    def kept(self) -> list[int]:
+        return list(range(len(self.whole.documents())))[self.start : self.stop]
+
+    def build(self) -> ad.Corpus:
+        return self.whole.build()[self.start : self.stop]
+
+
+@dataclass(frozen=True)
+class Unique(View):
+    def kept(self) -> list[int]:
+        documents = self.whole.documents()
+        seen, kept = [], []
+        for group in self._groups():
+            content = [documents[number] for number in group]
+            if content not in seen:
+                seen.append(content)
+                kept += group
+        return kept
+
+    def build(self) -> ad.Corpus:
+        return self.whole.build().unique()
+
+
+@dataclass(frozen=True)
+class Shuffled(View):
+    seed: int
+
+    def kept(self) -> list[int]:
+        groups = self._groups()
+        return [number for at in reference_order.shuffled_corpus(len(groups), self.seed) for number in groups[at]]
+
+    def build(self) -> ad.Corpus:
+        return self.whole.build().shuffle(self.seed)
+
+
+@dataclass(frozen=True)
+class Joined(Described):
+    """Corpora of one kind, end to end."""
+
+    corpora: Sequence[Described]
+
+    @property
+    def kind(self) -> str:
+        return self.corpora[0].kind
+
+    @property
+    def special(self) -> Special:
+        return self.corpora[0].special
+
+    def parts(self) -> list[list[Document]]:
+        return [part for corpus in self.corpora for part in corpus.parts()]
+
+    def column(self, name: str) -> list[Any]:
+        return [value for corpus in self.corpora for value in corpus.column(name)]
+
+    def build(self) -> ad.Corpus:
+        return ad.concat([corpus.build() for corpus in self.corpora])
+
+
+_PREFIX, _MIDDLE, _SUFFIX = "\x01", "\x02", "\x03"
+
+
+@dataclass(frozen=True)
+class FilledTexts(Texts):
+    max_bytes: int = 11
+
+    def map(self) -> ad.FillInMiddle:
+        return ad.FillInMiddle(_PREFIX, _MIDDLE, _SUFFIX, max_bytes=self.max_bytes)
+
+    def documents_of(self, record: dict[str, Any]) -> list[Document]:
+        documents: list[Document] = []
+        rest = record["text"]
+        while rest or not documents:
+            text = rest
+            while len(text.encode()) > self.max_bytes:
+                text = text[:-1]
+            if text != rest and "\n" in text:
+                text = text[: text.rindex("\n") + 1]
+            documents.append(Document(list(_rearranged(text).encode())))
+            rest = rest[len(text) :]
+        return documents
+
+
+def _rearranged(text: str) -> str:
+    hashed = hashlib.sha256(b"0 " + text.encode()).digest()
+    draws = [int.from_bytes(hashed[start : start + 8], "little") for start in (0, 8, 16, 24)]
+    if not text or draws[0] / 2**64 >= 0.5:
+        return text
+    cuts = [draw % (len(text) + 1) for draw in draws[2:]]
+    prefix, middle, suffix = text[: min(cuts)], text[min(cuts) : max(cuts)], text[max(cuts) :]
+    if draws[1] / 2**64 < 0.5:
+        return _PREFIX + _SUFFIX + suffix + _MIDDLE + prefix + middle
+    return _PREFIX + prefix + _SUFFIX + suffix + _MIDDLE + middle
+
+
+_LETTERS = "abcdefghé"  # The last takes two bytes, so that characters and tokens differ in number.
+
+
+def documents(count: int, pairs: bool = False, largest: int = 60) -> list[Document]:
+    """Some are empty, some outgrow a row, and the ids include those of BOS, EOS and padding."""
+    found = []
+    for number in range(count):
+        length = splitmix(count, number) % 19
+        ids = [splitmix(number, index) % largest for index in range(length)]
+        condition = splitmix(number, 99) % (length + 1) if pairs else None
+        found.append(Document(ids, condition))
+    return found
+
+
+def string_records(count: int, **longest: int) -> list[dict[str, Any]]:
+    """Records with a string in each of the named fields, of up to so many letters."""
+    return [
+        {name: _word(splitmix(number, column), size) for column, (name, size) in enumerate(longest.items())}
+        for number in range(count)
+    ]
+
+
+def with_columns(records: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Give each record a whole `label`, a fractional `score` and a boolean `checked`."""
+    return [
+        {**record, "label": splitmix(1, number) % 5, "score": number / 10 - 1, "checked": number % 3 == 0}
+        for number, record in enumerate(records)
+    ]
+
+
+def chat_records(count: int, field: str = "messages") -> list[dict[str, Any]]:
+    """Chats of one to three exchanges. Some have a system message, and some a first reply that is not learned."""
+    records = []
+    for number in range(count):
+        roles = ["system"] if number % 4 == 0 else []
+        roles += ["user", "assistant"] * (1 + number % 3)
+        messages: list[dict[str, Any]] = [
+            {"role": role, "content": _word(splitmix(number, turn), 5)} for turn, role in enumerate(roles)
+        ]
+        if number % 6 == 5:
+            messages[roles.index("assistant")]["weight"] = 0
+        records.append({field: messages})
+    return records
+
+
+def _word(key: int, longest: int) -> str:
+    length = 1 + key % longest
+    return "".join(_LETTERS[splitmix(key, index) % len(_LETTERS)] for index in range(length))

@@ -1,6 +1,7 @@
 """A whole pipeline, described once and built twice: by the library and by the reference."""
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,8 +11,7 @@ import agnostic_data as ad
 from agnostic_data.conformance import reference, reference_formats, reference_order
 from agnostic_data.conformance.reference import Fields, Row
 from agnostic_data.conformance.reference_transforms import Draws, Transform
-from agnostic_data.conformance.sources import Source
-from agnostic_data.conformance.streams import StreamSource
+from agnostic_data.conformance.sources import Source, StreamSource
 
 
 class Drawn(NamedTuple):
@@ -55,6 +55,16 @@ class Scenario:
     def _first(self) -> Source:
         """The first source. Read from it what all sources have in common, such as their length and padding."""
         return next(iter(self.sources.values()))
+
+    @property
+    def _names(self) -> list[str]:
+        """The sources, sorted by the phase in which each first has a weight, and then by name."""
+        phases = self.phases or {}
+
+        def first_phase(name: str) -> float:
+            return min((start for start, weights in phases.items() if weights.get(name)), default=math.inf)
+
+        return sorted(sorted(self.sources), key=first_phase)
 
     def _batch(self, rows: list[Fields], rank: int, world_size: int) -> Any:
         """One rank's batch. It takes an equal share of each micro-batch, in consecutive rows."""
@@ -136,7 +146,7 @@ class Scenario:
         if name == "document":
             values, in_padding = list(range(count)), -1
         elif name == "source":
-            values, in_padding = [sorted(self.sources).index(source)] * count, -1
+            values, in_padding = [self._names.index(source)] * count, -1
         else:
             values = corpus.column(name)
             in_padding = type(values[0])(0)

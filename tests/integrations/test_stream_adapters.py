@@ -15,7 +15,7 @@ from accelerate import Accelerator
 import agnostic_data as ad
 import agnostic_jax
 import agnostic_torch
-from agnostic_jax.iterators import WorkerSteps
+from agnostic_jax.datasets import WorkerSteps
 from agnostic_torch import dataloader
 from helpers import tiny_model, to_numpy, write_jsonl
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import agnostic_data as ad
 from agnostic_data import conformance
-from agnostic_data.conformance import checks, samples
+from agnostic_data.conformance import checks, corpora
 from agnostic_data.conformance.adapters import _Stateful, find_adapter, numpy_adapter
 from agnostic_data.conformance.corpora import Chats, Ids, Texts
 from agnostic_data.conformance.reference import Document
@@ -85,9 +85,9 @@ def test_each_format_matches_the_reference_after_any_transform(format, data):
 @pytest.mark.parametrize(
     "source",
     [
-        Source(Chats(samples.chat_records(21)), "pack", 32),
-        Source(Ids(samples.documents(41)), "pack", 8),
-        Source(Ids(samples.documents(41)), "blocks", 8, {"isolate": True, "tail": "pad"}),
+        Source(Chats(corpora.chat_records(21)), "pack", 32),
+        Source(Ids(corpora.documents(41)), "pack", 8),
+        Source(Ids(corpora.documents(41)), "blocks", 8, {"isolate": True, "tail": "pad"}),
     ],
     ids=["chats", "split text", "isolated blocks"],
 )
@@ -112,7 +112,7 @@ def test_the_reference_learns_the_replies_of_a_chat_as_worked_out_by_hand():
 
 
 def test_a_described_store_has_the_parts_that_the_reference_assumes():
-    described = Texts(samples.string_records(7, text=5), records_per_part=3)
+    described = Texts(corpora.string_records(7, text=5), records_per_part=3)
     token_files = Path(described.build().path).glob("*.tokens")
     expected = [[token for document in part for token in document.ids] for part in described.parts()]
     assert len(expected) == 3
