@@ -39,7 +39,9 @@ def advise(python: str = "", /, *, elsewhere: str | None = None, **arguments: An
     """
     if listed := ", ".join(f"{name}={_literal(value)}" for name, value in arguments.items()):
         python = f"{python}({listed})" if python else listed
-    return f"{_OPEN}{spelled(python)}{'' if elsewhere is None else _OR + elsewhere}{_CLOSE}"
+    if _OPEN in python:  # An argument whose value is a remedy already, as in schema=ad.Text().
+        return _OPEN + python.replace(_OPEN, "", 1)
+    return f"{_OPEN}{python}{'' if elsewhere is None else _OR + elsewhere}{_CLOSE}"
 
 
 def _literal(value: Any) -> str:
