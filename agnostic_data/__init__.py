@@ -11,13 +11,11 @@
 """
 
 from agnostic_data.api.corpus import Corpus
+from agnostic_data.api.tokenizing import concat, open_corpus, tokenize
 from agnostic_data.batches.batches import Batches
-from agnostic_data.build.tokenizing import tokenize
 from agnostic_data.build.training import train_tokenizer
 from agnostic_data.chat.schema import Chat
 from agnostic_data.config.pipeline import Config, load_config
-from agnostic_data.corpus.concat import concat
-from agnostic_data.corpus.opening import open_corpus
 from agnostic_data.errors import DataError, DataWarning
 from agnostic_data.formats.masks import attention_mask, segment_sums
 from agnostic_data.layouts.blocks import blocks

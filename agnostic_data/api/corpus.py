@@ -26,11 +26,10 @@ from agnostic_data.errors import (
     listing,
     suggest,
 )
-from agnostic_data.inspect.extent import checked_extent
 from agnostic_data.storage.folder import Folder
 from agnostic_data.storage.locations import Location, absolute
-from agnostic_data.store.documents import Documents, Origin
-from agnostic_data.store.origins import Origins, Skipped
+from agnostic_data.store.documents import Documents
+from agnostic_data.store.origins import Origin, Origins, Skipped
 from agnostic_data.store.reader import Store
 from agnostic_data.store.tokenized import IGNORED, Special, checked_ids
 
@@ -95,29 +94,28 @@ class Corpus:
         if isinstance(document, slice):
             return self.select(document)
         # In brackets, Python's own -1 means the last, as for any sequence. An array's -1 comes from a batch.
-        _, address, length = self._find(len(self) - 1 if type(document) is int and document == -1 else document)
-        return self._documents.read(address, length).astype(np.int32)
+        number = self._number(len(self) - 1 if type(document) is int and document == -1 else document)
+        addresses, lengths = self._documents.locate(np.array([number]))
+        return self._documents.read(int(addresses[0]), int(lengths[0])).astype(np.int32)
 
     def __iter__(self) -> Iterator[np.ndarray]:
         for _, documents in self._documents.scan():
             yield from (ids.astype(np.int32) for ids in documents.tokens.split())
 
     def __repr__(self) -> str:
-        parts = self._documents.parts
-        kind = "preference" if parts.corpus_type.sides == 2 else parts.corpus_type.kind
+        info = self._documents.info
+        kind = "preference" if info.corpus_type.sides == 2 else info.corpus_type.kind
         documents = counted(len(self), f"{kind} document")
-        return f"Corpus({documents}, {counted(self.num_tokens, 'token')}, from {parts.name})"
+        return f"Corpus({documents}, {counted(self.num_tokens, 'token')}, from {info.name})"
 
-    def _find(self, document: int) -> tuple[int, int, int]:
-        """A document's number in the underlying parts, its address and its length."""
+    def _number(self, document: int) -> int:
+        """Check a user's index of a document, and count it from the start."""
         index = check_index("document", document)
         if index == selecting.FILLER:
             raise selecting.filler_refusal()
         if not -len(self) <= index < len(self):
             raise IndexError(f"There is no document {document}; this corpus has {len(self):,}.")
-        numbers = np.array([index % len(self)])
-        addresses, lengths = self._documents.locate(numbers)
-        return int(self._documents.roots(numbers)[0]), int(addresses[0]), int(lengths[0])
+        return index % len(self)
 
     @property
     def num_tokens(self) -> int:
@@ -149,7 +147,7 @@ class Corpus:
     @property
     def skipped(self) -> list[Skipped]:
         """The `path`, `line` and `reason` of each record that ``on_error="skip"`` left out."""
-        return [skipped for origins in origins_of(self) for skipped in origins.passed_over(records=True)]
+        return self._documents.skipped()
 
     def decode(self, ids: Any) -> str:
         """The text of some ids, special tokens included. It ignores -100, so you can pass a row of `labels`.
@@ -208,15 +206,9 @@ class Corpus:
           text    ⟦2+2? ⟧«Four»
         key: «learned» ⟦condition⟧
         """
-        from agnostic_data.inspect import display, page, terminal
-        from agnostic_data.inspect.documents import described  # These load Rich and Jinja.
+        from agnostic_data.inspect.show import show_document  # It loads Rich and Jinja.
 
-        self._find(document)
-        extent = checked_extent(max_display, sft)
-        found = described(self._documents, int(document) % len(self), check_index("first_token", first_token), extent)
-        display.display(
-            lambda paint: terminal.document_lines(found, extent, paint), lambda: page.documents_html(found, extent)
-        )
+        show_document(self._documents, self._number(document), first_token, max_display, sft)
 
     def origin(self, document: int, token: int = 0) -> Origin:
         """The `path` and `line` that a document came from.
@@ -229,9 +221,9 @@ class Corpus:
         >>> ad.tokenize([{"text": "one"}, {"text": "two"}], "bytes").origin(1)
         Origin(path='<records>', line=2)
         """
-        stored_document, address, length = self._find(document)
-        token = check_int("token", token, 0, max(length - 1, 0))
-        return self._documents.parts.origin(stored_document, address + token)
+        number = self._number(document)
+        length = int(self._documents.lengths(number, number + 1)[0])
+        return self._documents.origin_of(number, check_int("token", token, 0, max(length - 1, 0)))
 
     def record(self, document: int) -> Any:
         """The record that a document came from. It is read again from its source, which must be unchanged.
@@ -243,8 +235,7 @@ class Corpus:
         >>> ad.tokenize([{"text": "hi", "url": "a.org"}], "bytes").record(0)
         {'text': 'hi', 'url': 'a.org'}
         """
-        stored_document, _, _ = self._find(document)
-        return copy.deepcopy(self._documents.parts.record(stored_document))
+        return copy.deepcopy(self._documents.record(self._number(document)))
 
     def column(self, name: str) -> np.ndarray:
         """Each document's value in a column: an array of bool, int64, float64, or objects that are strings.
@@ -422,10 +413,9 @@ def left_out_of(corpus: Corpus) -> dict[str, dict[str, int]]:
 
 def unused_keys_of(corpus: Corpus) -> list[str]:
     """The keys of the source's records that played no part in the tokens."""
-    return list(dict.fromkeys(key for origins in origins_of(corpus) for key in origins.unused_keys))
+    return corpus._documents.unused_keys()
 
 
 def origins_of(corpus: Corpus) -> list[Origins]:
     """The origins of each store that a corpus reads from. A store that was joined more than once is listed once."""
-    distinct = {lineage.member.origins: lineage for lineage in corpus._documents.lineages}
-    return [lineage.origins for lineage in distinct.values() if lineage.origins]
+    return corpus._documents.origins()

@@ -15,8 +15,9 @@ from agnostic_data.build.tasks import Receipt, Task, cut_into_tasks
 from agnostic_data.build.workers import Workers
 from agnostic_data.errors import DataError, warn
 from agnostic_data.hashing import digest
-from agnostic_data.schemas.notices import Notice, add_notices
-from agnostic_data.sources.in_memory import IN_MEMORY, RECORDS_FILE
+from agnostic_data.schemas.notices import add_notices
+from agnostic_data.sources.in_memory import RECORDS_FILE
+from agnostic_data.sources.rereading import lines_before
 from agnostic_data.storage.checksums import sums_name
 from agnostic_data.storage.folder import Blob, Folder
 from agnostic_data.storage.locks import work_lock
@@ -31,7 +32,7 @@ from agnostic_data.store.manifest import (
     read_manifest,
     token_type,
 )
-from agnostic_data.store.origins import Origins, Remark, SliceOrigin
+from agnostic_data.store.origins import IN_MEMORY, Notice, Origins, Remark, SliceOrigin
 from agnostic_data.store.reader import is_altered
 from agnostic_data.store.tokenized import CorpusType, Vocabulary
 from agnostic_data.tokenizers.tokenizer import Tokenizer
@@ -97,7 +98,7 @@ class Build:
             tokenizer.warm_up()
         self._check_first_records()
         vocabulary = tokenizer.vocabulary if tokenizer else Vocabulary()
-        stored = StoredTokenizer.write(folder, tokenizer) if tokenizer else None
+        stored = StoredTokenizer.write(folder, tokenizer.definition) if tokenizer else None
         records = None
         if source.files[0].label == IN_MEMORY:  # Workers and `Corpus.record` read them from the store.
             records = folder.copy_in(RECORDS_FILE, source.files[0].location)
@@ -200,7 +201,8 @@ class Build:
                 record += count
         files = [replace(file, location=file.label) for file in self._source.files]
         unused_keys = list(dict.fromkeys(key for _, receipt in done for key in receipt.unused_keys))
-        origins = Origins(files, slices, self._source.options, remarks, list(notices.values()), unused_keys)
+        options = msgspec.to_builtins(self._source.options)
+        origins = Origins(files, slices, options, remarks, list(notices.values()), unused_keys)
         return parts, self._check(parts, origins, [receipt for _, receipt in done])
 
     def _check(self, parts: list[Part], origins: Origins, receipts: list[Receipt]) -> Origins:
@@ -212,7 +214,7 @@ class Build:
         if sieve.TOPIC in notices and notices[sieve.TOPIC].num_records == num_records:
             raise no_documents(files, sieve.NONE_KEPT)
         if not any(part.num_tokens for part in parts):
-            skipped = origins.passed_over(records=True)
+            skipped = origins.skipped(lines_before)
             detail = f"All were skipped, the first at line {skipped[0].line}: {skipped[0].reason}" if skipped else ""
             for notice in origins.notices[:1]:
                 why = ALL_DROPPED if "map" in notices else f"At line {notice.line}, {notice.text}"

@@ -24,7 +24,8 @@ from agnostic_data.sources.file_formats import DATA_SUFFIXES, WHOLE_FILE, format
 from agnostic_data.sources.reading import map_records
 from agnostic_data.sources.tables import CSV, TSV
 from agnostic_data.sources.tfrecord import TFRECORD
-from agnostic_data.sources.types import ReadOptions, Records, SourceFile, plain_name
+from agnostic_data.sources.types import ReadOptions, Records, plain_name
+from agnostic_data.store.origins import SourceFile
 
 Kind = Literal["number", "boolean", "string", "unknown"]  # It is unknown until `past_nulls` has looked further.
 

@@ -21,9 +21,10 @@ from agnostic_data.build.mapping import Several
 from agnostic_data.build.processes import Processes, worker_processes
 from agnostic_data.errors import DataError, RecordError
 from agnostic_data.ragged import offsets_of
-from agnostic_data.schemas.notices import Notice, Notices
+from agnostic_data.schemas.notices import Notices
 from agnostic_data.schemas.schema import Encoder
 from agnostic_data.sources.types import NOT_RECORDS, Records
+from agnostic_data.store.origins import Notice
 from agnostic_data.store.tokenized import Definition, Encoded, LossMasks, Tokenized
 from agnostic_data.tokenizers.loading import from_definition
 from agnostic_data.tokenizers.tokenizer import Tokenizer

@@ -21,10 +21,10 @@ from agnostic_data.build.filters import (
 )
 from agnostic_data.errors import DataError, RecordError, excerpt, listing, suggest
 from agnostic_data.schemas.fields import MISSING, find
-from agnostic_data.schemas.notices import Notice
 from agnostic_data.sources.columnar import ARROW, PARQUET
 from agnostic_data.sources.tables import CSV, TSV
 from agnostic_data.sources.types import NOT_RECORDS, ReadOptions, Records, UnreadColumns, fold
+from agnostic_data.store.origins import Notice
 
 Test = Callable[[Any], bool]
 

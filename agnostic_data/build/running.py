@@ -20,7 +20,7 @@ from agnostic_data.build.mapping import DROPPED, Mapper, MapRun, Several
 from agnostic_data.build.processes import Processes
 from agnostic_data.build.tasks import Input, Receipt, Task
 from agnostic_data.errors import DataError, Doubt, RecordError
-from agnostic_data.schemas.notices import Notice, Notices, add_notices
+from agnostic_data.schemas.notices import Notices, add_notices
 from agnostic_data.schemas.schema import Encoder
 from agnostic_data.schemas.unused_fields import UnusedFields
 from agnostic_data.sources.cutting import BATCH_CHARACTERS, BATCH_EXAMPLES
@@ -33,9 +33,10 @@ from agnostic_data.sources.types import LongText, Note, ReadOptions, Records, Un
 from agnostic_data.storage.folder import Folder
 from agnostic_data.storage.sealed import seal
 from agnostic_data.store.manifest import StoredTokenizer, TokenType
-from agnostic_data.store.origins import Remark
+from agnostic_data.store.origins import Notice, Remark
 from agnostic_data.store.tokenized import PLAIN, Encoded, Tokenized
 from agnostic_data.store.writer import PartWriter, writing_parts
+from agnostic_data.tokenizers.loading import from_definition
 from agnostic_data.tokenizers.long_text import encode_long
 from agnostic_data.tokenizers.special_spellings import allowing
 from agnostic_data.tokenizers.tokenizer import Tokenizer
@@ -132,7 +133,7 @@ def hash_mapped(filters: Filters | None, mapper: Mapper, options: ReadOptions, t
 @functools.lru_cache(1)
 def _stored_tokenizer(folder: Folder, described: bytes) -> Tokenizer:
     """A worker process loads the tokenizer once, however many tasks it runs."""
-    return msgspec.json.decode(described, type=StoredTokenizer).load(folder)
+    return from_definition(msgspec.json.decode(described, type=StoredTokenizer).read(folder))
 
 
 class _TaskWorker:

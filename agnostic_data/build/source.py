@@ -15,19 +15,14 @@ from agnostic_data.build.mapping import ALL_DROPPED, Mapper
 from agnostic_data.build.request import Request
 from agnostic_data.errors import DataError, Doubt, RecordError
 from agnostic_data.hashing import digest
-from agnostic_data.schemas.detection import (
-    check_needs_no_template,
-    detect,
-    make_encoder,
-    needs_a_record,
-    read_options_for,
-)
-from agnostic_data.schemas.schema import Encoder, Schema
+from agnostic_data.schemas.detection import check_needs_no_template, detect, make_encoder, read_options_for
+from agnostic_data.schemas.schema import Encoder, Schema, needs_a_record
 from agnostic_data.sources.file_formats import DATA_SUFFIXES, WHOLE_FILE, format_of
 from agnostic_data.sources.reading import map_records
 from agnostic_data.sources.scanning import Scan, Scanner, scan_start
-from agnostic_data.sources.types import ReadOptions, Records, SourceFile
+from agnostic_data.sources.types import ReadOptions, Records
 from agnostic_data.storage.folder import Folder
+from agnostic_data.store.origins import SourceFile
 from agnostic_data.tokenizers.tokenizer import Tokenizer
 
 _RECORDS_TO_TRY = 100

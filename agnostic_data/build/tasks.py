@@ -6,12 +6,10 @@ import msgspec
 
 from agnostic_data.build.source import ScannedSource
 from agnostic_data.hashing import digest
-from agnostic_data.schemas.notices import Notice
 from agnostic_data.sources.cutting import can_split, group_into_tasks
 from agnostic_data.sources.file_formats import format_of
-from agnostic_data.sources.types import Slice, SourceFile
 from agnostic_data.store.manifest import Part
-from agnostic_data.store.origins import Remark
+from agnostic_data.store.origins import Notice, Remark, Slice, SourceFile
 
 
 class Input(msgspec.Struct, frozen=True, gc=False):

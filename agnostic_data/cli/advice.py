@@ -6,10 +6,9 @@ import re
 import shlex
 from typing import Any
 
+from agnostic_data.api.tokenizing import open_corpus, tokenize
 from agnostic_data.batches.batches import Batches
-from agnostic_data.build.tokenizing import tokenize
 from agnostic_data.config.checking import LAYOUTS, arguments_of
-from agnostic_data.corpus.opening import open_corpus
 from agnostic_data.errors import Remedy, advise, marked, spelled
 from agnostic_data.order.mix import mix
 from agnostic_data.schemas.detection import SCHEMAS

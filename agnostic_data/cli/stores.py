@@ -13,6 +13,7 @@ from agnostic_data.config.shaping import VIEW_KEYS, stream_options
 from agnostic_data.corpus.corpus import fingerprint_of
 from agnostic_data.errors import DataError, counted, require
 from agnostic_data.inspect.text import in_units, print_json, print_table, visible
+from agnostic_data.migrations.cross_checks import cross_check
 from agnostic_data.storage.folder import Folder
 from agnostic_data.storage.locations import absolute, cache_location, local_cache_location
 from agnostic_data.store import cache as caches
@@ -166,7 +167,11 @@ def verify(
     """
     cached, local = Folder(cache_location(cache_dir)), Folder(local_cache_location(cache_dir))
     folders = [Folder(absolute(store)) for store in stores or ()]
-    findings = verifying.verify_stores(folders, local) if folders else verifying.verify_cache(cached, local)
+    findings = (
+        verifying.verify_stores(folders, local, cross_check)
+        if folders
+        else verifying.verify_cache(cached, local, cross_check)
+    )
     if not findings:
         raise DataError(f"{cached.location}: this cache has no finished store. Name the store to check.")
     for finding in findings:

@@ -12,14 +12,13 @@ from typing import Annotated, Any
 
 import msgspec
 
+from agnostic_data.api.tokenizing import open_corpus, tokenize
 from agnostic_data.batches.batches import Batches
 from agnostic_data.build.filters import COMPARISONS, parse_filters
-from agnostic_data.build.tokenizing import tokenize
 from agnostic_data.build.training import train_tokenizer
 from agnostic_data.chat.choosing import is_jinja
 from agnostic_data.config.parsing import Section
 from agnostic_data.config.shaping import MEMBERSHIPS, STREAM_KEYS
-from agnostic_data.corpus.opening import open_corpus
 from agnostic_data.errors import DataError, excerpt, listing, marked, suggest
 from agnostic_data.layouts.blocks import blocks
 from agnostic_data.layouts.pack import pack

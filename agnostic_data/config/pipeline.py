@@ -7,16 +7,14 @@ from collections.abc import Iterator
 from concurrent.futures import Executor
 from typing import Any
 
+from agnostic_data.api.tokenizing import concat, open_corpus, tokenize
 from agnostic_data.batches.batches import Batches
-from agnostic_data.build.tokenizing import tokenize
 from agnostic_data.build.training import train_tokenizer
 from agnostic_data.config.checking import DATA_KEYS, LAYOUTS, TRANSFORMS, Checker, arguments_of
 from agnostic_data.config.held_out import same_file, scoring_layout, shared_record, source_files
 from agnostic_data.config.parsing import parse
 from agnostic_data.config.shaping import CONDITIONS, VIEW_KEYS, check_streamable, shaped, stream_options
-from agnostic_data.corpus.concat import concat
 from agnostic_data.corpus.corpus import Corpus
-from agnostic_data.corpus.opening import open_corpus
 from agnostic_data.errors import DataError, listing, marked, suggest, warn
 from agnostic_data.inspect.corpora import files_of
 from agnostic_data.layouts.layout import Rows

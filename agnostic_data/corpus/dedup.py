@@ -12,25 +12,25 @@ from agnostic_data.store.documents import SMALL, Documents
 from agnostic_data.store.tokenized import LossMasks
 
 
-def content_keys(table: Documents) -> np.ndarray:
+def content_keys(corpus: Documents) -> np.ndarray:
     """A uint64 hash of each document's ids, or of each preference's. How the ids are stored plays no part."""
-    hashes = np.empty(table.num_documents, np.uint64)
-    for numbers, ((ids, offsets), _) in table.scan():
+    hashes = np.empty(corpus.num_documents, np.uint64)
+    for numbers, ((ids, offsets), _) in corpus.scan():
         wide = ids.astype("<u4", copy=False).data
         hashes[numbers] = hash_each(wide[start:stop] for start, stop in pairwise(offsets.tolist()))
-    return hashes if table.parts.corpus_type.sides == 1 else random_bits(hashes[::2], hashes[1::2])
+    return hashes if corpus.info.corpus_type.sides == 1 else random_bits(hashes[::2], hashes[1::2])
 
 
-def without_repeats(table: Documents) -> Documents:
+def without_repeats(corpus: Documents) -> Documents:
     """A view with the first of each set of equal documents, or of equal preferences."""
-    kept = np.flatnonzero(~_find_repeats(table))
-    return Selection(table, sides_of(kept, table.parts.corpus_type.sides), "unique")
+    kept = np.flatnonzero(~_find_repeats(corpus))
+    return Selection(corpus, sides_of(kept, corpus.info.corpus_type.sides), "unique")
 
 
-def _find_repeats(table: Documents) -> np.ndarray:
+def _find_repeats(corpus: Documents) -> np.ndarray:
     """Whether each document, or each preference, is equal to an earlier one."""
-    sides = table.parts.corpus_type.sides
-    keys = content_keys(table)
+    sides = corpus.info.corpus_type.sides
+    keys = content_keys(corpus)
     is_repeat = np.zeros(len(keys), bool)
     undecided = np.argsort(keys, kind="stable")
     # Compare each document with the first that has the same hash. If they differ, the hashes collided. Such documents
@@ -40,7 +40,7 @@ def _find_repeats(table: Documents) -> np.ndarray:
         in_order = np.argsort(undecided)  # So that the reads go forward through the store.
         for start in range(0, len(in_order), SMALL):
             block = in_order[start : start + SMALL]
-            equal = _are_equal(table, sides_of(undecided[block], sides), sides_of(originals[block], sides))
+            equal = _are_equal(corpus, sides_of(undecided[block], sides), sides_of(originals[block], sides))
             is_repeat[undecided[block]] = equal.reshape(-1, sides).all(axis=1)
         undecided = undecided[~is_repeat[undecided]]
     return is_repeat
@@ -53,12 +53,12 @@ def _followers(numbers: np.ndarray, keys: np.ndarray) -> tuple[np.ndarray, np.nd
     return numbers[follows], numbers[sorted_keys.searchsorted(sorted_keys[follows])]
 
 
-def _are_equal(table: Documents, ones: np.ndarray, others: np.ndarray) -> np.ndarray:
+def _are_equal(corpus: Documents, ones: np.ndarray, others: np.ndarray) -> np.ndarray:
     """Whether each of `ones` has the ids, the condition and the learned spans of the one beside it in `others`."""
-    equal = table.locate(ones)[1] == table.locate(others)[1]
+    equal = corpus.locate(ones)[1] == corpus.locate(others)[1]
     alike = np.flatnonzero(equal)
     # The two views have the same lengths, so their scans keep in step.
-    scans = (Selection(table, documents[alike]).scan() for documents in (ones, others))
+    scans = (Selection(corpus, documents[alike]).scan() for documents in (ones, others))
     for (numbers, one), (_, other) in zip(*scans, strict=True):
         same = _none_in_each(one.tokens.ids != other.tokens.ids, one.tokens.offsets)
         if one.masks is not None and other.masks is not None:

@@ -26,10 +26,10 @@ _MEGATRON_UINT16_BELOW = 65500  # Megatron itself chooses uint16 for vocabularie
 Files = dict[str, Iterable[Any]]  # Each file's name, and its content in pieces. They must be read in this order.
 
 
-def check_all_is_learned(table: Documents, format: str) -> None:
+def check_all_is_learned(corpus: Documents, format: str) -> None:
     """Refuse documents that would mean something else as plain text."""
-    has_sides = table.parts.corpus_type.sides == 2
-    if has_sides or (table.parts.corpus_type.kind != "text" and _num_learned(table) < table.num_tokens):
+    has_sides = corpus.info.corpus_type.sides == 2
+    if has_sides or (corpus.info.corpus_type.kind != "text" and _num_learned(corpus) < corpus.num_tokens):
         raise DataError(
             f"{format} files hold no loss masks, so whoever reads them would learn the "
             f"{'prompts and the rejected answers' if has_sides else 'prompts'} too. "
@@ -37,32 +37,32 @@ def check_all_is_learned(table: Documents, format: str) -> None:
         )
 
 
-def _num_learned(table: Documents) -> int:
-    count = table.num_documents
-    blocks = (table.masks(np.arange(start, min(start + SMALL, count))) for start in range(0, count, SMALL))
+def _num_learned(corpus: Documents) -> int:
+    count = corpus.num_documents
+    blocks = (corpus.masks(np.arange(start, min(start + SMALL, count))) for start in range(0, count, SMALL))
     return sum(int(np.diff(masks.spans).sum()) for masks in blocks if masks)
 
 
-def export(table: Documents, prefix: str, format: str, eos: int | None, dtype: str | None) -> list[str]:
+def export(corpus: Documents, prefix: str, format: str, eos: int | None, dtype: str | None) -> list[str]:
     """Write the documents in another tool's format, and return the paths of the files.
 
     Args:
-        table: The documents.
+        corpus: The documents.
         prefix: The path of the files, without a suffix.
         format: "megatron" or "llm.c".
         eos: The id to put between documents, or None for none.
         dtype: "uint16" or "uint32", or None to choose by the size of the vocabulary.
     """
-    vocab_size = table.parts.vocabulary.size or _largest_id(table) + 1
+    vocab_size = corpus.info.vocabulary.size or _largest_id(corpus) + 1
     largest = max(vocab_size - 1, eos or 0)
     if dtype == "uint16" and largest >= 2**16:
         raise DataError(f"Ids go up to {largest:,}, and uint16 holds only 65,535. Leave dtype= out.")
     location, _, name = prefix.rpartition("/")
     if format == "megatron":
         narrow = dtype == "uint16" or (dtype is None and vocab_size < _MEGATRON_UINT16_BELOW)
-        files = _megatron_files(table, name, eos, np.dtype("<u2" if narrow else "<i4"))
+        files = _megatron_files(corpus, name, eos, np.dtype("<u2" if narrow else "<i4"))
     else:
-        files = _llmc_files(table, name, eos, dtype or token_type(largest + 1))
+        files = _llmc_files(corpus, name, eos, dtype or token_type(largest + 1))
     return _write(files, Folder(location), name)
 
 
@@ -90,15 +90,15 @@ def _holds(path: str, pieces: Iterable[Any]) -> bool:
         return False
 
 
-def _largest_id(table: Documents) -> int:
-    return max(int(documents.tokens.ids.max(initial=0)) for _, documents in table.scan())
+def _largest_id(corpus: Documents) -> int:
+    return max(int(documents.tokens.ids.max(initial=0)) for _, documents in corpus.scan())
 
 
 def _with_separators(
-    table: Documents, separator: int | None, dtype: np.dtype, *, leading: bool
+    corpus: Documents, separator: int | None, dtype: np.dtype, *, leading: bool
 ) -> Iterator[np.ndarray]:
     """Yield all the ids in order, with `separator` before (if `leading`) or after each document that has any."""
-    for _, documents in table.scan():
+    for _, documents in corpus.scan():
         ids = documents.tokens.ids.astype(dtype)
         if separator is not None:
             offsets = documents.tokens.offsets
@@ -107,9 +107,9 @@ def _with_separators(
         yield ids
 
 
-def _megatron_files(table: Documents, name: str, eos: int | None, dtype: np.dtype) -> Files:
+def _megatron_files(corpus: Documents, name: str, eos: int | None, dtype: np.dtype) -> Files:
     """A `.bin` of tokens and its `.idx`, in which each document is one of Megatron's sequences."""
-    lengths = table.lengths(0, table.num_documents)
+    lengths = corpus.lengths(0, corpus.num_documents)
     if eos is not None:
         lengths = lengths + (lengths > 0)
     if lengths.max() >= 2**31:
@@ -119,17 +119,17 @@ def _megatron_files(table: Documents, name: str, eos: int | None, dtype: np.dtyp
     first_sequences = np.arange(len(lengths) + 1, dtype="<i8")
     header = MEGATRON_HEADER.pack(MEGATRON_MAGIC, 1, type_code, len(lengths), len(first_sequences))
     return {
-        f"{name}.bin": _with_separators(table, eos, dtype, leading=False),
+        f"{name}.bin": _with_separators(corpus, eos, dtype, leading=False),
         f"{name}.idx": [header, lengths.astype("<i4"), first_bytes.astype("<i8"), first_sequences],
     }
 
 
-def _llmc_files(table: Documents, name: str, eos: int | None, dtype: str) -> Files:
+def _llmc_files(corpus: Documents, name: str, eos: int | None, dtype: str) -> Files:
     """One file, or numbered shards if there are more than `LLMC_SHARD_TOKENS` tokens."""
-    num_separators = 0 if eos is None else int(np.count_nonzero(table.lengths(0, table.num_documents)))
-    num_tokens = table.num_tokens + num_separators
+    num_separators = 0 if eos is None else int(np.count_nonzero(corpus.lengths(0, corpus.num_documents)))
+    num_tokens = corpus.num_tokens + num_separators
     magic, version = LLMC_KINDS[dtype]
-    runs = _with_separators(table, eos, np.dtype(dtype).newbyteorder("<"), leading=True)
+    runs = _with_separators(corpus, eos, np.dtype(dtype).newbyteorder("<"), leading=True)
     unwritten = next(runs)
 
     def shard(room: int) -> Iterator[Any]:

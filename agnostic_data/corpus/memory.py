@@ -10,6 +10,7 @@ from agnostic_data.errors import DataError, RecordError, a_type, check_int, coun
 from agnostic_data.hashing import digest
 from agnostic_data.ragged import offsets_of
 from agnostic_data.store.documents import Parts
+from agnostic_data.store.info import CorpusInfo
 from agnostic_data.store.manifest import Index, token_type
 from agnostic_data.store.tokenized import (
     MAX_ID,
@@ -22,6 +23,7 @@ from agnostic_data.store.tokenized import (
     checked_ids,
 )
 
+FROM_TOKENS = "<tokens>"  # What messages call such a corpus.
 _EMPTY = np.zeros(0, np.int64)
 
 
@@ -45,8 +47,6 @@ def given_vocabulary(largest: int | None, **special: int | None) -> Vocabulary:
 class InMemory(Parts):
     """One part, held in memory. The arguments are those of `Corpus.from_tokens`."""
 
-    name = "<tokens>"
-
     def __init__(self, documents: Iterable[Any], conditions: Iterable[Any] | None, **special: int | None) -> None:
         id_lists = _as_list(documents, "documents")
         if conditions is None:
@@ -54,14 +54,14 @@ class InMemory(Parts):
             self._index = plain_index(offsets)
         else:
             ids, self._index = _join_with_conditions(id_lists, _as_list(conditions, "conditions"))
-            self.corpus_type = CorpusType("pair")
         if not len(ids):
             raise DataError("The corpus is empty, as no document has any tokens. Pass at least one that has.")
-        self.vocabulary = given_vocabulary(int(ids.max()), **special)
-        self.dtype = np.dtype(token_type(self.vocabulary.size)).newbyteorder("<")
-        self._tokens = ids.astype(self.dtype).tobytes()
+        vocabulary = given_vocabulary(int(ids.max()), **special)
+        dtype = np.dtype(token_type(vocabulary.size)).newbyteorder("<")
+        self._tokens = ids.astype(dtype).tobytes()
         self.fingerprint = digest(self._tokens, *self._index)
-        super().__init__([len(self._index.offsets) - 1], [len(ids)])
+        info = CorpusInfo(FROM_TOKENS, CorpusType("text" if conditions is None else "pair"), vocabulary, dtype)
+        super().__init__(info, [len(self._index.offsets) - 1], [len(ids)])
 
     def buffer(self, part: int, scattered: bool) -> tuple[bytes, int]:
         return self._tokens, 0

@@ -21,7 +21,6 @@ from agnostic_data.storage.locations import local_cache_location
 from agnostic_data.storage.maps import damaged
 from agnostic_data.storage.retrying import interruptibly
 from agnostic_data.store.documents import SMALL, Documents, Parts
-from agnostic_data.store.lineage import RECORDS_PER_MEMBER, Lineage
 from agnostic_data.store.manifest import (
     MANIFEST,
     STORE_FILE,
@@ -33,6 +32,7 @@ from agnostic_data.store.manifest import (
     read_manifest,
     token_type,
 )
+from agnostic_data.store.origins import RECORDS_PER_MEMBER, Lineage
 from agnostic_data.store.reader import Store
 from agnostic_data.store.writer import writing_parts
 
@@ -46,20 +46,20 @@ _CLAIM_WAITS = (0.05, 0.2, 0.75, 2.0)  # The seconds that a save gives another t
 _NO_REASON = "the reason may quote the record, so it is saved only with records=True"
 
 
-def save(table: Documents, folder: Folder, records: bool) -> None:
+def save(corpus: Documents, folder: Folder, records: bool) -> None:
     """Write a store that needs nothing outside `folder` to serve batches.
 
     A whole store is copied file by file. Anything else is written afresh. The manifest comes last, so that an
     interrupted save never looks finished.
     """
-    parts = table.parts
-    names = _names_if_free(table, folder, records)
+    parts = corpus.parts
+    names = _names_if_free(corpus, folder, records)
     if isinstance(parts, Store) and parts.folder == folder:
         return
-    with _claimed(folder, _identity(table, records)):
+    with _claimed(folder, _identity(corpus, records)):
         if MANIFEST not in names:  # Another save may have finished before this one had its claim.
-            names = _names_if_free(table, folder, records)
-        manifest = _copy(table, folder) if isinstance(table, Store) else _rewrite(table, folder)
+            names = _names_if_free(corpus, folder, records)
+        manifest = _copy(corpus, folder) if isinstance(corpus, Store) else _rewrite(corpus, folder)
         manifest = _copy_origins(parts, manifest, folder, records)
         manifest.write(folder)
         # What an interrupted save left may be another corpus's, or raw records.
@@ -69,12 +69,12 @@ def save(table: Documents, folder: Folder, records: bool) -> None:
                 folder.remove(name)
 
 
-def _names_if_free(table: Documents, folder: Folder, records: bool) -> list[str]:
+def _names_if_free(corpus: Documents, folder: Folder, records: bool) -> list[str]:
     """List a folder. It must be empty, hold this same corpus, or hold what an interrupted save left."""
     visible = [name for name in folder.names() if not name.startswith(".")]
     names = [name for name in visible if not UNFINISHED.fullmatch(name)]
     if MANIFEST in names and (manifest := read_manifest(folder)):
-        found = _difference(Store(folder, manifest, Folder(local_cache_location(None))), table, records)
+        found = _difference(Store(folder, manifest, Folder(local_cache_location(None)), None), corpus, records)
     else:
         # A save writes tokens first. So a tokenizer.json with no tokens beside it belongs to the user.
         is_ours = any(name.endswith(".tokens") for name in names) and all(map(STORE_FILE.fullmatch, names))
@@ -84,21 +84,21 @@ def _names_if_free(table: Documents, folder: Folder, records: bool) -> list[str]
     return visible
 
 
-def _difference(store: Store, table: Documents, records: bool) -> str:
-    """What would be lost if `table` were saved over `store`, or "" if nothing would."""
-    parts = table.parts
-    if store.fingerprint != table.fingerprint:
+def _difference(store: Store, corpus: Documents, records: bool) -> str:
+    """What would be lost if `corpus` were saved over `store`, or "" if nothing would."""
+    parts = corpus.parts
+    if store.fingerprint != corpus.fingerprint:
         return "a store of other documents"
-    if (store.vocabulary, store.tokenizer_hash) != (parts.vocabulary, parts.tokenizer_hash):
+    if (store.info.vocabulary, store.info.tokenizer_hash) != (parts.info.vocabulary, parts.info.tokenizer_hash):
         return "a store with another tokenizer, or other special ids"
     if _raw_records(store) - (_raw_records(parts) if records else set()):
         return "a store with other raw records" if records else "a store with raw records, which records=True keeps"
     # A fingerprint leaves out the columns, and has only samples of another tool's token files.
-    if isinstance(table, Store) and _part_hashes(store) == _part_hashes(table):
+    if isinstance(corpus, Store) and _part_hashes(store) == _part_hashes(corpus):
         return ""
-    if _columns_hash(store) != _columns_hash(table):
+    if _columns_hash(store) != _columns_hash(corpus):
         return "a store with other columns"
-    scans = zip(store.scan(), table.scan(), strict=True)
+    scans = zip(store.scan(), corpus.scan(), strict=True)
     is_same = all(np.array_equal(one.tokens.ids, other.tokens.ids) for (_, one), (_, other) in scans)
     return "" if is_same else "a store of other documents"
 
@@ -111,20 +111,20 @@ def _part_hashes(store: Store) -> str:
     return digest([(part.tokens.hash, part.columns or None) for part in store.manifest.parts])
 
 
-def _columns_hash(table: Documents) -> str:
+def _columns_hash(corpus: Documents) -> str:
     hashes = []
-    for name, start in itertools.product(sorted(table.parts.column_types), range(0, table.num_documents, SMALL)):
-        values = table.column(name, np.arange(start, min(start + SMALL, table.num_documents)))
+    for name, start in itertools.product(sorted(corpus.info.column_types), range(0, corpus.num_documents, SMALL)):
+        values = corpus.column(name, np.arange(start, min(start + SMALL, corpus.num_documents)))
         hashes.append(digest(name, values.dtype.kind, values.tolist() if values.dtype.hasobject else values))
     return digest(hashes)
 
 
-def _identity(table: Documents, records: bool) -> str:
+def _identity(corpus: Documents, records: bool) -> str:
     """A hash that two saves share if they write the same store, as when every rank of a run saves one corpus."""
-    parts = table.parts
-    content = _part_hashes(table) if isinstance(table, Store) else _columns_hash(table)
+    parts = corpus.parts
+    content = _part_hashes(corpus) if isinstance(corpus, Store) else _columns_hash(corpus)
     kept = sorted(_raw_records(parts)) if records else []
-    return digest(table.fingerprint, parts.vocabulary, parts.tokenizer_hash, content, kept)
+    return digest(corpus.fingerprint, parts.info.vocabulary, parts.info.tokenizer_hash, content, kept)
 
 
 @contextlib.contextmanager
@@ -204,60 +204,60 @@ def _copy_blob(source: Folder, blob: Blob, folder: Folder, name: str | None = No
         raise damaged(source.path(blob.name), "does not have the size and hash that the manifest gives")
 
 
-def _rewrite(table: Documents, folder: Folder) -> Manifest:
-    """Write new parts that hold just the documents of `table`."""
-    parts = table.parts
-    dtype = "uint16" if np.can_cast(parts.dtype, np.uint16) else token_type(parts.vocabulary.size)
+def _rewrite(corpus: Documents, folder: Folder) -> Manifest:
+    """Write new parts that hold just the documents of `corpus`."""
+    parts = corpus.parts
+    dtype = "uint16" if np.can_cast(parts.info.dtype, np.uint16) else token_type(parts.info.vocabulary.size)
     # A view's parts end where those under it do, so that a local shuffle still reads few files at a time.
-    edges = [0, table.num_documents] if table is parts else table.part_starts().tolist()
-    with writing_parts(folder, table.fingerprint, dtype) as writer:
+    edges = [0, corpus.num_documents] if corpus is parts else corpus.part_starts().tolist()
+    with writing_parts(folder, corpus.fingerprint, dtype) as writer:
         for start, stop in itertools.pairwise(edges):
-            for numbers, documents in table.scan(start, stop):
-                columns = {name: table.column(name, numbers) for name in parts.column_types}
-                writer.add(documents, *_whereabouts(table, numbers), columns=columns)
+            for numbers, documents in corpus.scan(start, stop):
+                columns = {name: corpus.column(name, numbers) for name in parts.info.column_types}
+                writer.add(documents, *_whereabouts(corpus, numbers), columns=columns)
             writer.finish_part()
-    inherited = _inherit(table, writer.parts, folder)
-    tokenizer = StoredTokenizer.write(folder, parts.tokenizer) if parts.tokenizer else None
+    inherited = _inherit(corpus, writer.parts, folder)
+    tokenizer = StoredTokenizer.write(folder, parts.info.tokenizer.definition) if parts.info.tokenizer else None
     return Manifest(
-        fingerprint=table.fingerprint,
+        fingerprint=corpus.fingerprint,
         dtype=dtype,
-        vocabulary=parts.vocabulary,
-        corpus_type=parts.corpus_type,
+        vocabulary=parts.info.vocabulary,
+        corpus_type=parts.info.corpus_type,
         tokenizer=tokenizer,
         inherited=inherited,
         parts=writer.parts,
     )
 
 
-def _inherit(table: Documents, written: list[Part], folder: Folder) -> Inherited:
-    """What the copy needs in order to split and shuffle as `table` does.
+def _inherit(corpus: Documents, written: list[Part], folder: Folder) -> Inherited:
+    """What the copy needs in order to split and shuffle as `corpus` does.
 
-    It holds the table's record keys and part starts, and not the steps that made the table, so any view can be saved.
+    It holds the corpus's record keys and part starts, and not the steps that made the corpus, so any view can be saved.
     """
     keys = None
-    if table is not table.parts:
-        keys = folder.write(f"{table.fingerprint}.keys", table.record_keys().astype("<u8"))
-    part_starts = table.part_starts()
+    if corpus is not corpus.parts:
+        keys = folder.write(f"{corpus.fingerprint}.keys", corpus.record_keys().astype("<u8"))
+    part_starts = corpus.part_starts()
     file_starts = offsets_of([part.num_documents for part in written])
     files_per_part = file_starts.searchsorted(part_starts[1:]) - file_starts.searchsorted(part_starts[:-1], "right") + 1
     if (files_per_part > _MOST_FILES_PER_PART).any():
         part_starts = file_starts
-    first, *others = table.parts.lineages
-    return Inherited(keys, part_starts.tolist(), [] if others else first.member.token_files, table.num_splits)
+    first, *others = corpus.lineages
+    return Inherited(keys, part_starts.tolist(), [] if others else first.member.token_files, corpus.num_splits)
 
 
-def _whereabouts(table: Documents, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray, list[tuple[int, int]]]:
+def _whereabouts(corpus: Documents, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray, list[tuple[int, int]]]:
     """The records that these documents came from, the lines on which they start, and their marks.
 
     A mark is a token's offset and the number of newlines before it. `origin` finds a token's line from the nearest one.
     """
-    parts = table.parts
-    roots = table.roots(numbers)
+    parts = corpus.parts
+    roots = corpus.roots(numbers)
     records, root_lines = parts.records_and_lines(roots)
     if not any(lineage.has_plain_text for lineage in parts.lineages):
         return records, root_lines, []
     # A chunk from the middle of a plain text may start on a later line than the text does.
-    addresses, lengths = table.locate(numbers)
+    addresses, lengths = corpus.locate(numbers)
     tokens_before = addresses - parts.locate(roots)[0]
     lines = root_lines.copy()
     is_plain_text = np.array([lineage.has_plain_text for lineage in parts.lineages])[records // RECORDS_PER_MEMBER]

@@ -32,24 +32,24 @@ def sides_of(records: np.ndarray, sides: int) -> np.ndarray:
     return documents
 
 
-def sliced(table: Documents, span: slice) -> np.ndarray:
+def sliced(corpus: Documents, span: slice) -> np.ndarray:
     """The documents that ``corpus[span]`` has, as int64."""
     given = {"start": span.start, "stop": span.stop, "step": span.step}
     start, stop, step = (None if at is None else check_index(f"The slice's {name}", at) for name, at in given.items())
     if step == 0:
         raise DataError("The slice's step is 0. Leave it out.")
-    numbers = range(table.num_documents)[start:stop:step]
-    return _with_both_sides(table, np.arange(numbers.start, numbers.stop, numbers.step, dtype=np.int64))
+    numbers = range(corpus.num_documents)[start:stop:step]
+    return _with_both_sides(corpus, np.arange(numbers.start, numbers.stop, numbers.step, dtype=np.int64))
 
 
-def selected(table: Documents, which: Any) -> np.ndarray:
+def selected(corpus: Documents, which: Any) -> np.ndarray:
     """The documents that ``corpus.select(which)`` has, as a new array of int64."""
     if isinstance(which, slice):
-        return sliced(table, which)
+        return sliced(corpus, which)
     values = _as_array(which)
     if values.dtype == bool:
-        return _masked(table, values)
-    count = table.num_documents
+        return _masked(corpus, values)
+    count = corpus.num_documents
     lowest, highest = int(values.min(initial=0)), int(values.max(initial=0))
     if lowest < -count or highest >= count:
         wrong = highest if highest >= count else lowest
@@ -59,7 +59,7 @@ def selected(table: Documents, which: Any) -> np.ndarray:
         if hasattr(which, "shape") and (documents == FILLER).any():
             raise filler_refusal()
         documents %= count
-    return _with_both_sides(table, documents)
+    return _with_both_sides(corpus, documents)
 
 
 def _as_array(which: Any) -> np.ndarray:
@@ -77,30 +77,30 @@ def _as_array(which: Any) -> np.ndarray:
     return values
 
 
-def _masked(table: Documents, mask: np.ndarray) -> np.ndarray:
+def _masked(corpus: Documents, mask: np.ndarray) -> np.ndarray:
     """The documents that a mask keeps. A preference is kept only if both of its sides are."""
-    if len(mask) != table.num_documents:
+    if len(mask) != corpus.num_documents:
         raise DataError(
             f"select: the mask has {counted(len(mask), 'value')}, and this corpus has "
-            f"{counted(table.num_documents, 'document')}. Pass one for each."
+            f"{counted(corpus.num_documents, 'document')}. Pass one for each."
         )
-    if table.parts.corpus_type.sides == 1:
+    if corpus.info.corpus_type.sides == 1:
         return np.flatnonzero(mask)
     return sides_of(np.flatnonzero(mask[::2] & mask[1::2]), 2)
 
 
-def _with_both_sides(table: Documents, documents: np.ndarray) -> np.ndarray:
+def _with_both_sides(corpus: Documents, documents: np.ndarray) -> np.ndarray:
     """Add the missing side of each preference.
 
     A preference goes where either side is first named, and it comes again each time that a side is repeated. So the
     documents [3, 0, 2, 3] become [2, 3, 0, 1, 2, 3].
     """
-    if table.parts.corpus_type.sides == 1 or _are_pairs(documents):
+    if corpus.info.corpus_type.sides == 1 or _are_pairs(documents):
         return documents
     order = np.argsort(documents, kind="stable")
     repeats = np.empty_like(documents)  # How many times each document has been named before.
     repeats[order] = ranges(0, np.unique(documents, return_counts=True)[1])
-    _, firsts = np.unique(repeats * table.num_documents + documents // 2, return_index=True)
+    _, firsts = np.unique(repeats * corpus.num_documents + documents // 2, return_index=True)
     return sides_of(documents[np.sort(firsts)] // 2, 2)
 
 

@@ -7,39 +7,39 @@ import msgspec
 import numpy as np
 
 from agnostic_data.corpus.dedup import content_keys
-from agnostic_data.corpus.memory import InMemory
+from agnostic_data.corpus.memory import FROM_TOKENS
 from agnostic_data.corpus.views import Selection, Share
 from agnostic_data.errors import DataError, check_int, check_number, counted, excerpt, listing, suggest
 from agnostic_data.hashing import digest, hash_each, random_key, random_uniform
 from agnostic_data.store.documents import Documents
-from agnostic_data.store.lineage import RECORDS_PER_MEMBER, Lineage
+from agnostic_data.store.origins import RECORDS_PER_MEMBER, Lineage
 
 WAYS = ("record", "chunk", "content", "chunk_content")  # What `by` may be, besides the name of a column.
 
 
-def split(table: Documents, shares: Mapping[str, float], seed: int, by: str | None) -> dict[str, Documents]:
+def split(corpus: Documents, shares: Mapping[str, float], seed: int, by: str | None) -> dict[str, Documents]:
     """The view that each share gets. The arguments are those of `Corpus.split`."""
     if not isinstance(shares, Mapping) or not shares:
         raise DataError(f'shares is {shares!r}. Pass a dict such as {{"train": 0.99, "validation": 0.01}}.')
     weights = [check_number(f"The share of {name!r}", shares[name]) for name in shares]
     seed = check_int("seed", seed, 0)
-    _check_by(table, by)
+    _check_by(corpus, by)
     running_totals = list(itertools.accumulate(weights))
     total = running_totals[-1] or 1
     edges = [0.0, *(running_total / total for running_total in running_totals)]
-    views = dict(zip(shares, _sides(table, edges, seed, by), strict=True))
+    views = dict(zip(shares, _sides(corpus, edges, seed, by), strict=True))
     for name, view in views.items():
         if not view.num_tokens:
             raise DataError(
-                f"The split {name!r} gets no tokens from {counted(table.num_documents, 'document')}. "
-                f"Raise its share, or {_way_to_more_groups(table, by)}."
+                f"The split {name!r} gets no tokens from {counted(corpus.num_documents, 'document')}. "
+                f"Raise its share, or {_way_to_more_groups(corpus, by)}."
             )
     return views
 
 
-def _check_by(table: Documents, by: str | None) -> None:
-    known = [*WAYS, *table.parts.column_types]
-    if by is None and _parts_a_record(table):
+def _check_by(corpus: Documents, by: str | None) -> None:
+    known = [*WAYS, *corpus.info.column_types]
+    if by is None and _parts_a_record(corpus):
         raise DataError(
             "This corpus has several chunks or copies of one record, so a split could train on one and hold out "
             'another. Pass by="record" to keep them together, or by="chunk" to place each by itself.'
@@ -51,40 +51,40 @@ def _check_by(table: Documents, by: str | None) -> None:
         )
 
 
-def _parts_a_record(table: Documents) -> bool:
+def _parts_a_record(corpus: Documents) -> bool:
     """Whether two documents of one record have different `record_keys`, as after `chunk` or `concat`."""
-    records, keys = _record_numbers(table), table.record_keys()
+    records, keys = _record_numbers(corpus), corpus.record_keys()
     order = np.argsort(records, kind="stable")
     return bool(((np.diff(records[order]) == 0) & (np.diff(keys[order]) != 0)).any())
 
 
-def _way_to_more_groups(table: Documents, by: str | None) -> str:
-    if by == "content" and len(np.unique(_record_numbers(table))) > len(np.unique(_keys(table, by))):
+def _way_to_more_groups(corpus: Documents, by: str | None) -> str:
+    if by == "content" and len(np.unique(_record_numbers(corpus))) > len(np.unique(_keys(corpus, by))):
         return 'pass by="record", since records that share a document go to one view'
-    if by in (None, "record", "content") and table.parts.corpus_type.kind == "text":
+    if by in (None, "record", "content") and corpus.info.corpus_type.kind == "text":
         return 'make more documents first with corpus.chunk(size), and pass by="chunk"'
     return "add data"
 
 
-def _sides(table: Documents, edges: list[float], seed: int, by: str | None) -> Iterator[Documents]:
+def _sides(corpus: Documents, edges: list[float], seed: int, by: str | None) -> Iterator[Documents]:
     """Each document draws a number from 0 to 1. Yields a view of those whose draws lie between each two edges."""
     if by is None or by == "chunk":
-        yield from (Share(table, low, high, seed) for low, high in itertools.pairwise(edges))
+        yield from (Share(corpus, low, high, seed) for low, high in itertools.pairwise(edges))
         return
     purpose = by.removeprefix("chunk_") if by in WAYS else "column"
-    draws = random_uniform(random_key(seed, "split", purpose, table.num_splits), _keys(table, by))
+    draws = random_uniform(random_key(seed, "split", purpose, corpus.num_splits), _keys(corpus, by))
     for low, high in itertools.pairwise(edges):
-        yield Selection(table, np.flatnonzero((low <= draws) & (draws < high)), "split")
+        yield Selection(corpus, np.flatnonzero((low <= draws) & (draws < high)), "split")
 
 
-def _keys(table: Documents, by: str) -> np.ndarray:
+def _keys(corpus: Documents, by: str) -> np.ndarray:
     """A number for each document, which is the same for those that must stay together."""
     if by == "record":
-        return _record_numbers(table)
+        return _record_numbers(corpus)
     if by not in WAYS:
-        return _value_keys(table.column(by, np.arange(table.num_documents)))
-    keys = content_keys(table).repeat(table.parts.corpus_type.sides)
-    return _linked(keys, _record_numbers(table)) if by == "content" else keys
+        return _value_keys(corpus.column(by, np.arange(corpus.num_documents)))
+    keys = content_keys(corpus).repeat(corpus.info.corpus_type.sides)
+    return _linked(keys, _record_numbers(corpus)) if by == "content" else keys
 
 
 def _value_keys(values: np.ndarray) -> np.ndarray:
@@ -120,13 +120,13 @@ def _linked(keys: np.ndarray, records: np.ndarray) -> np.ndarray:
     return distinct[roots[nodes]]
 
 
-def _record_numbers(table: Documents) -> np.ndarray:
+def _record_numbers(corpus: Documents) -> np.ndarray:
     """The number of each document's record. Saving a corpus does not change it.
 
     If several members of a join hold the same record, it gets its number in the first of them.
     """
-    records, _ = table.parts.records_and_lines(table.roots(np.arange(table.num_documents)))
-    if len(lineages := table.parts.lineages) == 1:
+    records, _ = corpus.records_and_lines(np.arange(corpus.num_documents))
+    if len(lineages := corpus.lineages) == 1:
         return records
     seen: dict[str | int, int] = {}
     firsts = np.array([seen.setdefault(_identity(one) or member, member) for member, one in enumerate(lineages)])
@@ -139,4 +139,4 @@ def _identity(lineage: Lineage) -> str | None:
     if lineage.origins:
         return digest(msgspec.json.encode(lineage.origins.slices))
     files = lineage.member.token_files
-    return None if files[0][0] == InMemory.name else digest(msgspec.json.encode(files))
+    return None if files[0][0] == FROM_TOKENS else digest(msgspec.json.encode(files))

@@ -1,9 +1,11 @@
 """Other tools' token files, mapped in place: Megatron's, llm.c's, `.npy` and raw `.bin`."""
 
+import dataclasses
 import math
 import os
 import struct
-from functools import cached_property
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,15 +16,14 @@ from agnostic_data.errors import DataError, check_choice, check_int
 from agnostic_data.hashing import Hasher, digest
 from agnostic_data.ragged import offsets_of
 from agnostic_data.storage.folder import Folder
-from agnostic_data.storage.locations import is_remote, stamp
+from agnostic_data.storage.locations import stamp
 from agnostic_data.storage.maps import Map, cached_map
-from agnostic_data.storage.patterns import local_matches
 from agnostic_data.storage.pointers import refuse_pointer
-from agnostic_data.store.documents import Origin, Parts
-from agnostic_data.store.manifest import MANIFEST, Index
-from agnostic_data.store.tokenized import FINISHED_TEXT, MAX_ID, Definition, Vocabulary
-from agnostic_data.tokenizers.loading import from_definition
-from agnostic_data.tokenizers.tokenizer import Tokenizer
+from agnostic_data.store.documents import Parts
+from agnostic_data.store.info import CorpusInfo, Decoder
+from agnostic_data.store.manifest import Index
+from agnostic_data.store.origins import Origin
+from agnostic_data.store.tokenized import FINISHED_TEXT, MAX_ID, CorpusType, Definition, Vocabulary
 
 # The magic, the version, the code of the token type, and the numbers of sequences and of document bounds.
 MEGATRON_HEADER = struct.Struct("<9sQBQQ")
@@ -49,27 +50,6 @@ class _File(NamedTuple):
     separator_leads: bool = False  # A separator starts a document, as in llm.c. Otherwise it ends one.
 
 
-def find_token_files(locations: list[str]) -> list[str]:
-    """The token files that some paths, globs or Megatron prefixes name. An `.idx` stands for its `.bin`."""
-    paths: list[str] = []
-    for location in locations:
-        if is_remote(location):
-            raise DataError(f"{location}: there is no {MANIFEST} here. Other token files must be on a local disk.")
-        if os.path.isdir(location):
-            raise DataError(
-                f"{location}: this folder has no {MANIFEST}, so it is no finished store. "
-                "For other token files, pass their path or a glob."
-            )
-        exact = [path for path in (location, f"{location}.idx") if os.path.isfile(path)]
-        matches = exact[:1] or local_matches(location)
-        if not matches:
-            raise DataError(f"{location}: no such store or token file. Check the path.")
-        paths += dict.fromkeys(f"{path[:-4]}.bin" if path.endswith(".idx") else path for path in matches)
-    if not paths:
-        raise DataError("The list of token files is empty. Pass at least one.")
-    return paths
-
-
 class Foreign(Parts):
     """Other tools' token files, read where they lie. Each file is one part.
 
@@ -79,7 +59,8 @@ class Foreign(Parts):
         separator: The id at which to cut files into documents. Without it, a file with no index is one document.
         special: The ids of the special tokens, by role.
         cache: The local cache, in which layouts keep their plans.
-        tokenizer: The definition and the vocabulary of the tokenizer that made the files, if the user named it.
+        tokenizer: The definition and the vocabulary of the tokenizer that made the files, if the user named it, and
+            what loads it from that definition.
     """
 
     def __init__(
@@ -89,57 +70,36 @@ class Foreign(Parts):
         separator: int | None,
         special: dict[str, int | None],
         cache: Folder,
-        tokenizer: tuple[Definition, Vocabulary] | None = None,
+        tokenizer: tuple[Definition, Vocabulary, Callable[[Definition], Decoder]] | None = None,
     ) -> None:
         check_choice("dtype", dtype, _RAW_TYPES)
         self._arguments = (paths, dtype, separator, special, cache, tokenizer)
         self.plan_cache = cache.child("plans")
-        self.name = paths[0]
-        self.vocabulary = given_vocabulary(None, **special)
-        self._definition: Definition | None = None
+        info = CorpusInfo(paths[0], CorpusType("text"), given_vocabulary(None, **special), np.dtype(dtype))
         if tokenizer:
-            self._adopt(*tokenizer, special)
+            info = _with_tokenizer(info, *tokenizer, special)
         try:
             self._files = [_describe(path, dtype) for path in paths]
             self._stamps = [stamp(path) for path in paths]
         except OSError as error:
             raise DataError(f"{error.filename}: can't be read ({error.strerror}). Check the path.") from None
-        self.dtype = self._files[0].dtype
-        self.trusted_ids = tokenizer is None and np.can_cast(self.dtype, np.uint16)
+        own = self._files[0].dtype
+        self.trusted_ids = tokenizer is None and np.can_cast(own, np.uint16)
         for file in self._files:
-            if file.dtype != np.dtype(dtype or self.dtype):
-                raise DataError(f"{file.path}: this file holds {file.dtype}, not {dtype or self.dtype}. Open it alone.")
+            if file.dtype != np.dtype(dtype or own):
+                raise DataError(f"{file.path}: this file holds {file.dtype}, not {dtype or own}. Open it alone.")
         if separator is not None:
             check_int("separator", separator, 0, MAX_ID)
             self._files = [self._cut_at(part, separator) for part in range(len(paths))]
         documents_per_part = [len(file.offsets) - 1 for file in self._files]
         tokens_per_part = [file.offsets[-1] for file in self._files]
-        super().__init__(documents_per_part, tokens_per_part)
+        super().__init__(dataclasses.replace(info, dtype=own), documents_per_part, tokens_per_part)
         if not self.num_tokens:
-            raise DataError(f"{self.name}: the corpus is empty, as this file has no tokens. Check the path.")
+            raise DataError(f"{self.info.name}: the corpus is empty, as this file has no tokens. Check the path.")
         self.fingerprint = digest([self._fingerprint_of(part) for part in range(len(paths))])
         if tokenizer:  # Reading checks the ids, so read a few now to catch a wrong tokenizer before training starts.
             for address, count in zip(self._first_tokens.tolist(), tokens_per_part, strict=False):
                 self.read(address, min(count, _FIRST_IDS))
-
-    def _adopt(self, definition: Definition, vocabulary: Vocabulary, special: dict[str, int | None]) -> None:
-        """Take a tokenizer's vocabulary. Layouts still add only the BOS and EOS that the user gave."""
-        self._definition = definition
-        hasher = Hasher()  # Hash the tokenizer as a store does, so that joins and mixtures can compare the two.
-        hasher.update(definition.data)
-        self.tokenizer_hash = hasher.hexdigest()
-        largest = (vocabulary.size or MAX_ID + 1) - 1
-        given = {role: check_int(role, token, 0, largest) for role, token in special.items() if token is not None}
-        ids = replace(vocabulary.special, **given)
-        if "bos" in given or "eos" in given:
-            self.vocabulary = Vocabulary(vocabulary.size, replace(ids, eos=given.get("eos")), "bos" in given)
-        else:
-            self.vocabulary = replace(vocabulary, special=ids)
-            self.corpus_type = FINISHED_TEXT
-
-    @cached_property
-    def tokenizer(self) -> Tokenizer | None:
-        return from_definition(self._definition) if self._definition else None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Foreign, self._arguments
@@ -175,7 +135,27 @@ class Foreign(Parts):
         data, _ = self.buffer(part, scattered=True)
         starts = np.linspace(0, max(len(data) - _SAMPLE_BYTES, 0), _NUM_SAMPLES, dtype=np.int64).tolist()
         samples = [data[start : start + _SAMPLE_BYTES] for start in starts]
-        return digest(self._files[part].offsets, self.dtype.str, *samples)
+        return digest(self._files[part].offsets, self.info.dtype.str, *samples)
+
+
+def _with_tokenizer(
+    info: CorpusInfo,
+    definition: Definition,
+    vocabulary: Vocabulary,
+    load: Callable[[Definition], Decoder],
+    special: dict[str, int | None],
+) -> CorpusInfo:
+    """Take a tokenizer's vocabulary. Layouts still add only the BOS and EOS that the user gave."""
+    largest = (vocabulary.size or MAX_ID + 1) - 1
+    given = {role: check_int(role, token, 0, largest) for role, token in special.items() if token is not None}
+    ids = replace(vocabulary.special, **given)
+    if "bos" in given or "eos" in given:
+        corpus_type = info.corpus_type
+        vocabulary = Vocabulary(vocabulary.size, replace(ids, eos=given.get("eos")), "bos" in given)
+    else:
+        corpus_type, vocabulary = FINISHED_TEXT, replace(vocabulary, special=ids)
+    hashed = Hasher(definition.data).hexdigest()  # As a store does it, so that joins and mixtures can compare the two.
+    return CorpusInfo(info.name, corpus_type, vocabulary, info.dtype, {}, hashed, partial(load, definition))
 
 
 def _describe(path: str, dtype: str | None) -> _File:

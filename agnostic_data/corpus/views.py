@@ -1,4 +1,4 @@
-"""Tables that show another table's tokens as other documents, without copying any."""
+"""Views, which show another corpus's tokens as other documents, without copying any."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -14,15 +14,15 @@ from agnostic_data.store.documents import SMALL, Documents
 
 
 class View(Documents):
-    """A table that shows the tokens of one other, `whole`."""
+    """A corpus that shows the tokens of one other, `whole`."""
 
     def __init__(self, whole: Documents) -> None:
-        self._whole = whole
-        self.parts = whole.parts
+        self.whole = whole
+        self.info, self.parts = whole.info, whole.parts
         self.num_splits = whole.num_splits
 
     def left_out(self) -> Counter[tuple[str, str]]:
-        return self._whole.left_out()
+        return self.whole.left_out()
 
 
 class Chunks(View):
@@ -30,7 +30,7 @@ class Chunks(View):
 
     def __init__(self, whole: Documents, size: int) -> None:
         super().__init__(whole)
-        self._size = size
+        self.size = size
         lengths = whole.lengths(0, whole.num_documents)
         chunks_per_document = -(-lengths // size)  # Rounded up.
         self._first_chunks = offsets_of(chunks_per_document)
@@ -39,30 +39,26 @@ class Chunks(View):
         self.fingerprint = digest(whole.fingerprint, "chunk", size)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Chunks, (self._whole, self._size)
-
-    def as_first_cut(self) -> Documents:
-        whole = self._whole.as_first_cut()
-        return self if whole is self._whole else Chunks(whole, self._size)
+        return Chunks, (self.whole, self.size)
 
     def _owners(self, chunks: np.ndarray) -> np.ndarray:
-        """The document of the whole table that each chunk was cut from."""
+        """The document of the whole corpus that each chunk was cut from."""
         return self._first_chunks.searchsorted(chunks, "right") - 1
 
     def locate(self, documents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         owners = self._owners(documents)
-        addresses, lengths = self._whole.locate(owners)
-        tokens_before = (documents - self._first_chunks[owners]) * self._size
-        return addresses + tokens_before, np.minimum(lengths - tokens_before, self._size)
+        addresses, lengths = self.whole.locate(owners)
+        tokens_before = (documents - self._first_chunks[owners]) * self.size
+        return addresses + tokens_before, np.minimum(lengths - tokens_before, self.size)
 
     def roots(self, documents: np.ndarray) -> np.ndarray:
-        return self._whole.roots(self._owners(documents))
+        return self.whole.roots(self._owners(documents))
 
     def record_keys(self) -> np.ndarray:
         return np.arange(self.num_documents)
 
     def part_starts(self) -> np.ndarray:
-        return self._first_chunks[self._whole.part_starts()]
+        return self._first_chunks[self.whole.part_starts()]
 
 
 class Share(View):
@@ -74,7 +70,7 @@ class Share(View):
 
     def __init__(self, whole: Documents, low: float, high: float, seed: int) -> None:
         super().__init__(whole)
-        self._arguments = (whole, low, high, seed)
+        self.low, self.high, self.seed = low, high, seed
         self._key = random_key(seed, "split")
         draws = random_uniform(self._key, whole.record_keys())
         self._documents = np.flatnonzero((low <= draws) & (draws < high))
@@ -84,31 +80,27 @@ class Share(View):
         self.fingerprint = digest(whole.fingerprint, "split", self._documents)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Share, self._arguments
-
-    def as_first_cut(self) -> Documents:
-        whole = self._whole.as_first_cut()
-        return self if whole is self._whole else Share(whole, *self._arguments[1:])
+        return Share, (self.whole, self.low, self.high, self.seed)
 
     def locate(self, documents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return self._whole.locate(self._documents[documents])
+        return self.whole.locate(self._documents[documents])
 
     def roots(self, documents: np.ndarray) -> np.ndarray:
-        return self._whole.roots(self._documents[documents])
+        return self.whole.roots(self._documents[documents])
 
     def record_keys(self) -> np.ndarray:
         # With the same keys and seed, a split of this view would repeat the draws that chose its documents.
-        return random_bits(self._key, self._whole.record_keys()[self._documents])
+        return random_bits(self._key, self.whole.record_keys()[self._documents])
 
     def part_starts(self) -> np.ndarray:
-        return self._documents.searchsorted(self._whole.part_starts())
+        return self._documents.searchsorted(self.whole.part_starts())
 
 
 class Selection(View):
     """Some documents of `whole`, in any order, and each any number of times.
 
     Args:
-        whole: The table to take from.
+        whole: The corpus to take from.
         documents: Their numbers there, as int64. The array is kept, and must not change.
         method: The method of `Corpus` that chose them, if it may have passed over others.
     """
@@ -124,44 +116,44 @@ class Selection(View):
         self.fingerprint = digest(whole.fingerprint, "select", documents.astype("<i8", copy=False))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Selection, (self._whole, self._documents, self._method)
+        return Selection, (self.whole, self._documents, self._method)
 
     def left_out(self) -> Counter[tuple[str, str]]:
         counts = super().left_out()
         if self._method is None or self._method == "split":  # What one side of a split lacks is on another.
             return counts
-        lengths = np.delete(self._whole.lengths(0, self._whole.num_documents), self._documents)
+        lengths = np.delete(self.whole.lengths(0, self.whole.num_documents), self._documents)
         return counts + Counter(
             {(self._method, "documents"): len(lengths), (self._method, "tokens"): int(lengths.sum())}
         )
 
     def _blocks(self) -> Iterator[np.ndarray]:
-        """The documents' numbers in the whole table, few enough at a time that work on them takes little memory."""
+        """The documents' numbers in the whole corpus, few enough at a time that work on them takes little memory."""
         return (self._documents[start : start + SMALL] for start in range(0, self.num_documents, SMALL))
 
     @cached_property
     def num_tokens(self) -> int:  # type: ignore[override]
-        return sum(int(self._whole.locate(block)[1].sum()) for block in self._blocks())
+        return sum(int(self.whole.locate(block)[1].sum()) for block in self._blocks())
 
     def has_tokens(self) -> bool:
         """Whether any document has a token. This seldom needs to look at them all."""
-        return any(self._whole.locate(block)[1].any() for block in self._blocks())
+        return any(self.whole.locate(block)[1].any() for block in self._blocks())
 
     def locate(self, documents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return self._whole.locate(self._documents[documents])
+        return self.whole.locate(self._documents[documents])
 
     def roots(self, documents: np.ndarray) -> np.ndarray:
-        return self._whole.roots(self._documents[documents])
+        return self.whole.roots(self._documents[documents])
 
     def record_keys(self) -> np.ndarray:
-        return self._whole.record_keys()[self._documents]
+        return self.whole.record_keys()[self._documents]
 
     def part_starts(self) -> np.ndarray:
         return self._part_starts
 
     @cached_property
     def _part_starts(self) -> np.ndarray:
-        edges = self._whole.part_starts()
+        edges = self.whole.part_starts()
         return sum((np.sort(block).searchsorted(edges) for block in self._blocks()), np.zeros_like(edges))
 
 
@@ -169,14 +161,14 @@ class Shuffled(Selection):
     """All the documents of `whole`, in an order drawn from `seed`. A preference moves as one."""
 
     def __init__(self, whole: Documents, seed: int) -> None:
-        sides = whole.parts.corpus_type.sides
+        sides = whole.info.corpus_type.sides
         order = _lean_order(random_key(seed, "shuffle documents"), whole.num_documents // sides)
         super().__init__(whole, sides_of(order, sides))
         self._seed = seed
         self.num_tokens = whole.num_tokens
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Shuffled, (self._whole, self._seed)
+        return Shuffled, (self.whole, self._seed)
 
 
 def _lean_order(key: int, count: int) -> np.ndarray:

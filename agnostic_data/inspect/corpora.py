@@ -8,8 +8,8 @@ import numpy as np
 from agnostic_data.corpus.corpus import Corpus, origins_of
 from agnostic_data.inspect.extent import Extent
 from agnostic_data.inspect.report import Document
-from agnostic_data.store.lineage import RECORDS_PER_MEMBER
-from agnostic_data.store.origins import Origins
+from agnostic_data.sources.rereading import lines_before
+from agnostic_data.store.origins import RECORDS_PER_MEMBER, Origins
 
 _TYPE_NAMES = {"b": "boolean", "i": "integer", "f": "float", "O": "text"}
 _DROPPING_TOPICS = ("filters", "map")
@@ -44,7 +44,7 @@ def notes_of(corpus: Corpus) -> list[dict[str, Any]]:
 
 def _place(origins: Origins, file: int, line: int) -> str:
     first = next((origin for origin in origins.slices if origin.file == file), None)
-    return f"{origins.files[file].label}:{line + (origins.lines_before(first) if first else 0)}"
+    return f"{origins.files[file].label}:{line + (lines_before(origins.files[file], first.slice) if first else 0)}"
 
 
 def _file_starts(corpus: Corpus) -> list[tuple[int, str]]:

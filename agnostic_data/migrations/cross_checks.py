@@ -12,6 +12,7 @@ from agnostic_data.storage.maps import damaged
 from agnostic_data.storage.sealed import recall, seal
 from agnostic_data.store.manifest import MANIFEST, Manifest
 from agnostic_data.store.origins import Origins
+from agnostic_data.tokenizers.loading import from_definition
 
 
 def cross_check(store: Folder, manifest: Manifest, cache: Folder | None = None) -> None:
@@ -39,7 +40,8 @@ def _contradiction(store: Folder, manifest: Manifest) -> str | None:
             if {part.first_record for part in manifest.parts} - {origin.first_record for origin in origins.slices}:
                 return "gives a first_record that the origins file does not have"
     with contextlib.suppress(ModuleNotFoundError):  # A store serves batches without its tokenizer's library.
-        if manifest.tokenizer and (own := manifest.tokenizer.load(store).vocabulary) != manifest.vocabulary:
+        own = from_definition(manifest.tokenizer.read(store)).vocabulary if manifest.tokenizer else manifest.vocabulary
+        if own != manifest.vocabulary:
             return f"gives {manifest.vocabulary}, but the store's tokenizer has {own}"
     return None
 

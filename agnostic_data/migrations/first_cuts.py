@@ -7,6 +7,7 @@ import numpy as np
 
 from agnostic_data.errors import DataError
 from agnostic_data.migrations.fingerprints import fingerprint
+from agnostic_data.migrations.first_release import as_first_cut
 from agnostic_data.order.order import Order
 from agnostic_data.order.ramp import Cursor
 from agnostic_data.store.documents import Documents
@@ -26,7 +27,7 @@ def fits_first_cuts(order: Order, state: Mapping[str, Any]) -> bool:
     if "corpus" not in differing or not differing <= explicable:
         return False
     tables = [layout.table for layout in order.layouts]
-    earlier = [table.as_first_cut() for table in tables]
+    earlier = [as_first_cut(table) for table in tables]
     if fingerprint(order, cursor, earlier)["corpus"] != state["corpus"]:
         return False
     for ours, theirs in zip(tables, earlier, strict=True):
@@ -50,5 +51,5 @@ def _same_documents(ours: Documents, theirs: Documents) -> bool:
 def _refusal(theirs: Documents, reason: str) -> DataError:
     return DataError(
         f"This state was saved by an earlier release, {reason}. To go on, use the store as that release made it: "
-        f"call ad.open_corpus({theirs.parts.name!r}) in place of ad.tokenize. Or start again, without the state."
+        f"call ad.open_corpus({theirs.info.name!r}) in place of ad.tokenize. Or start again, without the state."
     )

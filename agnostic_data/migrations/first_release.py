@@ -2,27 +2,31 @@
 
 That release read a file whole if its encoding was named, even as UTF-8. And with ``per="line"`` it cut text at lines,
 even between separators. Other cuts give other parts, and so another fingerprint. When a saved state has a fingerprint
-that does not match, `Store.as_first_cut` builds that older store, to see whether the state was saved on it.
+that does not match, `as_first_cut` builds that older store, to see whether the state was saved on it.
 """
 
 from collections.abc import Callable
 from functools import partial
+from typing import cast
 
 from msgspec.structs import replace
 
 from agnostic_data.build.build import Build
+from agnostic_data.build.opening import READERS
 from agnostic_data.build.source import ScannedSource
 from agnostic_data.build.workers import Workers
+from agnostic_data.corpus.views import Chunks, Share
 from agnostic_data.sources.cutting import can_split
 from agnostic_data.sources.file_formats import FORMATS
 from agnostic_data.storage.folder import Folder
-from agnostic_data.store.manifest import Manifest
+from agnostic_data.store.documents import Documents
 from agnostic_data.store.reader import Store
+from agnostic_data.tokenizers.tokenizer import Tokenizer
 
 
 def first_release_builder(
     cache: Folder, source: ScannedSource, encoding: str | None, skipping: bool
-) -> Callable[[Store], tuple[Folder, Manifest]] | None:
+) -> Callable[[Store], Store] | None:
     """A function that builds that store, and can be pickled. None if the first release made today's cuts."""
     cut_options = replace(source.options, encoding=encoding, separator=None)
     same_rules = all(can_split(format, cut_options) == can_split(format, source.options) for format in FORMATS)
@@ -31,8 +35,19 @@ def first_release_builder(
     return partial(_build, cache, source._replace(cut_options=cut_options), skipping)
 
 
-def _build(cache: Folder, source: ScannedSource, skipping: bool, store: Store) -> tuple[Folder, Manifest]:
+def _build(cache: Folder, source: ScannedSource, skipping: bool, store: Store) -> Store:
     if records := store.manifest.records:  # The source was in memory, and only the store's copy of it is left.
         source = source._replace(files=[replace(source.files[0], location=store.folder.path(records.name))])
-    build = Build(cache, source, store.tokenizer)
-    return build.folder, build.cached() or build.run(Workers(None, None), skipping)
+    build = Build(cache, source, cast("Tokenizer | None", store.info.tokenizer))
+    return Store(build.folder, build.cached() or build.run(Workers(None, None), skipping), store.local_cache, READERS)
+
+
+def as_first_cut(documents: Documents) -> Documents:
+    """These documents as the first release made them. Its only views were chunks and splits."""
+    if isinstance(documents, Store):
+        return documents.recut(documents) if documents.recut else documents
+    if not isinstance(documents, Chunks | Share) or (whole := as_first_cut(documents.whole)) is documents.whole:
+        return documents
+    if isinstance(documents, Chunks):
+        return Chunks(whole, documents.size)
+    return Share(whole, documents.low, documents.high, documents.seed)

@@ -10,11 +10,11 @@ from agnostic_data.schemas.fields import unclear
 from agnostic_data.schemas.pair import Pair, PairEncoder
 from agnostic_data.schemas.preference import Preference
 from agnostic_data.schemas.prompt import Prompt
-from agnostic_data.schemas.schema import Encoder, Schema
+from agnostic_data.schemas.schema import Encoder, Schema, detect_among, encoder_of, names_fields, read_options_among
 from agnostic_data.schemas.text import Text
 from agnostic_data.schemas.tokens import Tokens
 from agnostic_data.schemas.unused_fields import columns_to_check
-from agnostic_data.sources.types import NUMBER_LISTS, ReadOptions, plain_name
+from agnostic_data.sources.types import NUMBER_LISTS, ReadOptions
 from agnostic_data.tokenizers.special_spellings import check_allowed, spellable
 from agnostic_data.tokenizers.tokenizer import Tokenizer
 
@@ -32,38 +32,22 @@ _EXAMPLES = "ad.Text(field=...), ad.Pair(prompt=..., response=...), ad.Chat(fiel
 
 def detect(record: Any) -> Schema:
     """The schema of a source that starts with `record`."""
-    for schema in SCHEMAS.values():
-        if schema._claims(record):
-            return schema()
-    for schema in SCHEMAS.values():
-        if schema._detects(record):
-            return schema()
+    if schema := detect_among(SCHEMAS.values(), record):
+        return schema
     raise unclear(record, _EXAMPLES)
-
-
-def needs_a_record(schema: Schema | None) -> bool:
-    """Whether the first record must be read, to detect the schema or some of its fields."""
-    return schema is None or schema._needs_a_record
 
 
 def read_options_for(schema: Schema | None, options: ReadOptions) -> ReadOptions:
     """Tell the readers what the schema will look for, so that they can find a header and skip other columns."""
-    if schema is not None:
-        options = schema._read_options(options)
-    else:  # The records may be ids, which `Tokens` compares with their other lists.
-        options = replace(options, extra_columns=(*options.extra_columns, NUMBER_LISTS))
-    if needs_a_record(schema):
-        usual_keys = {key for kind in SCHEMAS.values() for key in kind._usual_keys}
-        options = replace(options, columns=tuple(sorted({*options.columns, *usual_keys})))
-    checked = columns_to_check(schema is not None and schema._names_fields)
-    extra_keys = (plain_name(key) for kind in SCHEMAS.values() for key in kind._extra_keys)
-    return replace(
-        options, extra_columns=tuple(sorted({*options.extra_columns, *checked, *extra_keys})), restore_records=True
-    )
+    options = read_options_among(SCHEMAS.values(), schema, options)
+    extra = {*options.extra_columns, *columns_to_check(names_fields(schema))}
+    if schema is None:  # The records may be ids, which `Tokens` compares with their other lists.
+        extra.add(NUMBER_LISTS)
+    return replace(options, extra_columns=tuple(sorted(extra)), restore_records=True)
 
 
 def make_encoder(schema: Schema, first_record: Any, tokenizer: Tokenizer | None) -> Encoder:
-    encoder = replace(schema._encoder(first_record, tokenizer), fields_were_named=schema._names_fields)
+    encoder = encoder_of(schema, first_record, tokenizer)
     if tokenizer is None or not encoder.needs_tokenizer:
         return encoder
     said = getattr(schema, "allow_special", None)

@@ -4,23 +4,7 @@ from collections.abc import Iterable
 
 import msgspec
 
-from agnostic_data.errors import counted
-
-
-class Notice(msgspec.Struct, gc=False):
-    """One count, over all the records that it applies to. A store keeps it."""
-
-    topic: str  # Notices with the same topic are added up, and told in the words of the first.
-    text: str  # What was found, and what became of it.
-    unit: str = ""  # What `amount` counts, such as "turn". Without a unit, only records are counted.
-    amount: int = 1
-    num_records: int = 1
-    file: int = 0  # Where it was first found: the file's place among the source's files, and the line.
-    line: int = 1
-
-    def message(self, path: str) -> str:
-        amount = f"{counted(self.amount, self.unit)} in " if self.unit else ""
-        return f"{path}:{self.line}: {self.text} In all: {amount}{counted(self.num_records, 'record')}."
+from agnostic_data.store.origins import Notice
 
 
 class Notices:

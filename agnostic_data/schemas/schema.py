@@ -1,6 +1,8 @@
 """What every schema is: the user's options, a way to recognise its records, and a way to make its encoder.
 
 To add a kind of record, subclass `Schema` and `Encoder` in a new file, and list the schema in `detection.SCHEMAS`.
+A schema's public names are the user's options. So the hooks that a subclass fills in are private, and only the
+functions at the end of this file call them.
 """
 
 import typing
@@ -13,7 +15,7 @@ import msgspec
 from agnostic_data.errors import DataError, check_choice, check_int, excerpt
 from agnostic_data.schemas.fields import Field, top_level_names
 from agnostic_data.schemas.notices import Notices
-from agnostic_data.sources.types import LongText, ReadOptions
+from agnostic_data.sources.types import LongText, ReadOptions, plain_name
 from agnostic_data.store.tokenized import CorpusType, Tokenized
 from agnostic_data.tokenizers.tokenizer import Tokenizer
 
@@ -141,6 +143,38 @@ class Schema(msgspec.Struct, frozen=True, tag_field="kind", tag=str.lower, repr_
             check_int(name, value, minimum=0)
         elif value is not None and not (isinstance(value, str) and value):
             raise DataError(f"{name} is {value!r}. Pass a string that is not empty.")
+
+
+def detect_among(kinds: Collection[type[Schema]], record: Any) -> Schema | None:
+    """The first kind that claims the record, or else the first that detects it."""
+    kind = next((kind for kind in kinds if kind._claims(record)), None)
+    kind = kind or next((kind for kind in kinds if kind._detects(record)), None)
+    return kind() if kind else None
+
+
+def needs_a_record(schema: Schema | None) -> bool:
+    """Whether the first record must be read, to detect the schema or some of its fields."""
+    return schema is None or schema._needs_a_record
+
+
+def read_options_among(kinds: Collection[type[Schema]], schema: Schema | None, options: ReadOptions) -> ReadOptions:
+    """The options, with the columns that `schema` reads, and those that detection among these kinds looks at."""
+    if schema is not None:
+        options = schema._read_options(options)
+    usual = [key for kind in kinds for key in kind._usual_keys]
+    columns = tuple(sorted({*options.columns, *usual})) if needs_a_record(schema) else options.columns
+    extra = [plain_name(key) for kind in kinds for key in kind._extra_keys]
+    return msgspec.structs.replace(options, columns=columns, extra_columns=(*options.extra_columns, *extra))
+
+
+def names_fields(schema: Schema | None) -> bool:
+    """Whether the user named any field."""
+    return schema is not None and schema._names_fields
+
+
+def encoder_of(schema: Schema, record: Any, tokenizer: Tokenizer | None) -> Encoder:
+    """The encoder for a source that starts with `record`."""
+    return msgspec.structs.replace(schema._encoder(record, tokenizer), fields_were_named=schema._names_fields)
 
 
 def _checked_tokens(value: Any) -> Allowed:

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from agnostic_data.errors import DataError
 from agnostic_data.sources.decoding import compression_of, raw_chunks, unreadable
 from agnostic_data.sources.tf_examples import Parser, require_for
-from agnostic_data.sources.types import FileFormat, ReadOptions, Records, Slice, SourceFile
+from agnostic_data.sources.types import FileFormat, ReadOptions, Records
 from agnostic_data.storage.locations import is_remote
+from agnostic_data.store.origins import Slice, SourceFile
 
 _NO_THREADS = "readahead_buffer_size:0,max_parallelism:0"  # Tasks already run side by side.
 

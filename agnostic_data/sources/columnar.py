@@ -15,8 +15,6 @@ from agnostic_data.sources.types import (
     FileFormat,
     ReadOptions,
     Records,
-    Slice,
-    SourceFile,
     UnreadColumns,
     fold,
     plain_name,
@@ -24,6 +22,7 @@ from agnostic_data.sources.types import (
 )
 from agnostic_data.storage.locations import open_binary
 from agnostic_data.storage.pointers import POINTER_BYTES, refuse_pointer
+from agnostic_data.store.origins import Slice, SourceFile
 
 _REQUEST_BYTES = 1 << 16  # pyarrow asks for just what it needs, so little is fetched beyond that.
 _BATCH_ROWS = 256  # At most this many rows become Python objects at once.

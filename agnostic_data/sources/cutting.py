@@ -13,15 +13,14 @@ import numpy as np
 
 from agnostic_data.hashing import Hasher, digest
 from agnostic_data.sources.file_formats import FORMATS
-from agnostic_data.sources.types import ReadOptions, Slice
+from agnostic_data.sources.types import ReadOptions
+from agnostic_data.store.origins import Slice
 
-# A task encodes what it has gathered as soon as that reaches either size. A part can end only after such a batch.
+# A task encodes what it has gathered as soon as that reaches either size. A part can end only after such a batch,
+# and does so at the sizes in store/writer.py.
 BATCH_CHARACTERS = 1 << 19
 BATCH_EXAMPLES = 1 << 13
 
-# A part ends with the batch that brings it to either size.
-PART_TOKENS = 1 << 26
-PART_DOCUMENTS = 1 << 20
 
 # Files are scanned in blocks of this size. A file of one block or less is never cut.
 BLOCK_BYTES = 1 << 20

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from agnostic_data.errors import DataError, listing
-from agnostic_data.sources.types import ReadOptions, SourceFile, fold
+from agnostic_data.sources.types import ReadOptions, fold
+from agnostic_data.store.origins import SourceFile
 
 _DELIMITERS = ",\t;|"
 _TITLE_ROWS = 20  # The header is looked for among this many rows.

@@ -22,8 +22,9 @@ from agnostic_data.sources.jsonl import JSONL
 from agnostic_data.sources.plain_text import TEXT
 from agnostic_data.sources.tables import CSV, TSV
 from agnostic_data.sources.tfrecord import TFRECORD, inflated_start
-from agnostic_data.sources.types import NOT_RECORDS, FileFormat, ReadOptions, Records, Slice, SourceFile
+from agnostic_data.sources.types import NOT_RECORDS, FileFormat, ReadOptions, Records
 from agnostic_data.storage.locations import open_binary
+from agnostic_data.store.origins import Slice, SourceFile
 
 # To add a format, make a `FileFormat` in a file of its own and list it here.
 FORMATS = {format.name: format for format in (TEXT, JSONL, JSON, CSV, TSV, PARQUET, ARROW, TFRECORD, ARRAY_RECORD)}

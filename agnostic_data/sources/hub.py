@@ -8,10 +8,10 @@ from typing import Any
 
 from agnostic_data.errors import DataError, listing, suggest
 from agnostic_data.sources.restoring import column_shapes
-from agnostic_data.sources.types import Shape
 from agnostic_data.storage.folder import Folder
 from agnostic_data.storage.retrying import RequestError
 from agnostic_data.storage.urls import Url
+from agnostic_data.store.origins import Shape
 
 
 def _is_instance(value: Any, *names: str) -> bool:

@@ -16,10 +16,10 @@ import numpy as np
 
 from agnostic_data.errors import DataError
 from agnostic_data.sources.restoring import UNREADABLE_BYTES, with_bytes_as_text
-from agnostic_data.sources.types import ReadOptions, Shape, SourceFile
+from agnostic_data.sources.types import ReadOptions
 from agnostic_data.storage.folder import Folder
+from agnostic_data.store.origins import IN_MEMORY, Shape, SourceFile
 
-IN_MEMORY = "<records>"  # What messages call the records of an iterable, in place of a path.
 RECORDS_FILE = "records.jsonl"
 
 

@@ -8,7 +8,8 @@ from typing import Any
 from agnostic_data.errors import DataError
 from agnostic_data.sources.decoding import decode_chunks, open_utf8
 from agnostic_data.sources.jsonl import TOO_DEEP, text_near
-from agnostic_data.sources.types import MAX_RECORD_BYTES, FileFormat, ReadOptions, Records, Slice, SourceFile, too_large
+from agnostic_data.sources.types import MAX_RECORD_BYTES, FileFormat, ReadOptions, Records, too_large
+from agnostic_data.store.origins import Slice, SourceFile
 
 _SPACE = re.compile(r"[ \t\r\n\ufeff]*")
 # `{"key":` or `,"key":`, where the value that follows is an object.

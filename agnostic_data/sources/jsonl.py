@@ -11,7 +11,8 @@ from agnostic_data.errors import RecordError
 from agnostic_data.sources.decoding import open_utf8
 from agnostic_data.sources.restoring import restorer
 from agnostic_data.sources.splitting import lines_in_bulk
-from agnostic_data.sources.types import FileFormat, ReadOptions, Records, Slice, SourceFile, not_utf8, too_large
+from agnostic_data.sources.types import FileFormat, ReadOptions, Records, not_utf8, too_large
+from agnostic_data.store.origins import Slice, SourceFile
 
 TOO_DEEP = "this record is nested too deeply to read. Flatten it."
 _BLANK = object()  # Stands for a blank line, since None is what the line `null` gives.

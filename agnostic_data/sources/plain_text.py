@@ -5,16 +5,8 @@ from collections.abc import Iterator
 
 from agnostic_data.sources.decoding import decode_chunks, open_utf8
 from agnostic_data.sources.splitting import fragments, split_lines
-from agnostic_data.sources.types import (
-    FileFormat,
-    LongText,
-    ReadOptions,
-    Records,
-    Slice,
-    SourceFile,
-    not_utf8,
-    too_large,
-)
+from agnostic_data.sources.types import FileFormat, LongText, ReadOptions, Records, not_utf8, too_large
+from agnostic_data.store.origins import Slice, SourceFile
 
 _HELD_BYTES = 1 << 20  # A file that is one record is held in memory up to this size, and streamed beyond it.
 

@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 
 from agnostic_data.errors import DataError, RecordError
 from agnostic_data.sources.file_formats import format_of, read_slice
-from agnostic_data.sources.types import NOT_RECORDS, Note, ReadOptions, Records, Slice, SourceFile, UnreadColumns
+from agnostic_data.sources.types import NOT_RECORDS, Note, ReadOptions, Records, UnreadColumns
+from agnostic_data.store.origins import Slice, SourceFile
 
 T = TypeVar("T")
 

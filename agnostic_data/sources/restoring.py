@@ -11,7 +11,8 @@ from typing import Any
 import msgspec
 
 from agnostic_data.errors import require
-from agnostic_data.sources.types import ReadOptions, Shape
+from agnostic_data.sources.types import ReadOptions
+from agnostic_data.store.origins import Shape
 
 # What the JSONL copy of records in memory has in the place of bytes that are not read as text.
 UNREADABLE_BYTES = {"unreadable": "bytes"}

@@ -16,10 +16,11 @@ from agnostic_data.sources.cutting import BLOCK_BYTES, line_slices, row_group_sl
 from agnostic_data.sources.decoding import compression_of, unreadable, wide_encoding_of
 from agnostic_data.sources.file_formats import FORMATS, WHOLE_FILE, format_by_magic, format_of
 from agnostic_data.sources.reading import map_records
-from agnostic_data.sources.types import LongText, ReadOptions, Slice, SourceFile, UnreadColumns
+from agnostic_data.sources.types import LongText, ReadOptions, UnreadColumns
 from agnostic_data.storage.folder import Folder
 from agnostic_data.storage.locations import Stamp, open_binary, stamp
 from agnostic_data.storage.sealed import recall, seal
+from agnostic_data.store.origins import Slice, SourceFile
 
 # Files are handed to workers in groups, each of which ends on reaching either size.
 _GROUP_FILES = 256

@@ -13,7 +13,8 @@ from collections.abc import Iterator
 from agnostic_data.errors import DataError, RecordError
 from agnostic_data.sources.decoding import CHUNK_BYTES, inflate, raw_chunks
 from agnostic_data.sources.tf_examples import Parser, require_for
-from agnostic_data.sources.types import FileFormat, Note, ReadOptions, Records, Slice, SourceFile, too_large
+from agnostic_data.sources.types import FileFormat, Note, ReadOptions, Records, too_large
+from agnostic_data.store.origins import Slice, SourceFile
 
 
 def _read_tfrecord(file: SourceFile, slice: Slice, options: ReadOptions) -> Records:

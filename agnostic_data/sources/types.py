@@ -1,17 +1,17 @@
 """What the readers take and give.
 
-Stores hold `SourceFile`, `Slice` and `ReadOptions` as JSON, and cache keys hash them, so their fields' names in JSON
-are frozen. To rename one in Python, keep the old name with `msgspec.field(name=...)`.
+Stores hold `ReadOptions` as JSON, and cache keys hash it, so its fields' names in JSON are frozen. To rename one in
+Python, keep the old name with `msgspec.field(name=...)`. `SourceFile` and `Slice` are in store/origins.py.
 """
 
 import re
 from collections.abc import Callable, Generator, Iterator
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
 from agnostic_data.errors import RecordError
-from agnostic_data.storage.credentials import with_options
+from agnostic_data.store.origins import Shape, Slice, SourceFile
 
 MAX_RECORD_BYTES = 64 << 20
 EVERY_COLUMN = "*"  # In `ReadOptions.extra_columns`, it stands for them all.
@@ -32,43 +32,6 @@ TOKENIZER_LISTS = frozenset(
         "overflowtosamplemapping",
     ]
 )
-
-
-class Shape(msgspec.Struct, frozen=True, omit_defaults=True):
-    """As much of an Arrow field's type as it takes to restore its values. See restoring.py."""
-
-    name: str
-    kind: Literal["struct", "list", "map", "json", "bytes", "date", "printed"]
-    inner: tuple["Shape", ...] = ()  # A struct's fields that have a shape, or the items of a list or a map.
-
-
-class SourceFile(msgspec.Struct, frozen=True, gc=False):
-    """One file of a source."""
-
-    location: str  # An absolute path or a URL.
-    label: str  # What messages and origins call it.
-    suffix: str  # The ending that hints at its format: ".jsonl" for both a.jsonl and a.jsonl.gz.
-    optional: bool = False  # True if it was found in a folder, where it may turn out not to be data.
-    shapes: tuple[Shape, ...] = ()  # If it is the JSONL copy of a `Dataset`, the shapes of that one's columns.
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return with_options(SourceFile, *msgspec.structs.astuple(self))
-
-
-class Slice(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
-    """A stretch of a file that can be read on its own. With the defaults it is the whole file."""
-
-    digest: str  # A hash of its content.
-    size: int  # In bytes.
-    start: int = 0  # `start` and `stop` count bytes, or row groups in a format that has them.
-    stop: int | None = None
-    first_line: int = 1
-    take: int | None = None  # If set, the slice ends after this many records, bad ones included.
-    # With `take`, a hash of what `digest` leaves out of a table's records. See `scanning.scan_start`.
-    full_digest: str = ""
-    # A stream's `digest` only names a slice. This is its `scanning.hash_slice`, or a remote file's `Stamp.version`.
-    version: str = ""
-    uncounted: bool = False  # Whether lines are numbered from the slice's start, as those before it were not counted.
 
 
 class ReadOptions(msgspec.Struct, frozen=True):

@@ -1,6 +1,6 @@
-"""What layouts and the kernel see of a corpus: where each document lies, and a way to copy tokens out.
+"""What the rest of the core sees of a corpus: where each document lies, and a way to copy tokens out.
 
-`Parts` hold the tokens. Any other `Documents` is a view, which presents the tokens of some `Parts` as other documents.
+`Parts` hold the tokens. Any other `Documents` are a view, which presents the tokens of some `Parts` as other documents.
 A token's *address* is its index among all the tokens, as if the parts lay end to end.
 """
 
@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -17,25 +17,14 @@ from agnostic_data.ragged import groups, offsets_of, ranges
 from agnostic_data.storage.folder import Folder
 from agnostic_data.store.gather import copy_runs, spill_runs
 from agnostic_data.store.info import CorpusInfo
-from agnostic_data.store.lineage import Lineage
 from agnostic_data.store.manifest import Index, Member
-from agnostic_data.store.tokenized import MAX_ID, CorpusType, Encoded, LossMasks, Tokenized, Vocabulary
-from agnostic_data.tokenizers.tokenizer import Tokenizer
+from agnostic_data.store.origins import RECORDS_PER_MEMBER, Lineage, Origin, Origins, Skipped
+from agnostic_data.store.tokenized import MAX_ID, Encoded, LossMasks, Tokenized
 
 # Up to this many documents, each process keeps offsets and plans in memory. For more, they are mapped from files.
 SMALL = 1 << 18
 _TOKENS_AT_ONCE = 1 << 22  # About how many tokens `Documents.scan` reads at a time.
 _OWN_AND_NEXT = np.array([[0], [1]])  # Added to documents' numbers, to look up where they start and stop.
-
-
-class Origin(NamedTuple):
-    """Where a document came from. Lines count from 1; in Parquet and Arrow files they are rows."""
-
-    path: str
-    line: int
-
-    def __str__(self) -> str:
-        return f"{self.path}:{self.line}"
 
 
 class Documents(ABC):
@@ -44,6 +33,7 @@ class Documents(ABC):
     A `documents` argument is a flat array of document numbers, and the arrays that come back have the same shape.
     """
 
+    info: CorpusInfo  # What the documents have in common. A view has the info of what it shows.
     parts: "Parts"  # What holds the tokens. It is only for the packages `store` and `corpus`.
     fingerprint: str  # A hash that identifies these documents, for plans and saved states.
     num_documents: int
@@ -56,7 +46,7 @@ class Documents(ABC):
 
     @abstractmethod
     def roots(self, documents: np.ndarray) -> np.ndarray:
-        """The number that each document has in `parts`. For a chunk, that of the document it was cut from."""
+        """The number that each document has in `base`. For a chunk, that of the document it was cut from."""
 
     @abstractmethod
     def record_keys(self) -> np.ndarray:
@@ -69,13 +59,6 @@ class Documents(ABC):
         ``shuffle="local"`` uses these. A saved corpus keeps the ones that it had before it was saved. In a view that
         reorders documents, a "part" is just a stretch with as many documents as the view takes from that part.
         """
-
-    @property
-    def info(self) -> CorpusInfo:
-        """What the documents have in common. A view has the info of what it shows."""
-        p = self.parts
-        load = (lambda: p.tokenizer) if p.tokenizer_hash else None
-        return CorpusInfo(p.name, p.corpus_type, p.vocabulary, p.dtype, p.column_types, p.tokenizer_hash, load)
 
     @property
     def base(self) -> "Documents":
@@ -97,8 +80,29 @@ class Documents(ABC):
         """Where the records came from. There is one lineage, unless corpora were joined."""
         return self.parts.lineages
 
-    def gather(self, *args: Any, **options: Any) -> np.ndarray:
-        return self.parts.gather(*args, **options)
+    def gather(
+        self,
+        addresses: np.ndarray,
+        counts: np.ndarray,
+        places: np.ndarray,
+        size: int,
+        fill: int | None = 0,
+        scattered: bool = False,
+        checked: bool = True,
+    ) -> np.ndarray:
+        """Copy runs of tokens into a new array of shape ``[size]`` and type `info.dtype`.
+
+        Args:
+            addresses: ``[runs]``, the address of each run's first token. A run lies within one part.
+            counts: ``[runs]``, each run's number of tokens.
+            places: ``[runs]``, where each run starts in the result.
+            size: The length of the result.
+            fill: The id to put wherever no run is copied. None is quicker, and leaves arbitrary ids there. The runs
+                must then be in the order that `spill_runs` needs, with room after the last one.
+            scattered: Whether the runs lie far apart. See `Parts.buffer`.
+            checked: Whether to look for damage. Pass False only if the tokens will never reach a batch.
+        """
+        return self.parts.gather(addresses, counts, places, size, fill, scattered, checked)
 
     def read(self, address: int, count: int) -> np.ndarray:
         """A copy of the `count` tokens that start at `address`."""
@@ -121,9 +125,37 @@ class Documents(ABC):
         """The number of the record that each document came from, and the line on which it starts."""
         return self.parts.records_and_lines(self.roots(documents))
 
-    def as_first_cut(self) -> "Documents":
-        """This table as the first release made it. For a few calls that release cut the source in other places."""
-        return self
+    def origins(self) -> list[Origins]:
+        """The origins of each store that these documents lie in. A store that was joined twice is listed once."""
+        return [lineage.origins for lineage in self._distinct_lineages() if lineage.origins]
+
+    def skipped(self) -> list[Skipped]:
+        """The bad records that were left out of those stores."""
+        return [skipped for lineage in self._distinct_lineages() for skipped in lineage.skipped()]
+
+    def _distinct_lineages(self) -> list[Lineage]:
+        return list({lineage.member.origins: lineage for lineage in self.lineages}.values())
+
+    def unused_keys(self) -> list[str]:
+        """The keys of the source's records that played no part in the tokens."""
+        return list(dict.fromkeys(key for origins in self.origins() for key in origins.unused_keys))
+
+    def source_files(self) -> list[str]:
+        """The files that the stores were made from. A view may hold nothing of some of them."""
+        return [name for lineage in self.lineages for name, _ in lineage.file_starts()]
+
+    def records_by_file(self) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+        """Each source file's name, the documents that came from it, and the numbers of their records within it."""
+        firsts = [
+            member * RECORDS_PER_MEMBER + first
+            for member, lineage in enumerate(self.lineages)
+            for _, first in lineage.file_starts()
+        ]
+        records, _ = self.records_and_lines(np.arange(self.num_documents))
+        order = np.argsort(records, kind="stable")
+        by_file = np.split(order, records[order].searchsorted(firsts[1:]))
+        for name, first, documents in zip(self.source_files(), firsts, by_file, strict=True):
+            yield name, documents, records[documents] - first
 
     def left_out(self) -> Counter[tuple[str, str]]:
         """What the views that led here left out, by their method ("select" or "unique") and "documents" or "tokens"."""
@@ -136,12 +168,12 @@ class Documents(ABC):
 
     def masks(self, documents: np.ndarray) -> LossMasks | None:
         """The loss masks of these documents. None for plain text, all of which is learned."""
-        if self.parts.corpus_type.kind == "text":
+        if self.info.corpus_type.kind == "text":
             return None
         return self.parts.read_masks(self.roots(documents))
 
     def column(self, name: str, documents: np.ndarray) -> np.ndarray:
-        """These documents' values in one of `parts.column_types`."""
+        """These documents' values in one of `info.column_types`."""
         return self.parts.read_column(name, self.roots(documents))
 
     def scan(self, start: int = 0, stop: int | None = None) -> Iterator[tuple[np.ndarray, Tokenized]]:
@@ -153,29 +185,29 @@ class Documents(ABC):
             group_keys = offsets_of(lengths)[:-1] // _TOKENS_AT_ONCE
             for _, group in groups(group_keys):
                 offsets = offsets_of(lengths[group])
-                ids = self.parts.gather(addresses[group], lengths[group], offsets[:-1], offsets[-1])
+                ids = self.gather(addresses[group], lengths[group], offsets[:-1], offsets[-1])
                 yield numbers[group], Tokenized(Encoded(ids, offsets), self.masks(numbers[group]))
 
 
 class Parts(Documents):
     """Documents that lie end to end in one or more flat buffers. A subclass supplies `buffer` and `index`."""
 
-    name: str  # What messages call this corpus.
-    dtype: np.dtype
-    vocabulary: Vocabulary
-    corpus_type = CorpusType("text")
-    column_types: dict[str, np.dtype] = {}  # noqa: RUF012  Each is bool, int64, float64, or object for strings.
     plan_cache: Folder | None = None  # Where layouts may keep their plans.
-    tokenizer_hash: str | None = None
     remote = False
     part_types: list[np.dtype] | None = None  # The type of each part's tokens, if they don't all have `dtype`.
     trusted_ids = True  # If not, the ids could be any numbers, so they are checked as they are read.
 
-    def __init__(self, documents_per_part: list[int], tokens_per_part: list[int]) -> None:
+    def __init__(self, info: CorpusInfo, documents_per_part: list[int], tokens_per_part: list[int]) -> None:
+        self.info = info
         self._first_documents = offsets_of(documents_per_part)
         self._first_tokens = offsets_of(tokens_per_part)
         self.num_documents = int(self._first_documents[-1])
         self.num_tokens = int(self._first_tokens[-1])
+
+    def __getattr__(self, name: str) -> Any:  # Until its callers have moved.
+        if name in ("name", "dtype", "vocabulary", "corpus_type", "column_types", "tokenizer_hash", "tokenizer"):
+            return getattr(self.info, name)
+        raise AttributeError(name)
 
     @property
     def parts(self) -> "Parts":  # type: ignore[override]
@@ -198,20 +230,16 @@ class Parts(Documents):
         """A function like `buffer`, which first checks these runs of tokens for damage. Only a store can."""
         return lambda part: self.buffer(part, scattered)
 
-    @property
-    def tokenizer(self) -> Tokenizer | None:
-        return None
-
     def origin(self, document: int, address: int) -> Origin:
         """The file and line of the token at `address` in `document`. With no source, documents count as lines."""
-        return Origin(self.name, document + 1)
+        return Origin(self.info.name, document + 1)
 
     def record(self, document: int) -> Any:
         """The source record that a document was made from."""
-        raise DataError(f"{self.name}: this corpus was made from ids, so it has no records. Use corpus[i].")
+        raise DataError(f"{self.info.name}: this corpus was made from ids, so it has no records. Use corpus[i].")
 
     def read_column(self, name: str, documents: np.ndarray) -> np.ndarray:
-        """These documents' values in a column, as a new array of the type that `column_types` gives."""
+        """These documents' values in a column, as a new array of the type that `info` gives."""
         raise KeyError(name)
 
     def records_and_lines(self, documents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -224,7 +252,7 @@ class Parts(Documents):
         firsts = np.unique(self._first_documents)[:-1]
         places = zip(firsts.tolist(), self.locate(firsts)[0].tolist(), strict=True)
         token_files = [(self.origin(first, address).path, first) for first, address in places]
-        return [Lineage(self.name, Member(None, None, token_files))]
+        return [Lineage(self.info.name, Member(None, None, token_files))]
 
     def read_ahead(self, documents: np.ndarray) -> None:
         """A hint that these documents will be needed soon. Only remote parts have a use for it."""
@@ -314,25 +342,13 @@ class Parts(Documents):
         scattered: bool = False,
         checked: bool = True,
     ) -> np.ndarray:
-        """Copy runs of tokens into a new array of shape ``[size]`` and type `dtype`.
-
-        Args:
-            addresses: ``[runs]``, the address of each run's first token. A run lies within one part.
-            counts: ``[runs]``, each run's number of tokens.
-            places: ``[runs]``, where each run starts in the result.
-            size: The length of the result.
-            fill: The id to put wherever no run is copied. None is quicker, and leaves arbitrary ids there. The runs
-                must then be in the order that `spill_runs` needs, with room after the last one.
-            scattered: Whether the runs lie far apart. See `buffer`.
-            checked: Whether to look for damage. Pass False only if the tokens will never reach a batch.
-        """
         if not counts.all():
             nonempty = counts != 0
             addresses = addresses[nonempty]
             places = places[nonempty]
             counts = counts[nonempty]
         spills = fill is None and self.trusted_ids and self.part_types is None
-        tokens = np.empty(size, self.dtype) if spills else np.full(size, fill or 0, self.dtype)
+        tokens = np.empty(size, self.info.dtype) if spills else np.full(size, fill or 0, self.info.dtype)
         if len(counts):
             parts = self._first_tokens.searchsorted(addresses, "right") - 1
             try:
@@ -348,7 +364,7 @@ class Parts(Documents):
                     copy_runs(buffers, parts, starts, counts, tokens, places, self.part_types)
             except IndexError:
                 raise DataError(
-                    f"{self.name}: the index points outside the tokens. Run agnostic-data verify."
+                    f"{self.info.name}: the index points outside the tokens. Run agnostic-data verify."
                 ) from None
             if not self.trusted_ids:
                 self._check_ids(tokens, parts, places, counts)
@@ -356,14 +372,14 @@ class Parts(Documents):
 
     def _check_ids(self, tokens: np.ndarray, parts: np.ndarray, places: np.ndarray, counts: np.ndarray) -> None:
         """Refuse any id outside the vocabulary, among the runs that `gather` has copied."""
-        largest = self.vocabulary.size - 1 if self.vocabulary.size else MAX_ID
+        largest = self.info.vocabulary.size - 1 if self.info.vocabulary.size else MAX_ID
         if int(tokens.max()) <= largest and (tokens.dtype.kind == "u" or tokens.min() >= 0):
             return
         ids = tokens[ranges(places, counts)].astype(np.int64)  # The padding between the runs may be any id.
         if len(wrong := np.flatnonzero((ids < 0) | (ids > largest))):
             part = parts.repeat(counts)[wrong[0]]
             path = self.origin(int(self._first_documents[part]), int(self._first_tokens[part])).path
-            more = "" if self.tokenizer_hash is None else " Check too that this tokenizer made it."
+            more = "" if self.info.tokenizer_hash is None else " Check too that this tokenizer made it."
             raise DataError(
                 f"{path}: some ids are not from 0 to {largest:,}, such as {ids[wrong[0]]:,}. "
                 f"Check the file, and dtype=.{more}"

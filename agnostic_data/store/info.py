@@ -34,12 +34,13 @@ class CorpusInfo:
     dtype: np.dtype  # The type of the ids that `Documents.gather` returns.
     column_types: Mapping[str, np.dtype] = field(default_factory=dict)  # Each is bool, int64, float64 or object.
     tokenizer_hash: str | None = None  # A hash of the data in the tokenizer's `Definition`.
-    load_tokenizer: Callable[[], Decoder] | None = None
+    load_tokenizer: Callable[[], Decoder | None] | None = None
+    live_tokenizer: Decoder | None = None  # If set, it is used in place of loading one. It stays in this process.
 
     @cached_property
     def tokenizer(self) -> Decoder | None:
         """The tokenizer that made the ids, if it is known. It is loaded when it is first asked for."""
-        return self.load_tokenizer() if self.load_tokenizer else None
+        return self.live_tokenizer or (self.load_tokenizer() if self.load_tokenizer else None)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return CorpusInfo, tuple(getattr(self, one.name) for one in fields(self))  # Without the loaded tokenizer.
+        return CorpusInfo, tuple(getattr(self, one.name) for one in fields(self) if one.name != "live_tokenizer")

@@ -14,8 +14,6 @@ from agnostic_data.storage.maps import damaged, forget_maps
 from agnostic_data.storage.obstacles import obstacle
 from agnostic_data.storage.sealed import BrokenSealError, seal, unseal
 from agnostic_data.store.tokenized import CorpusType, Definition, Vocabulary
-from agnostic_data.tokenizers.loading import from_definition
-from agnostic_data.tokenizers.tokenizer import Tokenizer
 
 FORMAT = "agnostic-data"
 VERSION = 1
@@ -99,13 +97,12 @@ class StoredTokenizer(msgspec.Struct, frozen=True):
     roles: dict[str, str | int]
 
     @classmethod
-    def write(cls, folder: Folder, tokenizer: Tokenizer) -> "StoredTokenizer":
-        definition = tokenizer.definition
+    def write(cls, folder: Folder, definition: Definition) -> "StoredTokenizer":
         name = "tokenizer.json" if definition.kind == "tokenizers" else f"tokenizer.{definition.kind}"
         return cls(definition.kind, folder.write(name, definition.data), definition.roles)
 
-    def load(self, folder: Folder) -> Tokenizer:
-        return from_definition(Definition(self.kind, folder.read_whole(self.file), self.roles))
+    def read(self, folder: Folder) -> Definition:
+        return Definition(self.kind, folder.read_whole(self.file), self.roles)
 
 
 class Member(msgspec.Struct, frozen=True):

@@ -9,7 +9,6 @@ import numpy as np
 
 from agnostic_data.errors import DataError
 from agnostic_data.ragged import groups, ranges
-from agnostic_data.sources.types import SourceFile
 from agnostic_data.storage.checked import QUICK_TO_HASH, CheckedArray, CheckedFile
 from agnostic_data.storage.checksums import BLOCK_BYTES, HASHED_WHOLE
 from agnostic_data.storage.folder import Blob, Folder
@@ -17,11 +16,10 @@ from agnostic_data.storage.mirror import Mirror
 from agnostic_data.storage.obstacles import obstacle
 from agnostic_data.store.cache import hold
 from agnostic_data.store.columns import column_types, read_values
-from agnostic_data.store.documents import SMALL, Origin, Parts
-from agnostic_data.store.lineage import RECORDS_PER_MEMBER, Lineage
-from agnostic_data.store.manifest import MANIFEST, Index, Manifest, read_manifest
-from agnostic_data.store.origins import Origins
-from agnostic_data.tokenizers.tokenizer import Tokenizer
+from agnostic_data.store.documents import SMALL, Parts
+from agnostic_data.store.info import CorpusInfo, Decoder
+from agnostic_data.store.manifest import MANIFEST, Index, Manifest, StoredTokenizer, read_manifest
+from agnostic_data.store.origins import RECORDS_PER_MEMBER, Lineage, Origin, Readers, SourceFile
 
 MAX_CACHE_BYTES = 32 << 30
 
@@ -33,9 +31,11 @@ class Store(Parts):
         folder: Where the store is.
         manifest: The store's manifest.
         local_cache: Where to keep plans, and copies of remote parts.
+        readers: What loads its tokenizer and reads its source again. Without them, the store gives only tokens.
         max_cache_bytes: How much room those copies may take.
         moved_files: Where the source files are now, if they were elsewhere when the store was built.
-        recut: Builds this store as the first release cut it, if that release cut its source in other places.
+        recut: Builds this store as an earlier release cut it. It is kept for `migrations`.
+        tokenizer: The store's tokenizer, if this process has it loaded.
     """
 
     def __init__(
@@ -43,29 +43,37 @@ class Store(Parts):
         folder: Folder,
         manifest: Manifest,
         local_cache: Folder,
+        readers: Readers | None,
         max_cache_bytes: int = MAX_CACHE_BYTES,
         moved_files: list[SourceFile] | None = None,
-        recut: Callable[["Store"], tuple[Folder, Manifest]] | None = None,
+        recut: Callable[["Store"], "Store"] | None = None,
+        *,
+        tokenizer: Decoder | None = None,
     ) -> None:
+        stored = manifest.tokenizer
+        info = CorpusInfo(
+            folder.location,
+            manifest.corpus_type,
+            manifest.vocabulary,
+            np.dtype(manifest.dtype).newbyteorder("<"),
+            column_types(manifest.parts),
+            stored.file.hash if stored else None,
+            partial(_load_tokenizer, readers, folder, stored) if readers and stored else None,
+            tokenizer,
+        )
         documents_per_part = [part.num_documents for part in manifest.parts]
-        tokens_per_part = [part.num_tokens for part in manifest.parts]
-        super().__init__(documents_per_part, tokens_per_part)
+        super().__init__(info, documents_per_part, [part.num_tokens for part in manifest.parts])
         self.folder = folder
         self.manifest = manifest
-        self.name = folder.location
+        self.local_cache = local_cache
+        self.recut = recut
         self.fingerprint = manifest.fingerprint
-        self.vocabulary = manifest.vocabulary
-        self.corpus_type = manifest.corpus_type
-        self.column_types = column_types(manifest.parts)
-        self.dtype = np.dtype(manifest.dtype).newbyteorder("<")
         self.plan_cache = local_cache.child("plans")
         self.remote = folder.remote
         self.num_splits = manifest.inherited.num_splits if manifest.inherited else 0
-        self.tokenizer_hash = manifest.tokenizer.file.hash if manifest.tokenizer else None
-        self.live_tokenizer: Tokenizer | None = None  # If set, it is used in place of the stored one.
-        self._options = (local_cache, max_cache_bytes, moved_files, recut)
+        self._options = (local_cache, readers, max_cache_bytes, moved_files, recut)
+        self._readers = readers
         self._use = hold(folder)
-        self._recut = recut
         self._moved_files = moved_files
         self._mirror = Mirror(folder, local_cache.child("copies"), max_cache_bytes) if folder.remote else None
         self._files: dict[Blob, CheckedFile] = {}
@@ -74,12 +82,6 @@ class Store(Parts):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopen, (self.folder, self.fingerprint, *self._options)
-
-    def as_first_cut(self) -> "Store":
-        if self._recut is None:
-            return self
-        local_cache, max_cache_bytes, *_ = self._options
-        return Store(*self._recut(self), local_cache, max_cache_bytes)
 
     def _file(self, blob: Blob) -> CheckedFile:
         if (file := self._files.get(blob)) is None:
@@ -90,9 +92,9 @@ class Store(Parts):
         return file
 
     def _settle_without_sums(self, file: CheckedFile) -> None:
-        """The first release wrote no sums. Hash one of its files if that is quick, and leave the others to `verify`."""
+        """A store without a checksum has no sums either. Hash a file if that is quick, or leave it to `verify`."""
         blob = file.blob
-        is_small = blob.size <= HASHED_WHOLE or self.num_tokens * self.dtype.itemsize <= QUICK_TO_HASH
+        is_small = blob.size <= HASHED_WHOLE or self.num_tokens * self.info.dtype.itemsize <= QUICK_TO_HASH
         if blob.size <= QUICK_TO_HASH and is_altered(self.folder, blob, thorough=is_small):
             file.open()  # This has the better message for a file that is missing or cut.
             raise self.folder.refusal(blob)
@@ -106,7 +108,7 @@ class Store(Parts):
     ) -> Callable[[int], tuple[Any, int]]:
         if not self._unsettled[parts].any():
             return super().checked_buffers(parts, starts, counts, scattered)
-        tokens_per_block = BLOCK_BYTES // self.dtype.itemsize
+        tokens_per_block = BLOCK_BYTES // self.info.dtype.itemsize
         first_blocks = starts // tokens_per_block
         blocks_per_run = (starts + counts - 1) // tokens_per_block + 1 - first_blocks
         blocks = ranges(first_blocks, blocks_per_run)
@@ -133,14 +135,14 @@ class Store(Parts):
         return entry.parse_index(partial(CheckedArray, file, mapped))
 
     def read_column(self, name: str, documents: np.ndarray) -> np.ndarray:
-        if self.num_documents > SMALL or self.column_types[name].hasobject:
+        if self.num_documents > SMALL or self.info.column_types[name].hasobject:
             return self._gather_column(name, documents)
         if name not in self._small_columns:  # As with the offsets, a small copy saves a visit to each part.
             self._small_columns[name] = self._gather_column(name, np.arange(self.num_documents))
         return self._small_columns[name][documents]
 
     def _gather_column(self, name: str, documents: np.ndarray) -> np.ndarray:
-        values = np.empty(len(documents), self.column_types[name])
+        values = np.empty(len(documents), self.info.column_types[name])
         for part, places, numbers in self.by_part(documents):
             columns = self.manifest.parts[part].columns
             assert columns, "Every part has every column."
@@ -158,18 +160,11 @@ class Store(Parts):
             self._mirror.read_ahead([blob for part in parts for blob in part.blobs()])
 
     @cached_property
-    def tokenizer(self) -> Tokenizer | None:
-        stored = self.manifest.tokenizer
-        return self.live_tokenizer or (stored.load(self.folder) if stored else None)
-
-    @cached_property
     def lineages(self) -> list[Lineage]:
-        return [Lineage(self.name, member, self.folder, self._moved_files) for member in self.manifest.members()]
-
-    @property
-    def origins(self) -> Origins | None:
-        """The origins of a store that was not joined from others. None if they were not kept."""
-        return self.lineages[0].origins if self.manifest.origins else None
+        return [
+            Lineage(self.info.name, member, self.folder, self._readers, self._moved_files)
+            for member in self.manifest.members()
+        ]
 
     def records_and_lines(self, documents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         records, lines = np.empty((2, len(documents)), np.int64)
@@ -211,10 +206,10 @@ class Store(Parts):
         mark = index.marks[:, 0].searchsorted(offset, "right") - 1
         if mark >= 0 and index.marks[mark, 0] > start:
             start, newlines = index.marks[mark].tolist()
-        if offset == start or self.tokenizer is None:
+        if offset == start or self.info.tokenizer is None:
             return newlines
         ids, counts = np.unique(self.read(part_address + start, offset - start), return_counts=True)
-        newlines_per_id = [self.tokenizer.newlines_in(token) for token in ids.tolist()]
+        newlines_per_id = [self.info.tokenizer.newlines_in(token) for token in ids.tolist()]
         return newlines + int(counts @ newlines_per_id)
 
     def record(self, document: int) -> Any:
@@ -238,6 +233,10 @@ def is_altered(folder: Folder, blob: Blob, thorough: bool = False) -> bool:
         if refusal := obstacle(folder.path(blob.name), error):
             raise refusal from None
         return True
+
+
+def _load_tokenizer(readers: Readers, folder: Folder, stored: StoredTokenizer) -> Decoder:
+    return readers.tokenizer(stored.read(folder))
 
 
 def _reopen(folder: Folder, fingerprint: str, *options: Any) -> Store:

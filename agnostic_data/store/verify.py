@@ -2,13 +2,12 @@
 
 import contextlib
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import msgspec
 
 from agnostic_data.errors import DataError
-from agnostic_data.migrations.cross_checks import cross_check
 from agnostic_data.storage.checksums import Summer, sums_name
 from agnostic_data.storage.folder import Blob, Folder, hash_file, read_chunks
 from agnostic_data.storage.mirror import COPY_NAME
@@ -18,6 +17,7 @@ from agnostic_data.store.era_folder import STREAM_NAME, Shelf
 from agnostic_data.store.manifest import MANIFEST, Manifest, read_manifest
 
 _SEALED_NAME = re.compile(r"[0-9a-f]{32}\.json")
+Check = Callable[[Folder, Manifest], None]  # Refuses a manifest that is wrong in a way that no checksum shows.
 
 
 class Finding(NamedTuple):
@@ -29,13 +29,13 @@ class Finding(NamedTuple):
     errors: list[str]
 
 
-def verify_stores(stores: list[Folder], cache: Folder) -> list[Finding]:
+def verify_stores(stores: list[Folder], cache: Folder, check: Check) -> list[Finding]:
     """Check these stores or streams, and the plans, exports and local copies that `cache` has of them."""
     streams = [store for store in stores if STREAM_NAME.fullmatch(store.location.rpartition("/")[2]) and store.names()]
     stores = [store for store in stores if store not in streams]
-    manifests = [_manifest_of(store) for store in stores]
+    manifests = [_manifest_of(store, check) for store in stores]
     findings = [finding for pair in zip(stores, manifests, strict=True) for finding in _verify_store(*pair)]
-    findings += [finding for stream in streams for finding in _verify_stream(Shelf(stream))]
+    findings += [finding for stream in streams for finding in _verify_stream(Shelf(stream), check)]
     hashes = {blob.hash for manifest in manifests for blob in manifest.blobs()}
     fingerprints = {manifest.fingerprint for manifest in manifests}
     copies = cache.child("copies")
@@ -45,44 +45,46 @@ def verify_stores(stores: list[Folder], cache: Folder) -> list[Finding]:
     return findings
 
 
-def verify_cache(cache: Folder, local_cache: Folder) -> list[Finding]:
+def verify_cache(cache: Folder, local_cache: Folder, check: Check) -> list[Finding]:
     """Check all that is in a cache. Its plans and copies are in `local_cache`, which differs if it is remote."""
     findings = []
     for entry in entries(cache):
         folder = cache.child(entry.name)
         if entry.is_meant_to_be_whole:
-            findings += _verify_cached_store(folder)
+            findings += _verify_cached_store(folder, check)
         elif entry.status == "unfinished":
             findings += _derived(folder, _sealed(folder))
     for name in filter(STREAM_NAME.fullmatch, local_cache.names()):
-        findings += _verify_stream(Shelf(local_cache.child(name)))
+        findings += _verify_stream(Shelf(local_cache.child(name)), check)
     for folder in dict.fromkeys(root.child(name) for root in (cache, local_cache) for name in DERIVED_FOLDERS):
         findings += _derived(folder, _sealed(folder) | _copies(folder, folder.names()) | _plans(folder))
     return findings
 
 
-def _verify_cached_store(store: Folder) -> list[Finding]:
+def _verify_cached_store(store: Folder, check: Check) -> list[Finding]:
     try:
-        return _verify_store(store, _manifest_of(store))
+        return _verify_store(store, _manifest_of(store, check))
     except DataError as error:
         return [Finding(store.location, "manifests", 1, [str(error)])]
 
 
-def _verify_stream(shelf: Shelf) -> list[Finding]:
+def _verify_stream(shelf: Shelf, check: Check) -> list[Finding]:
     findings = _derived(shelf.facts, _sealed(shelf.facts))
     for place in shelf.places():
         with shelf.use_lock(place) as lock:  # So that a running job does not evict the era while it is being read.
             if lock.take(shared=True):
                 era, plans = shelf.era(place), shelf.plans(place)
-                findings += _verify_cached_store(era) if shelf.is_finished(place) else _derived(era, _sealed(era))
+                findings += (
+                    _verify_cached_store(era, check) if shelf.is_finished(place) else _derived(era, _sealed(era))
+                )
                 findings += _derived(plans, _plans(plans))
     return findings
 
 
-def _manifest_of(store: Folder) -> Manifest:
+def _manifest_of(store: Folder, check: Check) -> Manifest:
     if (manifest := read_manifest(store)) is None:
         raise DataError(f"{store.location}: there is no {MANIFEST} here, so it is no finished store. Check the path.")
-    cross_check(store, manifest)
+    check(store, manifest)
     return manifest
 
 

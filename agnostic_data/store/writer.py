@@ -9,12 +9,14 @@ import numpy as np
 from agnostic_data.errors import DataError
 from agnostic_data.hashing import digest
 from agnostic_data.ragged import offsets_of
-from agnostic_data.sources.cutting import PART_DOCUMENTS, PART_TOKENS
 from agnostic_data.storage.folder import BlobWriter, Folder
 from agnostic_data.store.columns import write_columns
 from agnostic_data.store.manifest import Index, Part, PartColumns, TokenType
 from agnostic_data.store.tokenized import LossMasks, Tokenized
 
+# A part ends with the batch that brings it to either size. Fingerprints depend on where parts end, so these are frozen.
+PART_TOKENS = 1 << 26
+PART_DOCUMENTS = 1 << 20
 _EMPTY = np.zeros(0, np.int64)
 
 

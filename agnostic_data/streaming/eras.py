@@ -10,6 +10,7 @@ import numpy as np
 
 from agnostic_data.build.build import RULES_VERSION
 from agnostic_data.build.mapping import Mapper
+from agnostic_data.build.opening import READERS
 from agnostic_data.build.source import ScannedSource
 from agnostic_data.build.workers import Workers
 from agnostic_data.errors import DataError, listing
@@ -103,12 +104,11 @@ class Eras:
         build = self._build_of(era, folder)
         if (manifest := build.cached()) is None or manifest.sources != build.paths_hash:
             return None
-        store = Store(folder, manifest, folder)
+        store = Store(folder, manifest, folder, READERS, tokenizer=self.prototype.tokenizer)
         if folder.size(self._marker_name(manifest)) is None:
-            if not build.is_current(store.origins):
+            if not build.is_current(store.lineages[0].origins):
                 return None
             folder.write(self._marker_name(manifest), b"{}")
-        store.live_tokenizer = self.prototype.tokenizer
         self._settle_columns(store, era)
         return store
 

@@ -11,6 +11,7 @@ import msgspec
 
 from agnostic_data import forks
 from agnostic_data.errors import counted, users_line
+from agnostic_data.sources.rereading import lines_before
 from agnostic_data.storage.folder import Folder
 from agnostic_data.store.documents import Table
 from agnostic_data.store.era_folder import Shelf
@@ -85,12 +86,12 @@ class Keeper:
         """The bad records of each era that `get` has given, in any process."""
         kept = (self.recall(number, "origins") for number in range(len(self._eras)))
         eras = (msgspec.json.decode(facts["json"], type=Origins) for facts in kept if facts)
-        return [record for origins in eras for record in origins.passed_over(records=True)]
+        return [record for origins in eras for record in origins.skipped(lines_before)]
 
     def _remember_remarks(self, number: int, table: Table) -> None:
         """The origins are kept as they are, since finding a record's line means reading its file up to there."""
-        if isinstance(table, Store) and table.manifest.num_remarks and table.origins and table.origins.remarks:
-            self.remember(number, "origins", {"json": msgspec.json.encode(table.origins).decode()})
+        if isinstance(table, Store) and table.manifest.num_remarks and table.origins()[0].remarks:
+            self.remember(number, "origins", {"json": msgspec.json.encode(table.origins()[0]).decode()})
 
     def _own_fetches(self) -> dict[int, Fetch]:
         if self._generation != forks.generation():  # Their threads stayed with the parent.

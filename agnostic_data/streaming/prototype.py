@@ -1,5 +1,6 @@
 """A tiny table with a stream's traits, against which layouts and formats check their arguments."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from agnostic_data.hashing import Hasher
 from agnostic_data.schemas.notices import Notices
 from agnostic_data.schemas.schema import Encoder
 from agnostic_data.schemas.unused_fields import UnusedFields
+from agnostic_data.store.info import CorpusInfo
 from agnostic_data.store.manifest import token_type
 from agnostic_data.store.tokenized import PLAIN, CorpusType
 from agnostic_data.tokenizers.loading import from_definition
@@ -34,6 +36,9 @@ class Prototype(InMemory):
         self.column_types = {name: values.dtype for name, values in self._values.items()}
         self.tokenizer_hash = Hasher(tokenizer.definition.data).hexdigest() if tokenizer else None
         self._tokenizer: Tokenizer | Definition | None = tokenizer
+        load = partial(from_definition, tokenizer.definition) if tokenizer else None
+        traits = (self.vocabulary, self.dtype, self.column_types, self.tokenizer_hash)
+        self.info = CorpusInfo(self.name, corpus_type, *traits, load, tokenizer)
 
     def __getstate__(self) -> dict[str, Any]:
         """A tokenizer travels as its definition, unless it is written in Python and has none to be loaded from."""
