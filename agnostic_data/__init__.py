@@ -11,6 +11,7 @@
 """
 
 from agnostic_data.api.corpus import Corpus
+from agnostic_data.api.layouts import blocks, pack, pad
 from agnostic_data.api.tokenizing import concat, open_corpus, tokenize
 from agnostic_data.batches.batches import Batches
 from agnostic_data.build.training import train_tokenizer
@@ -18,10 +19,7 @@ from agnostic_data.chat.schema import Chat
 from agnostic_data.config.pipeline import Config, load_config
 from agnostic_data.errors import DataError, DataWarning
 from agnostic_data.formats.masks import attention_mask, segment_sums
-from agnostic_data.layouts.blocks import blocks
-from agnostic_data.layouts.layout import Rows
-from agnostic_data.layouts.pack import pack
-from agnostic_data.layouts.pad import pad
+from agnostic_data.layouts.rows import Rows
 from agnostic_data.objectives.fill_in_middle import FillInMiddle
 from agnostic_data.objectives.label_drop import LabelDrop
 from agnostic_data.objectives.masked_diffusion import MaskedDiffusion

@@ -32,8 +32,7 @@ from agnostic_data.batches.spec import BatchSpec, batch_spec
 from agnostic_data.batches.state import note_of, with_note
 from agnostic_data.build.map_facts import MapFacts
 from agnostic_data.errors import DataError, check_int, check_number, warn
-from agnostic_data.formats.arrays import map_arrays
-from agnostic_data.formats.id_types import holds_ids
+from agnostic_data.formats.arrays import holds_ids, map_arrays
 from agnostic_data.formats.masks import mask_rule
 from agnostic_data.formats.transforms import Batch, Random, RowFacts
 from agnostic_data.store.tokenized import MAX_ID

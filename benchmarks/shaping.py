@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 import agnostic_data as ad
-from agnostic_data.corpus.corpus import fingerprint_of
+from agnostic_data.api.corpus import fingerprint_of
 from benchmarks import data
 from benchmarks.measuring import OURS, Run, check_target, figure, in_new_process, print_speeds, print_table, race, timed
 from benchmarks.tokenizing import with_hash_of

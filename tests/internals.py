@@ -1,6 +1,6 @@
 """Helpers that use private names, which contract/ may not import."""
 
-from agnostic_data.corpus.corpus import origins_of
+from agnostic_data.api.corpus import origins_of
 
 
 def notices(corpus):

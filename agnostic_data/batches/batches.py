@@ -9,15 +9,15 @@ from agnostic_data.batches import ranks as agreement
 from agnostic_data.batches import steps_of as locating
 from agnostic_data.batches import tracing
 from agnostic_data.batches.builder import Builder
+from agnostic_data.batches.finishing import Finisher
 from agnostic_data.batches.lengths import checked_lengths
 from agnostic_data.batches.run import Run
 from agnostic_data.batches.shards import Shards
+from agnostic_data.batches.unsplit import one_row_each
 from agnostic_data.errors import DataError, check_choice, check_index, check_int, counted
-from agnostic_data.formats.classification import one_row_each
-from agnostic_data.formats.finishing import Finisher
 from agnostic_data.formats.transforms import Transform
 from agnostic_data.inspect.extent import checked_extent
-from agnostic_data.layouts.layout import Rows
+from agnostic_data.layouts.rows import Rows
 from agnostic_data.layouts.streamed import UnknownLengthError
 from agnostic_data.order.mix import Mix
 from agnostic_data.order.open_schedule import OpenSchedule

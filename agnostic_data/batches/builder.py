@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from agnostic_data.batches.fields import Burst, Fields
+from agnostic_data.batches.fields import FieldReader, Fields
+from agnostic_data.batches.finishing import Finisher
 from agnostic_data.batches.lengths import Lengths
 from agnostic_data.batches.shards import Shards
 from agnostic_data.errors import DataError
-from agnostic_data.formats.expressing import check_filler
-from agnostic_data.formats.finishing import Finisher
 from agnostic_data.layouts.contents import Contents
 from agnostic_data.layouts.layout import PARTS_TOGETHER
 from agnostic_data.order.order import Order
@@ -88,7 +87,7 @@ class Builder:
         """Yield the batch of each step.
 
         Steps are read in bursts, which is much quicker than one by one. The first burst is a single step, so that the
-        first batch comes at once. Bursts then grow, while they stay quick enough for prefetching to hide them. Their
+        first batch comes at once. FieldReaders then grow, while they stay quick enough for prefetching to hide them. Their
         size never changes a batch.
         """
         read_as = np.int32 if self.finisher.runs_user_code else id_dtype  # Transforms see int32 under every adapter.
@@ -99,9 +98,11 @@ class Builder:
                 places, burst = self.burst(in_burst)
                 for step, own, whole in zip(in_burst, places, map(_checked_size, burst.steps(read_as)), strict=True):
                     if step.num_rows < step.size and self._fills:  # A resume at another batch size can lead here.
-                        check_filler(self.finisher.format)
-                    fields, numbers = self.lengths.cut(step, whole, own)
-                    batch = self.finisher_of(step).finish(fields, step.epoch, numbers, id_dtype)
+                        self.finisher.format.check_filler()
+                    fields, numbers = self.lengths.cut(step.planned, whole, own)
+                    finisher = self.finisher_of(step)
+                    sides = finisher.transformed(fields, step.epoch, numbers)
+                    batch = finisher.formatted(sides, fields, id_dtype)
                     if step is in_burst[0]:  # The wait for the first batch includes reading the whole burst.
                         seconds = time.perf_counter() - started + 1e-9
                     yield batch
@@ -117,7 +118,7 @@ class Builder:
     def fields(self, step: StepPlaces) -> tuple[Fields, np.ndarray]:
         """One step's fields, and the numbers from which transforms draw for its rows."""
         (places,), burst = self.burst([step])
-        return self.lengths.cut(step, _checked_size(next(burst.steps(np.int32))), places)
+        return self.lengths.cut(step.planned, _checked_size(next(burst.steps(np.int32))), places)
 
     def count_targets(self, step: StepPlaces) -> int:
         """The number of targets in the global batch of a step, whichever shard this is."""
@@ -130,7 +131,7 @@ class Builder:
         _, starts, stops = burst.cells(Contents.learned)
         return int((stops - starts).sum())
 
-    def burst(self, steps: list[StepPlaces]) -> tuple[list[np.ndarray], Burst]:
+    def burst(self, steps: list[StepPlaces]) -> tuple[list[np.ndarray], FieldReader]:
         """The places of each of some steps of one epoch, and the burst that holds their rows."""
         self.order.check_reach(*steps[-1].after)
         places = [self.places(step) for step in steps]
@@ -144,7 +145,7 @@ class Builder:
         num_sequences = [len(own) * self._layout.sequences_per_row for own in places]
         widths = self._widths(steps)
         pad = self._layout.frame.pad
-        return places, Burst(filled, num_sequences, widths, pad, self.order.scattered, self.finisher.extras)
+        return places, FieldReader(filled, num_sequences, widths, pad, self.order.scattered, self.finisher.extras)
 
     def _widths(self, steps: list[StepPlaces]) -> list[int]:
         """The width of each step. It is chosen from the global batch, so that every shard has the same shape."""

@@ -1,36 +1,90 @@
-"""The one kernel that builds every field of every layout.
+"""From the `Contents` of some rows to their six fields and their extras, for every layout.
 
-For one batch, numpy's cost per call would outweigh the work. So a `Burst` works out the intervals and copies the
-tokens of many steps at once. Each step then builds only the fields that are asked for, as new arrays.
+For one batch, numpy's cost per call would outweigh the work. So a `FieldReader` works out the intervals and copies the
+tokens of many steps at once. Each step's `Fields` then builds only what is asked for, as new arrays.
 
-A *cell* is one entry of a field ``[sequences, width]``. A burst numbers its cells from 0, sequence after sequence.
-A *slot* is one entry of the burst's array of tokens. A sequence has a slot for each cell, and at least one more.
+A *cell* is one entry of a field ``[sequences, width]``. A reader numbers its cells from 0, sequence after sequence.
+A *slot* is one entry of the reader's array of tokens. A sequence has a slot for each cell, and at least one more.
 To *paint* a field is to fill its cells from intervals that each have one value.
 """
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from agnostic_data.batches.copying import may_spill, read_tokens
-from agnostic_data.batches.extra_fields import Extras
-from agnostic_data.batches.painting import Painting
+from agnostic_data.errors import DataError
 from agnostic_data.layouts.contents import Contents
 from agnostic_data.layouts.frame import Intervals
 from agnostic_data.ragged import offsets_of
 from agnostic_data.store.gather import SPILL
 
 FIELDS = ("input_ids", "targets", "loss_weights", "segment_ids", "positions", "condition_mask")
+# The extras that every corpus has. Any other name is a column's.
+BUILT_IN: dict[str, np.dtype] = {"document": np.dtype(np.int64), "source": np.dtype(np.int32)}
 
 
-class Burst:
+class Extras(NamedTuple):
+    """The fields that say whose tokens a row holds: the document, the source and the document's columns."""
+
+    types: Mapping[str, np.dtype]
+    per_row: bool  # Whether each is ``[sequences]``. Otherwise it is ``[sequences, width]``.
+
+    def in_padding(self, name: str) -> np.generic:
+        """The value of an extra where there is no document."""
+        return self.types[name].type(-1 if name in BUILT_IN else 0)
+
+    def of_pieces(self, name: str, source: int, contents: Contents) -> np.ndarray:
+        """The value of an extra for each piece of one source's sequences."""
+        documents = contents.pieces.documents
+        if name == "document":
+            return contents.document_numbers
+        if name == "source":
+            return np.full(len(documents), source, self.types[name])
+        stored = contents.plan.documents.column(name, documents)
+        with np.errstate(over="ignore"):
+            values = stored.astype(self.types[name], copy=False)
+        if values.dtype.kind == "f" and (spoiled := np.isinf(values) & np.isfinite(stored)).any():
+            raise DataError(
+                f"The column {name!r} is {stored[spoiled][0]} in document {documents[spoiled][0]}, and batches hold it "
+                f"as {values.dtype}, which is too small for that. Scale the column with map= in ad.tokenize."
+            )
+        return values
+
+
+class Painting:
+    """A field over `size` cells, held as intervals. They are sorted and disjoint, with `background` between them."""
+
+    def __init__(self, starts: np.ndarray, stops: np.ndarray, size: int, values: Any, background: np.generic) -> None:
+        # Gaps and intervals alternate, starting and ending with a gap. Value i lies between edges i and i + 1.
+        self._edges = np.empty(2 * len(starts) + 2, np.int64)
+        self._edges[0] = 0
+        self._edges[1:-1:2] = starts
+        self._edges[2:-1:2] = stops
+        self._edges[-1] = size
+        self._values = np.full(2 * len(starts) + 1, background)
+        self._values[1::2] = values
+
+    def at(self, cells: np.ndarray) -> np.ndarray:
+        """The value at each of these cells."""
+        return self._values[self._edges.searchsorted(cells, "right") - 1]
+
+    def paint(self, start: int, stop: int) -> np.ndarray:
+        """The values of the cells from `start` to `stop`, as a new array ``[stop - start]``."""
+        first, last = self._edges.searchsorted((start + 1, stop)).tolist()
+        edges = self._edges[first - 1 : last + 1].copy()
+        edges[0] = start
+        edges[-1] = stop
+        return self._values[first - 1 : last].repeat(edges[1:] - edges[:-1])
+
+
+class FieldReader:
     """The tokens and intervals of several steps, each worked out once, when a step first needs it.
 
     Args:
-        sources: For each layout: its source's number, its `Contents` and which of the burst's sequences they fill,
-            in rising order. A stream has a layout for each era. A sequence that no source fills is all padding.
+        sources: For each plan: its source's number, its `Contents` and which of the reader's sequences they fill,
+            in rising order. A sequence that no source fills is all padding.
         num_sequences: How many sequences each step has.
         widths: The width of each step's sequences.
         pad: The id of the padding.
@@ -72,6 +126,11 @@ class Burst:
             first_sequence += num_sequences
             first_cell += num_sequences * width
 
+    def count_targets(self) -> int:
+        """How many targets the plans have in all these steps. No token is read."""
+        _, starts, stops = self.cells(Contents.learned)
+        return int((stops - starts).sum())
+
     @cached_property
     def extra_slots(self) -> int:
         """How many slots each sequence has beyond its width: one for its last target, and any room for a spill.
@@ -80,7 +139,7 @@ class Burst:
         """
         num_slots = self.num_cells + len(self.widths)
         is_wide = self.num_cells >= 2 * SPILL * len(self.widths)  # Beside a narrow row, that room costs too much.
-        spills = is_wide and len(self.sources) == 1 and may_spill(self.sources[0][0], num_slots)
+        spills = is_wide and len(self.sources) == 1 and _may_spill(self.sources[0][0], num_slots)
         return 1 + SPILL * spills
 
     @cached_property
@@ -90,19 +149,19 @@ class Burst:
             contents, sequences = self.sources[0]
             first_slots = self.sequence_starts[sequences] + sequences * self.extra_slots + self.margins[sequences]
             num_slots = self.num_cells + len(self.widths) * self.extra_slots
-            return read_tokens(contents, first_slots, num_slots, self._scattered, spills=self.extra_slots > 1)
-        # Read each source into an array of its own, and then join their sequences in the burst's order.
+            return _read_tokens(contents, first_slots, num_slots, self._scattered, spills=self.extra_slots > 1)
+        # Read each source into an array of its own, and then join their sequences in the reader's order.
         padding = np.full(self.widths.max() + 1, self.pad, np.min_scalar_type(self.pad))
         slots_by_sequence = [padding[: width + 1] for width in self.widths.tolist()]
         for contents, sequences in self.sources:
             edges = offsets_of(self.widths[sequences] + 1)
-            tokens = read_tokens(contents, edges[:-1] + self.margins[sequences], edges[-1], self._scattered)
+            tokens = _read_tokens(contents, edges[:-1] + self.margins[sequences], edges[-1], self._scattered)
             for sequence, start, stop in zip(sequences.tolist(), edges.tolist(), edges[1:].tolist(), strict=False):
                 slots_by_sequence[sequence] = tokens[start:stop]
         return np.concatenate(slots_by_sequence)
 
     def cells(self, intervals_of: Callable[[Contents, np.ndarray], Intervals]) -> Intervals:
-        """One kind of interval from every source, as sorted intervals of cells whose owners are the burst's sequences.
+        """One kind of interval from every source, as sorted intervals of cells whose owners are the reader's sequences.
 
         `intervals_of` is a method of `Contents`, such as `Contents.learned`.
         """
@@ -156,7 +215,7 @@ class Burst:
     def documents(self) -> Painting:
         """The number of each cell's document in its corpus. Padding is -1."""
         cells = self.cells(lambda contents, _: contents.piece_columns())
-        documents = self._in_cell_order([one.layout.document_numbers(one.pieces.documents) for one, _ in self.sources])
+        documents = self._in_cell_order([one.document_numbers for one, _ in self.sources])
         return self._painting(cells, documents, np.int64(-1))
 
     def extra_by_cell(self, name: str) -> Painting:
@@ -186,7 +245,7 @@ class Burst:
         )
 
     def _in_cell_order(self, by_source: list[np.ndarray]) -> np.ndarray:
-        """Join the sources' arrays ``[pieces]``, in the order in which the pieces lie in the burst."""
+        """Join the sources' arrays ``[pieces]``, in the order in which the pieces lie in the reader."""
         if len(by_source) < 2:
             return by_source[0] if by_source else np.zeros(0, np.int64)
         return np.concatenate(by_source)[self._piece_order]
@@ -201,15 +260,15 @@ class Fields(Mapping[str, np.ndarray]):
     """One step's `FIELDS`, each ``[sequences, width]``, and its extras. A field is built when it is first read."""
 
     def __init__(
-        self, burst: Burst, first_sequence: int, num_sequences: int, width: int, first_cell: int, id_dtype: Any
+        self, reader: FieldReader, first_sequence: int, num_sequences: int, width: int, first_cell: int, id_dtype: Any
     ) -> None:
-        self._burst = burst
+        self.reader = reader
         self._sequences = slice(first_sequence, first_sequence + num_sequences)
         self.shape = (num_sequences, width)
-        self._start = first_cell
+        self.start = first_cell
         self._stop = first_cell + num_sequences * width
-        self._id_dtype = id_dtype
-        self._names = burst.names
+        self.id_dtype = id_dtype
+        self._names = reader.names
         self._built: dict[str, np.ndarray] = {}
 
     def __iter__(self) -> Iterator[str]:
@@ -227,27 +286,27 @@ class Fields(Mapping[str, np.ndarray]):
         return self._built[name]
 
     def _build(self, name: str) -> np.ndarray:
-        burst = self._burst
+        reader = self.reader
         if name == "input_ids":
-            return self._tokens(0).astype(self._id_dtype, order="C")
+            return self._tokens(0).astype(self.id_dtype, order="C")
         if name == "targets":
-            targets = self._tokens(1).astype(self._id_dtype, order="C")
-            if len(burst.without_target):
-                first, last = burst.without_target.searchsorted((self._start, self._stop)).tolist()
-                targets.reshape(-1)[burst.without_target[first:last] - self._start] = burst.pad
+            targets = self._tokens(1).astype(self.id_dtype, order="C")
+            if len(reader.without_target):
+                first, last = reader.without_target.searchsorted((self.start, self._stop)).tolist()
+                targets.reshape(-1)[reader.without_target[first:last] - self.start] = reader.pad
             return targets
         if name == "positions":
             # The column minus the segment's first column, and at least 0. It is done in place to save two arrays.
-            starts = self._paint(burst.segment_columns)
+            starts = self._paint(reader.segment_columns)
             columns = _columns(self.shape[1])
             return np.subtract(columns, np.minimum(starts, columns, out=starts), out=starts)
         if name in FIELDS:
-            return self._paint(getattr(burst, name))
-        if name not in burst.extras.types:
+            return self._paint(getattr(reader, name))
+        if name not in reader.extras.types:
             raise KeyError(name)
-        if burst.extras.per_row:
-            return burst.extra_by_sequence(name)[self._sequences].copy()
-        return self._paint(burst.extra_by_cell(name))
+        if reader.extras.per_row:
+            return reader.extra_by_sequence(name)[self._sequences].copy()
+        return self._paint(reader.extra_by_cell(name))
 
     def documents(self, packed: bool) -> np.ndarray:
         """Each cell's document if `packed`, ``[sequences, width]``. Otherwise each sequence's first, ``[sequences]``.
@@ -255,21 +314,74 @@ class Fields(Mapping[str, np.ndarray]):
         The number is -1 where there is no document.
         """
         if packed:
-            return self._paint(self._burst.documents)
+            return self._paint(self.reader.documents)
         sequences = self._sequences
-        return self._burst.documents.at(self._burst.sequence_starts[sequences] + self._burst.margins[sequences])
+        return self.reader.documents.at(self.reader.sequence_starts[sequences] + self.reader.margins[sequences])
 
     def _tokens(self, shift: int) -> np.ndarray:
-        """This step's tokens from column `shift` on, as a view ``[sequences, width]`` of the burst's."""
-        slots, extra = self._burst.slots, self._burst.extra_slots
-        first_slot = self._start + self._sequences.start * extra + shift
+        """This step's tokens from column `shift` on, as a view ``[sequences, width]`` of the reader's."""
+        slots, extra = self.reader.slots, self.reader.extra_slots
+        first_slot = self.start + self._sequences.start * extra + shift
         size = slots.itemsize
         return np.ndarray(self.shape, slots.dtype, slots, first_slot * size, ((self.shape[1] + extra) * size, size))
 
     def _paint(self, painting: Painting) -> np.ndarray:
-        return painting.paint(self._start, self._stop).reshape(self.shape)
+        return painting.paint(self.start, self._stop).reshape(self.shape)
 
 
 @lru_cache(16)
 def _columns(width: int) -> np.ndarray:
     return np.arange(width, dtype=np.int32)
+
+
+def _may_spill(contents: Contents, num_slots: int) -> bool:
+    """Whether the pieces fill all these slots, and each sequence has its pieces in the order of their addresses."""
+    if contents.pieces.sizes.sum() != num_slots:
+        return False
+    addresses, _ = contents.located
+    return bool(((addresses[1:] >= addresses[:-1]) | (contents.columns[1:] == 0)).all())
+
+
+def _read_tokens(
+    contents: Contents, sequence_starts: np.ndarray, size: int, scattered: bool, spills: bool = False
+) -> np.ndarray:
+    """Read the tokens into an array ``[size]`` that is padding elsewhere.
+
+    Each sequence goes at its index in `sequence_starts`. `scattered` says that the reads are in random order.
+    `spills` is quicker, for sequences that `_may_spill`. Each needs `SPILL` spare slots behind it, which get any ids.
+    """
+    pieces = contents.pieces
+    frame = contents.layout.frame
+    documents = contents.plan.documents
+    addresses, framed = contents.located
+    piece_slots = sequence_starts[pieces.sequences] + contents.columns
+
+    # These count a document's own tokens, after any cut. So its BOS is at -1, and its EOS at `lengths`.
+    lengths = framed.lengths - framed.cut
+    piece_starts = pieces.starts - framed.num_bos
+    piece_stops = piece_starts + pieces.sizes
+    starts = np.maximum(piece_starts, 0)
+    stops = np.minimum(piece_stops, lengths)
+    token_to_slot = piece_slots - piece_starts
+
+    sources, counts, destinations = addresses + starts, stops - starts, starts + token_to_slot
+    if framed.seam is not None:  # The response needs a copy of its own, since it is stored beyond the cut tokens.
+        seams = np.clip(framed.seam, starts, stops)
+        prompts = sources, seams - starts, destinations
+        responses = addresses + seams + framed.cut, stops - seams, seams + token_to_slot
+        sources, counts, destinations = (
+            np.stack(column, axis=1).reshape(-1) for column in zip(prompts, responses, strict=True)
+        )
+
+    frame_fits_dtype = max(frame.bos or 0, frame.eos or 0, frame.pad) <= np.iinfo(documents.info.dtype).max
+    fill = frame.pad if frame_fits_dtype else 0
+    tokens = documents.gather(sources, counts, destinations, size, None if spills else fill, scattered)
+    if not frame_fits_dtype:  # Widen the tokens first, and then fill in the padding between the copies.
+        edges = np.append(np.stack([destinations, destinations + counts], axis=1), size)
+        is_padding = np.repeat(np.arange(len(edges)) % 2 == 0, np.diff(edges, prepend=0))
+        tokens = np.where(is_padding, np.int32(frame.pad), tokens.astype(np.int32))
+    if frame.bos is not None:
+        tokens[piece_slots[piece_starts < 0]] = frame.bos
+    if frame.eos is not None:
+        tokens[(lengths + token_to_slot)[piece_stops > lengths]] = frame.eos
+    return tokens

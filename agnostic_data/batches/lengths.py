@@ -9,7 +9,6 @@ import numpy as np
 from agnostic_data.batches.fields import Fields
 from agnostic_data.errors import DataError, check_int
 from agnostic_data.layouts.layout import Layout
-from agnostic_data.order.ramp import StepPlaces
 
 
 class ShortRows(Fields):
@@ -22,7 +21,7 @@ class ShortRows(Fields):
         self._whole = whole
         self._rows_per_sequence = whole.shape[1] // length
         num_rows = whole.shape[0] * self._rows_per_sequence
-        super().__init__(whole._burst, 0, num_rows, length, whole._start, whole._id_dtype)
+        super().__init__(whole.reader, 0, num_rows, length, whole.start, whole.id_dtype)
 
     def _build(self, name: str) -> np.ndarray:
         if name == "segment_ids":
@@ -35,7 +34,7 @@ class ShortRows(Fields):
         if self._whole[name].ndim == 2:
             return self._cut(name)
         values = self._whole[name].repeat(self._rows_per_sequence)  # An extra with one value for each row.
-        values[~self._cut("segment_ids").any(axis=1)] = self._burst.extras.in_padding(name)
+        values[~self._cut("segment_ids").any(axis=1)] = self.reader.extras.in_padding(name)
         return values
 
     def documents(self, packed: bool) -> np.ndarray:
@@ -80,13 +79,13 @@ class Lengths(NamedTuple):
         size_at = {step: sizes[max(first for first in sizes if first <= step)] for step in changes}
         return tuple(sorted({size * self.rows_per_place(step) for step, size in size_at.items()}))
 
-    def cut(self, step: StepPlaces, fields: Fields, places: np.ndarray) -> tuple[Fields, np.ndarray]:
+    def cut(self, planned_step: int, fields: Fields, places: np.ndarray) -> tuple[Fields, np.ndarray]:
         """A step's fields at its length, and for each row the number from which transforms draw.
 
         A short row is numbered by where its first cell stands in the epoch. Its number is negative, so that it shares
         no random numbers with a whole row, whose number is its place.
         """
-        length = self.at(step.planned)
+        length = self.at(planned_step)
         if length == self.whole:
             return fields, places
         first_cells = places[:, None] * self.whole + np.arange(0, self.whole, length)
@@ -122,12 +121,12 @@ def _check_divides(length: int, whole: int) -> None:
 def _check_can_be_cut(layouts: list[Layout], widths: str | Sequence[int]) -> None:
     remedy = "Take length out of the batches' settings."
     for layout in layouts:
-        corpus_type = layout.table.parts.corpus_type
+        corpus_type = layout.info.corpus_type
         if corpus_type.sides == 2:
             raise DataError(f"length would cut preferences, whose two sides are compared as wholes. {remedy}")
         if corpus_type.kind == "prompt":
             raise DataError(f"length would cut prompts, which a model must see whole to answer. {remedy}")
-        if corpus_type.kind != "text" and layout.name != "blocks":  # With blocks, the user has chosen to cut them.
+        if corpus_type.kind != "text" and not layout.cuts_anywhere:  # With blocks, the user has chosen to cut them.
             raise DataError(
                 f"length would cut {corpus_type.kind}s anywhere, so some responses would be learned without their "
                 f"prompts. {remedy} Give the length to ad.pack, which keeps them whole. "

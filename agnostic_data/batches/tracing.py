@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from agnostic_data.api.corpus import Corpus
 from agnostic_data.batches.builder import Builder
-from agnostic_data.corpus.corpus import Corpus
 from agnostic_data.inspect.report import Trace
 from agnostic_data.order.ramp import StepPlaces
 
@@ -24,7 +24,7 @@ def traces_of(builder: Builder, step: StepPlaces, max_rows: int | None = None) -
     length, rows_per_place = builder.lengths.at(step.planned), builder.lengths.rows_per_place(step.planned)
     by_cell = {}
     for source, (contents, sequences) in zip(burst.source_numbers, burst.sources, strict=True):
-        layout = contents.layout
+        layout = contents.plan
         name = builder.order.names[builder.order.numbers.index(source)] or None
         own, starts, stops = contents.piece_columns()
         margins = burst.margins[sequences[own]]  # The padding on the left of each piece's sequence.

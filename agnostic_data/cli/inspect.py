@@ -12,7 +12,7 @@ from agnostic_data.cli.document import documents_numbered, show_documents
 from agnostic_data.cli.dropped import show_dropped
 from agnostic_data.cli.find import print_found
 from agnostic_data.errors import DataError, check_choice
-from agnostic_data.formats.mask_rules import Kind
+from agnostic_data.formats.masks import Kind
 from agnostic_data.inspect import steps as report
 from agnostic_data.inspect.display import print_lines
 from agnostic_data.inspect.extent import GLANCE, Extent

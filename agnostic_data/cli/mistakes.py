@@ -1,6 +1,6 @@
 """Put into words what was found in a corpus that the user probably did not mean."""
 
-from agnostic_data.corpus.corpus import Corpus
+from agnostic_data.api.corpus import Corpus
 from agnostic_data.inspect.survey import Survey
 
 # Shares below these are usual, and earn no warning.

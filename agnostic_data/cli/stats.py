@@ -8,13 +8,13 @@ import msgspec
 import numpy as np
 from typer import Option
 
+from agnostic_data.api.corpus import Corpus, left_out_of, unused_keys_of
 from agnostic_data.cli import options
 from agnostic_data.cli.advice import respelled
 from agnostic_data.cli.dropped import CAUSES, lines_on_rows
 from agnostic_data.cli.mistakes import likely_mistakes
 from agnostic_data.config.checking import LAYOUTS
 from agnostic_data.config.pipeline import Pipeline
-from agnostic_data.corpus.corpus import Corpus, left_out_of, unused_keys_of
 from agnostic_data.errors import DataError, DataWarning, counted, listing
 from agnostic_data.inspect.corpora import notes_of, shaping
 from agnostic_data.inspect.dropped import dropped

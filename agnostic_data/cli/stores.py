@@ -8,9 +8,9 @@ from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
+from agnostic_data.api.corpus import fingerprint_of
 from agnostic_data.cli import options
 from agnostic_data.config.shaping import VIEW_KEYS, stream_options
-from agnostic_data.corpus.corpus import fingerprint_of
 from agnostic_data.errors import DataError, counted, require
 from agnostic_data.inspect.text import in_units, print_json, print_table, visible
 from agnostic_data.migrations.cross_checks import cross_check

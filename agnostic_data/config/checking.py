@@ -12,6 +12,7 @@ from typing import Annotated, Any
 
 import msgspec
 
+from agnostic_data.api.layouts import blocks, pack, pad
 from agnostic_data.api.tokenizing import open_corpus, tokenize
 from agnostic_data.batches.batches import Batches
 from agnostic_data.build.filters import COMPARISONS, parse_filters
@@ -20,9 +21,6 @@ from agnostic_data.chat.choosing import is_jinja
 from agnostic_data.config.parsing import Section
 from agnostic_data.config.shaping import MEMBERSHIPS, STREAM_KEYS
 from agnostic_data.errors import DataError, excerpt, listing, marked, suggest
-from agnostic_data.layouts.blocks import blocks
-from agnostic_data.layouts.pack import pack
-from agnostic_data.layouts.pad import pad
 from agnostic_data.objectives.fill_in_middle import FillInMiddle
 from agnostic_data.objectives.label_drop import LabelDrop
 from agnostic_data.objectives.masked_diffusion import MaskedDiffusion

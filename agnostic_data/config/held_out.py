@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from agnostic_data.corpus.corpus import Corpus
+from agnostic_data.api.corpus import Corpus
 from agnostic_data.inspect.corpora import records_by_file
 from agnostic_data.sources.finding import find_files
 from agnostic_data.sources.types import ReadOptions

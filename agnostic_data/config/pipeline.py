@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from concurrent.futures import Executor
 from typing import Any
 
+from agnostic_data.api.corpus import Corpus
+from agnostic_data.api.layouts import info_of
 from agnostic_data.api.tokenizing import concat, open_corpus, tokenize
 from agnostic_data.batches.batches import Batches
 from agnostic_data.build.training import train_tokenizer
@@ -14,11 +16,9 @@ from agnostic_data.config.checking import DATA_KEYS, LAYOUTS, TRANSFORMS, Checke
 from agnostic_data.config.held_out import same_file, scoring_layout, shared_record, source_files
 from agnostic_data.config.parsing import parse
 from agnostic_data.config.shaping import CONDITIONS, VIEW_KEYS, check_streamable, shaped, stream_options
-from agnostic_data.corpus.corpus import Corpus
 from agnostic_data.errors import DataError, listing, marked, suggest, warn
 from agnostic_data.inspect.corpora import files_of
-from agnostic_data.layouts.layout import Rows
-from agnostic_data.layouts.making import checked_table_and_length
+from agnostic_data.layouts.rows import Rows
 from agnostic_data.order.mix import Mix, mix
 from agnostic_data.schemas.detection import SCHEMAS
 from agnostic_data.storage.credentials import without_secrets
@@ -275,8 +275,7 @@ class Pipeline:
             if split != "train":
                 own = self.settings["mix"]["sources"].get(name, {}) if "mix" in self.settings else {}
                 is_own = any("layout" in _overrides(section, split) for section in (self.settings, own))
-                table, _ = checked_table_and_length(data, layout["length"])
-                layout = scoring_layout(layout, is_own, table.parts.corpus_type, format)
+                layout = scoring_layout(layout, is_own, info_of(data).corpus_type, format)
             return _call_kind(LAYOUTS, layout, data)
         except DataError as error:
             if not name:

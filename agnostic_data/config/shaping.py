@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from agnostic_data.api.corpus import Corpus
 from agnostic_data.build.filters import COMPARISONS
-from agnostic_data.corpus.corpus import Corpus
 from agnostic_data.errors import DataError, counted
 
 VIEW_KEYS = ("select", "unique", "chunk", "splits", "split_by", "split_seed", "shuffle")

@@ -1,6 +1,6 @@
-"""What happens to the kernel's arrays before the user gets them: transforms, formats and masks.
+"""What happens to a step's fields before the user gets them. batches/finishing.py runs the first two in turn.
 
-Start reading at finishing.py. It runs the transforms (transforms.py) and then a format (formats.py), and splits the
-result into micro-batches. counting.py finds the divisor of the loss, and expressing.py refuses a format that can't
-express that loss. masks.py is apart from that path: users call it on a finished batch, in numpy, torch or JAX.
+1. transforms.py: functions from a batch to a batch, with their random numbers, and what they may declare.
+2. format.py: what a format is, and how it refuses a loss that it can't express. builtin.py has every format.
+3. masks.py is apart from that path: users call it on a finished batch. arrays.py lets it work in numpy, torch and JAX.
 """

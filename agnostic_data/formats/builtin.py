@@ -6,14 +6,18 @@ from typing import Any
 import numpy as np
 
 from agnostic_data.errors import DataError, check_choice
-from agnostic_data.formats.classification import ClassificationFormat
-from agnostic_data.formats.expressing import check_filler, check_rows
-from agnostic_data.formats.format import BatchView, Documents, Format, RowStructure, padding_mask, weights_in_place
-from agnostic_data.formats.limits import check_fits
-from agnostic_data.formats.masks import conditional_square
-from agnostic_data.formats.transformers_format import TransformersFormat
+from agnostic_data.formats.arrays import check_fits
+from agnostic_data.formats.format import (
+    BatchView,
+    DocumentNumbers,
+    Format,
+    RowStructure,
+    padding_mask,
+    weights_in_place,
+)
+from agnostic_data.formats.masks import attention_mask, conditional_square
 from agnostic_data.layouts.layout import Layout
-from agnostic_data.schemas.token_masks import IGNORED
+from agnostic_data.store.tokenized import IGNORED
 
 
 class DefaultFormat(Format):
@@ -22,7 +26,7 @@ class DefaultFormat(Format):
     model_arguments = False
     keeps_weights = True
 
-    def make(self, batch: BatchView, documents: Documents) -> dict[str, np.ndarray]:
+    def make(self, batch: BatchView, documents: DocumentNumbers) -> dict[str, np.ndarray]:
         return {name: batch[name] for name in batch}
 
 
@@ -40,10 +44,102 @@ class XYFormat(Format):
 
     def report_filler(self, layouts: list[Layout], has_filler_rows: bool) -> None:
         if has_filler_rows:
-            check_filler(self)
+            self.check_filler()
 
-    def make(self, batch: BatchView, documents: Documents) -> tuple[np.ndarray, np.ndarray]:
+    def make(self, batch: BatchView, documents: DocumentNumbers) -> tuple[np.ndarray, np.ndarray]:
         return batch["input_ids"], batch["targets"]
+
+
+class TransformersFormat(Format):
+    """The arguments of a transformers model."""
+
+    shifts_targets = True
+    own_keys = (
+        *("attention_mask", "labels", "shift_labels", "shift_loss_weights", "position_ids", "noise_mask"),
+        *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx", "use_cache"),
+    )
+
+    def __init__(self, structure: RowStructure) -> None:
+        super().__init__(structure)
+        self.fixed_shapes = not structure.packed  # A causal LM's packing arguments have an entry for each document.
+
+    def make(self, batch: BatchView, documents: DocumentNumbers) -> dict[str, np.ndarray]:
+        is_token = batch["segment_ids"] > 0
+        targets = np.where(batch["loss_weights"] != 0, batch["targets"], np.int64(IGNORED))
+        arguments = self._for_masked_lm if "noise_mask" in batch else self._for_causal_lm
+        return arguments(batch, is_token, targets)
+
+    def _for_masked_lm(self, batch: BatchView, is_token: np.ndarray, targets: np.ndarray) -> dict[str, np.ndarray]:
+        """A masked LM predicts each token in its own place, so nothing is shifted."""
+        attention = _encoder_packing(batch) if self.structure.packed else {"attention_mask": padding_mask(is_token)}
+        return {"input_ids": batch["input_ids"], **attention, "labels": targets}
+
+    def _for_causal_lm(self, batch: BatchView, is_token: np.ndarray, targets: np.ndarray) -> dict[str, np.ndarray]:
+        formatted = {"input_ids": batch["input_ids"], "labels": _shifted_right(targets, IGNORED)}
+        if self.structure.continues:  # `labels` has no place for a row's last target.
+            formatted["shift_labels"] = targets
+        if self.structure.packed:
+            # The model finds documents by their positions only if it gets no attention_mask.
+            # So the padding is numbered from 0, as if it were one more document.
+            columns = np.arange(is_token.shape[1], dtype=np.int32)
+            padding_positions = columns - is_token.sum(axis=1, keepdims=True, dtype=np.int32)
+            formatted["position_ids"] = np.where(is_token, batch["positions"], padding_positions)
+            return formatted
+        formatted["attention_mask"] = padding_mask(is_token)
+        if self.structure.left:
+            formatted["position_ids"] = batch["positions"]
+        return formatted
+
+    def weights(self, batch: BatchView) -> dict[str, np.ndarray]:
+        weights = batch["loss_weights"]
+        if "noise_mask" in batch:
+            return {"loss_weights": weights}
+        for_shift_labels = {"shift_loss_weights": weights} if self.structure.continues else {}
+        return {"loss_weights": _shifted_right(weights, 0), **for_shift_labels}
+
+    def complete(self, formatted: Any, in_micro_batches: bool) -> Any:
+        """Add the packing arguments to packed rows that have no mask. With micro-batches, most are lists."""
+        if not self.structure.packed or "attention_mask" in formatted:
+            return formatted
+        positions = formatted["position_ids"]
+        is_start = positions == positions[..., :1]  # A transform's may not count from 0.
+        # Convolutions and state-space layers find documents by this, and not by their positions.
+        formatted = {**formatted, "seq_idx": is_start.cumsum(axis=-1, dtype=np.int32) - 1}
+        if not in_micro_batches:
+            return {**formatted, **_packing_arguments(is_start)}
+        per_micro_batch = [_packing_arguments(starts) for starts in is_start]
+        as_lists = {name: [arguments[name] for arguments in per_micro_batch] for name in per_micro_batch[0]}
+        return {**formatted, **as_lists}
+
+
+def _shifted_right(field: np.ndarray, first: int) -> np.ndarray:
+    """A causal model shifts its labels left, so we shift what is about our targets right."""
+    shifted = np.empty_like(field)
+    shifted[:, 0] = first
+    shifted[:, 1:] = field[:, :-1]
+    return shifted
+
+
+def _encoder_packing(batch: BatchView) -> dict[str, np.ndarray]:
+    """The arguments that keep packed documents apart in an encoder."""
+    if "attention_mask" in batch:  # A transform's own takes the place of ours, so we don't build it.
+        return {"position_ids": batch["positions"]}
+    # Eager attention adds the mask to its scores, so a boolean one would hide nothing.
+    mask = attention_mask(batch, "bidirectional", additive=True)
+    return {"attention_mask": mask[:, None], "position_ids": batch["positions"]}
+
+
+def _packing_arguments(is_start: np.ndarray) -> dict[str, Any]:
+    """The arguments that keep packed documents apart in one forward pass of a transformers model."""
+    edges = np.append(np.flatnonzero(is_start), is_start.size).astype(np.int32)
+    longest = int(np.diff(edges).max())
+    return {
+        "cu_seq_lens_q": edges,
+        "cu_seq_lens_k": edges.copy(),
+        "max_length_q": longest,
+        "max_length_k": longest,
+        "use_cache": False,
+    }
 
 
 class MaxTextFormat(Format):
@@ -52,7 +148,7 @@ class MaxTextFormat(Format):
     model_arguments = False
     own_keys = ("inputs", "inputs_position", "inputs_segmentation", "targets_position", "targets_segmentation")
 
-    def make(self, batch: BatchView, documents: Documents) -> dict[str, np.ndarray]:
+    def make(self, batch: BatchView, documents: DocumentNumbers) -> dict[str, np.ndarray]:
         return {
             "inputs": batch["input_ids"],
             "inputs_position": batch["positions"],
@@ -72,7 +168,7 @@ class ConditionalFlatFormat(Format):
     loses_from_noise = "the clean tokens"
     own_keys = ("attention_mask", "cond_seq_mask", "encoder_attention_mask")
 
-    def make(self, batch: BatchView, documents: Documents) -> dict[str, np.ndarray]:
+    def make(self, batch: BatchView, documents: DocumentNumbers) -> dict[str, np.ndarray]:
         formatted: dict[str, np.ndarray] = {
             "input_ids": batch["input_ids"].astype(np.int64, copy=False),
             "attention_mask": (batch["segment_ids"] > 0).astype(np.float32),
@@ -86,7 +182,7 @@ class ConditionalFlatFormat(Format):
     def weights(self, batch: BatchView) -> dict[str, np.ndarray]:
         return {"loss_weights": weights_in_place(batch)}
 
-    def count_targets(self, batch: BatchView, documents: Documents) -> int:
+    def count_targets(self, batch: BatchView, documents: DocumentNumbers) -> int:
         if self.keeps_weights:
             return int(np.count_nonzero(weights_in_place(batch)))
         return int(np.count_nonzero((batch["segment_ids"] > 0) & ~batch["condition_mask"]))
@@ -95,7 +191,7 @@ class ConditionalFlatFormat(Format):
 class ConditionalFormat(ConditionalFlatFormat):
     """The flat format, and the square mask ``[rows, query, key]`` as well."""
 
-    def make(self, batch: BatchView, documents: Documents) -> dict[str, np.ndarray]:
+    def make(self, batch: BatchView, documents: DocumentNumbers) -> dict[str, np.ndarray]:
         return {**super().make(batch, documents), "encoder_attention_mask": conditional_square(batch)}
 
 
@@ -112,13 +208,13 @@ class EncoderDecoderFormat(Format):
     own_keys = ("attention_mask", "labels")
 
     def check_layout(self, layout: Layout) -> None:
-        plainly_padded = layout.name == "pad" and not (layout.continues or layout.train_on_padding or layout.left)
-        if not (plainly_padded and layout.table.parts.corpus_type.kind == "pair"):
+        plainly_padded = layout.one_per_sequence and not (layout.continues or layout.train_on_padding or layout.left)
+        if not (plainly_padded and layout.info.corpus_type.kind == "pair"):
             raise DataError('format="encoder_decoder" needs one whole pair in each row. Use ad.pad on pairs.')
         if (layout.frame.bos, layout.frame.eos) != (self.structure.frame.bos, self.structure.frame.eos):
             raise DataError('For format="encoder_decoder", give every source of a mixture the same BOS and EOS.')
 
-    def make(self, batch: BatchView, documents: Documents) -> dict[str, np.ndarray]:
+    def make(self, batch: BatchView, documents: DocumentNumbers) -> dict[str, np.ndarray]:
         ids = batch["input_ids"]  # Each row is BOS, condition, response, EOS and padding.
         frame = self.structure.frame
         columns = np.arange(ids.shape[1])
@@ -155,7 +251,7 @@ class EncoderDecoderFormat(Format):
         values = np.take_along_axis(field, np.minimum(columns, width - 1), axis=1)
         return np.where(columns < row_ends, values, in_padding)
 
-    def count_targets(self, batch: BatchView, documents: Documents) -> int:
+    def count_targets(self, batch: BatchView, documents: DocumentNumbers) -> int:
         return int((self.make(batch, documents)["labels"] != IGNORED).sum())
 
 
@@ -165,12 +261,57 @@ class GenerationFormat(Format):
     own_keys = ("attention_mask",)
 
     def check_layout(self, layout: Layout) -> None:
-        if layout.table.parts.corpus_type.kind != "prompt":
+        if layout.info.corpus_type.kind != "prompt":
             raise DataError('format="generation" needs prompts without their answers. Pass schema=ad.Prompt().')
 
-    def make(self, batch: BatchView, documents: Documents) -> dict[str, np.ndarray]:
-        attention_mask = padding_mask(batch["segment_ids"] > 0)
-        return {"input_ids": batch["input_ids"], "attention_mask": attention_mask, "document": documents(False)}
+    def make(self, batch: BatchView, documents: DocumentNumbers) -> dict[str, np.ndarray]:
+        attended = padding_mask(batch["segment_ids"] > 0)
+        return {"input_ids": batch["input_ids"], "attention_mask": attended, "document": documents(False)}
+
+
+class ClassificationFormat(Format):
+    """Each document with its column `label`: int64 for classes, or float32 for regression."""
+
+    mask_kind = "bidirectional"
+    changes_targets = True
+    needs_whole_rows = True
+    own_keys = ("attention_mask", "labels")
+    columns = ("label",)
+
+    def check_layout(self, layout: Layout) -> None:
+        if not layout.one_per_sequence or layout.sequences_per_row == 2:
+            raise DataError('format="classification" needs one document in each row. Use ad.pad on text.')
+        if layout.frame.eos != self.structure.frame.eos:
+            raise DataError('For format="classification", give every source of a mixture the same EOS.')
+        info, eos = layout.info, layout.frame.eos
+        is_pair = info.corpus_type.kind == "pair" and not info.corpus_type.templated
+        if is_pair and eos is not None and info.tokenizer and (separator := info.tokenizer.pair_separator(eos)):
+            raise DataError(
+                'format="classification" would put no separator between the two texts of a pair. Join '
+                f'their fields with it, as in schema=ad.Text("{{first}}{separator}{{second}}", allow_special=True). '
+                "If the pairs hold every special token already, pass eos=False to ad.pad."
+            )
+
+    def report_filler(self, layouts: list[Layout], has_filler_rows: bool) -> None:
+        if has_filler_rows and any(layout.info.column_types["label"].kind == "f" for layout in layouts):
+            raise DataError(
+                f"The labels are floats, and a loss for regression would learn the {IGNORED} of a short last batch's "
+                'filler rows. Pass last="drop", or a batch_size that divides the number of rows.'
+            )
+
+    def make(self, batch: BatchView, documents: DocumentNumbers) -> dict[str, np.ndarray]:
+        is_token = batch["segment_ids"] > 0
+        labels = batch["label"].astype(np.float32 if batch["label"].dtype.kind == "f" else np.int64)
+        labels[~is_token.any(axis=1)] = IGNORED
+        ids, eos = batch["input_ids"], self.structure.frame.eos
+        if eos is not None and not self.structure.continues:
+            # A text that was cut fills its row. Like a tokenizer's own truncation, we still close it.
+            ids = ids.copy()
+            ids[is_token[:, -1], -1] = eos
+        return {"input_ids": ids, "attention_mask": padding_mask(is_token), "labels": labels}
+
+    def count_targets(self, batch: BatchView, documents: DocumentNumbers) -> int:
+        return int((self.make(batch, documents)["labels"] != IGNORED).sum())
 
 
 class FunctionFormat(Format):
@@ -183,7 +324,7 @@ class FunctionFormat(Format):
         super().__init__(structure)
         self._function = function
 
-    def make(self, batch: BatchView, documents: Documents) -> Any:
+    def make(self, batch: BatchView, documents: DocumentNumbers) -> Any:
         return self._function(batch)
 
 
@@ -223,5 +364,5 @@ def format_for(
         )
     for layout in layouts:
         format.check_layout(layout)
-        check_rows(format, layout)
+        format.check_learned(layout)
     return format

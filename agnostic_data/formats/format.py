@@ -1,19 +1,25 @@
-"""What a batch format is. The built-in formats are listed in formats.py."""
+"""What a batch format is, and what it refuses. The formats themselves are in builtin.py.
+
+A format that can't express the rows' loss is an error. The loss comes from the layouts and from the transforms.
+Layouts, and transforms that declare what they do, are checked when `Batches` is made. Any other transform is judged by
+each batch that it returns.
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from agnostic_data.formats.mask_rules import Kind
+from agnostic_data.errors import DataError, listing
+from agnostic_data.formats.masks import Kind
 from agnostic_data.layouts.frame import Frame
 from agnostic_data.layouts.layout import Layout
 
 # A batch that is only read. Unlike the dict that a transform gets, it may build a field when that is first read.
 BatchView = Mapping[str, np.ndarray]
 # Gives document numbers: one for each cell if its argument is True, else one for each sequence.
-Documents = Callable[[bool], np.ndarray]
+DocumentNumbers = Callable[[bool], np.ndarray]
 
 
 class RowStructure(NamedTuple):
@@ -38,10 +44,20 @@ class RowStructure(NamedTuple):
         return cls(layouts[0].frame, packed, continues, layouts[0].left, max(caps) if all(caps) else None, has_context)
 
 
-class Format(ABC):
-    """Turns the kernel's fields into the batch that one kind of model takes.
+class Changes(NamedTuple):
+    """What the transforms do to a batch, as far as a format must care."""
 
-    A format asks for a field by reading it in `make`. The kernel builds only the fields that are read.
+    added: Collection[str]  # The new fields.
+    chooses_targets: bool  # The targets are the transforms' own, whatever the layout planned.
+    weighted: bool = False  # Some weight is neither 0 nor 1.
+    unlearned: bool = False  # More weights are 0 than the layout planned.
+    unshifted: bool = False  # Each target is the token in its own place.
+
+
+class Format(ABC):
+    """Turns the fields into the batch that one kind of model takes.
+
+    A format asks for a field by reading it in `make`. Only the fields that are read are built.
     """
 
     name: str | None = None  # What the user called it.
@@ -70,7 +86,7 @@ class Format(ABC):
         """Raise a DataError if there are filler rows, and this format can't tell them from data."""
 
     @abstractmethod
-    def make(self, batch: BatchView, documents: Documents) -> Any:
+    def make(self, batch: BatchView, documents: DocumentNumbers) -> Any:
         """The formatted batch, from fields of shape ``[sequences, width]``. Its arrays keep that first axis."""
 
     def weights(self, batch: BatchView) -> dict[str, np.ndarray]:
@@ -81,9 +97,95 @@ class Format(ABC):
         """Add what describes a whole forward pass. This runs last, after any split into micro-batches."""
         return formatted
 
-    def count_targets(self, batch: BatchView, documents: Documents) -> int:
+    def count_targets(self, batch: BatchView, documents: DocumentNumbers) -> int:
         """How many targets the model will learn from these fields."""
         return int((batch["loss_weights"] != 0).sum())
+
+    def snapshot(self, batch: BatchView) -> BatchView:
+        """What `observed_changes` needs from before the transforms. It is a copy, since they may write to arrays."""
+        names = ("input_ids", "targets") * self.shifts_targets + ("loss_weights",) * (not self.marks_learned)
+        return {name: batch[name].copy() for name in names}
+
+    def observed_changes(self, before: BatchView, after: BatchView, added: Collection[str]) -> Changes:
+        """What the transforms did to one batch. It doesn't look for what the format would express anyway."""
+        weights = np.asarray(after.get("loss_weights", 1))
+        return Changes(
+            added,
+            chooses_targets="noise_mask" in added,
+            weighted=not self.keeps_weights and bool(((weights != 0) & (weights != 1)).any()),
+            unlearned=not self.marks_learned and bool((weights == 0).sum() > (before["loss_weights"] == 0).sum()),
+            unshifted=self.shifts_targets and "noise_mask" not in after and _are_unshifted(before, after, weights != 0),
+        )
+
+    def check_learned(self, layout: Layout) -> None:
+        """Refuse a layout that has tokens which must not be learned, if this format's model would learn them."""
+        if self.marks_learned:
+            return
+        if layout.context:
+            raise self._unmarked("the targets that overlapping rows share", 'Pass overlap="learn", or leave')
+        kind = layout.info.corpus_type.kind
+        if self.has_keys:  # These formats mark the padding and the first prompt.
+            if kind == "chat":
+                raise self._unmarked("what a chat has between and after its replies")
+        elif kind != "text":
+            raise self._unmarked("the prompts")
+        elif not layout.train_on_padding and layout.has_padding_targets:
+            raise self._unmarked("the padding", 'Use ad.blocks with tail="drop" and no isolate, or leave')
+
+    def check_filler(self) -> None:
+        """Refuse a short last batch, if this format's model would learn its filler."""
+        if not self.has_keys:
+            raise self._unmarked("the filler rows of a short last batch", 'Pass last="drop", or leave')
+
+    def check_changes(self, changes: Changes) -> None:
+        """Refuse what the transforms do, if the model would not get it."""
+        added, name = changes.added, f'format="{self.name}"'
+        has_noise = "noise_mask" in added
+        if self.structure.has_context and changes.chooses_targets:
+            raise DataError(
+                'A transform chooses targets of its own, so overlap="context" can\'t score each token once. '
+                'Leave stride= out, or pass overlap="learn".'
+            )
+        if has_noise and self.loses_from_noise:
+            raise DataError(
+                f"A transform masks some tokens, and {name} leaves out {self.loses_from_noise}. "
+                "Leave format= out, and learn the targets by their loss_weights."
+            )
+        if changes.weighted and not self.keeps_weights:
+            raise DataError(
+                f"A transform gives loss_weights other than 0 and 1, and {name} has no place for them. "
+                f"Leave format= out{self._or_extras()}, and weigh the loss."
+            )
+        if changes.unlearned:
+            raise self._unmarked("the targets to which a transform gives the weight 0")
+        if added and not self.has_keys:
+            raise DataError(
+                f"A transform adds {listing(added)}, and {name} has no place for that. "
+                "Leave format= out, or return only the six fields from the last transform."
+            )
+        if "labels" in added and "labels" in self.own_keys:
+            raise DataError(f"A transform adds 'labels', which {name} makes itself. Leave format= out.")
+        if changes.unshifted:
+            raise DataError(
+                f"A transform made the targets equal to the inputs, and {name} moves them one place to the right. "
+                'To keep them in place, add a "noise_mask" that marks the learned places to what it returns. '
+                "For a causal model, leave the targets as they were."
+            )
+        # No position_ids would suit every model: BERT counts from 0, and RoBERTa from 2.
+        if has_noise and self.shifts_targets and self.structure.left and "position_ids" not in added:
+            raise DataError(
+                "A masked LM such as BERT counts positions from a row's first column, so padding on the left moves its "
+                'tokens. Pass side="right" to ad.pad, or add a transform that returns "position_ids".'
+            )
+
+    def _unmarked(self, what: str, leave: str = "Leave") -> DataError:
+        return DataError(
+            f'format="{self.name}" can\'t say which targets are learned, so {what} would be learned too. '
+            f"{leave} format= out{self._or_extras()}, and weigh the loss by loss_weights."
+        )
+
+    def _or_extras(self) -> str:
+        return ' or pass extras=["loss_weights"]' if self.has_keys else ""
 
 
 def weights_in_place(batch: BatchView) -> np.ndarray:
@@ -97,3 +199,16 @@ def padding_mask(is_token: np.ndarray) -> np.ndarray:
     mask = is_token.astype(np.int32)
     mask[~is_token.any(axis=1), -1] = 1
     return mask
+
+
+def _are_unshifted(before: BatchView, after: BatchView, learned: np.ndarray) -> bool:
+    """Whether the learned targets are the inputs from before or after the transforms, and not the next tokens."""
+    if not all(np.shape(after.get(name, ())) == before["targets"].shape for name in (*before, "loss_weights")):
+        return False
+    targets = np.asarray(after["targets"])[learned]
+
+    def are(*fields: np.ndarray) -> bool:
+        return any(np.array_equal(np.asarray(field)[learned], targets) for field in fields)
+
+    ids = after["input_ids"]
+    return not are(before["targets"]) and are(before["input_ids"], ids) and not are(np.roll(ids, -1, axis=1))

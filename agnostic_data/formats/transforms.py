@@ -1,18 +1,20 @@
-"""What a transform is, and what it is given. The built-in ones are in the package `objectives`."""
+"""What a transform is, what it is given, and what it may declare. The built-in ones are in `objectives`."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from agnostic_data.errors import DataError, check_int
-from agnostic_data.formats.limits import check_fits
+from agnostic_data.formats.arrays import check_fits
+from agnostic_data.formats.format import BatchView, Changes
 from agnostic_data.hashing import random_bits, random_key, random_table, random_uniform
-from agnostic_data.hooks import after_check
+from agnostic_data.hooks import after_check, method_of
 from agnostic_data.layouts.layout import Layout
-from agnostic_data.tokenizers.tokenizer import Special
+from agnostic_data.store.tokenized import IGNORED, Special
 
 Batch = dict[str, np.ndarray]
 """The type of what a transform takes and returns: a dict of numpy arrays, by the names of their fields."""
@@ -66,6 +68,7 @@ class Random:
 
 
 Transform = Callable[[Batch, Random], Batch]
+Apply = Callable[[Sequence[Transform], BatchView], BatchView]  # Runs some transforms on a batch.
 
 
 @dataclass(frozen=True)
@@ -102,8 +105,7 @@ class RowFacts:
 
 
 def _facts_of(layout: Layout, length: int) -> RowFacts:
-    parts = layout.table.parts
-    kind, vocabulary = parts.corpus_type.kind, parts.vocabulary
+    kind, vocabulary = layout.info.corpus_type.kind, layout.info.vocabulary
     splits_chats = kind == "chat" and (layout.continues or length < layout.length)
     return RowFacts(
         length, layout.name, layout.packed, kind != "text", vocabulary.special, vocabulary.size, splits_chats
@@ -120,3 +122,89 @@ def checked_transforms(transform: Any, layouts: list[Layout], length: int) -> li
     for rows in dict.fromkeys(_facts_of(layout, length) for layout in layouts):
         transforms = [after_check(one, rows, "transform") for one in transforms]
     return transforms
+
+
+def declared_changes(transforms: Sequence[Transform]) -> Changes:
+    """What the last transforms say that they do. One that says nothing may undo whatever came before it."""
+    added: list[str] = []
+    weighted = False
+    for transform in reversed(transforms):
+        names = getattr(transform, "adds", None)
+        if not (isinstance(names, tuple) and _describes_call(transform, "adds")):
+            break
+        added += names
+        weighted |= getattr(transform, "weighs_targets", False) is True
+    return Changes(added, "noise_mask" in added or "labels" in added, weighted)
+
+
+def only_adds(transform: Transform) -> bool:
+    """Whether the transform says that it adds fields and changes none."""
+    return _describes_call(transform, "only_adds") and getattr(transform, "only_adds", False) is True
+
+
+def declared_count(transforms: Sequence[Transform], fields: BatchView, random: Random, apply: Apply) -> int | None:
+    """The divisor that the last transform with a `num_targets` gives, or None if none has one.
+
+    That method gets the batch that its transform would get. Later transforms are run only if they may change targets.
+    """
+    last = max((number for number, one in enumerate(transforms) if _counter_of(one)), default=None)
+    if last is None:
+        return None
+    earlier, objective, later = transforms[:last], transforms[last], transforms[last + 1 :]
+    batch = _Afterwards(fields, earlier, apply) if earlier else fields
+    count = check_int("The result of a transform's num_targets", _counter_of(objective)(batch, random), 0)
+    if all(map(only_adds, later)):
+        return count
+    noised = apply([objective], batch)
+    before = _num_learned(noised)
+    after = _num_learned(apply(later, noised))
+    if after is None or after == before:
+        return count
+    if count == before:
+        return after
+    raise DataError(
+        f"A transform after {type(objective).__name__} changes which targets are learned, and num_targets can't allow "
+        "for that. Put that transform first, or give it a num_targets method."
+    )
+
+
+def _num_learned(batch: BatchView) -> int | None:
+    if "loss_weights" in batch:
+        return int(np.count_nonzero(batch["loss_weights"]))
+    return int(np.count_nonzero(batch["labels"] != IGNORED)) if "labels" in batch else None
+
+
+def _counter_of(transform: Transform) -> Any:
+    return method_of(transform, "num_targets", 2) if _describes_call(transform, "num_targets") else None
+
+
+def _describes_call(transform: Transform, name: str) -> bool:
+    """False for a subclass that has its own `__call__` and inherits `name`, which is then about other code."""
+    for owner in (transform, *type(transform).__mro__):
+        own = getattr(owner, "__dict__", {})
+        if name in own or "__call__" in own:
+            return name in own
+    return False
+
+
+class _Afterwards(Mapping[str, np.ndarray]):
+    """A batch after some transforms. They are run when something is read that they may have changed."""
+
+    def __init__(self, fields: BatchView, transforms: Sequence[Transform], apply: Apply) -> None:
+        self._fields = fields
+        self._transforms = transforms
+        self._apply = apply
+        self._unchanged = set(fields) if all(map(only_adds, transforms)) else set()
+
+    @cached_property
+    def _batch(self) -> BatchView:
+        return self._apply(self._transforms, self._fields)
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return (self._fields if name in self._unchanged else self._batch)[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._batch)
+
+    def __len__(self) -> int:
+        return len(self._batch)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from agnostic_data.corpus.corpus import Corpus, origins_of
+from agnostic_data.api.corpus import Corpus, origins_of
 from agnostic_data.inspect.extent import Extent
 from agnostic_data.inspect.report import Document
 from agnostic_data.sources.rereading import lines_before

@@ -4,14 +4,13 @@ from typing import Any, get_args
 
 import numpy as np
 
+from agnostic_data.api.corpus import Corpus
 from agnostic_data.batches.batches import Batches
-from agnostic_data.corpus.corpus import Corpus
 from agnostic_data.inspect.corpora import notes_of
 from agnostic_data.inspect.documents import ids_and_texts
 from agnostic_data.inspect.sampling import sample_of
-from agnostic_data.layouts.layout import Layout
-from agnostic_data.layouts.losses import Cause, Losses
-from agnostic_data.layouts.plans import windows
+from agnostic_data.layouts.cache import windows
+from agnostic_data.layouts.layout import Cause, Layout, Losses
 from agnostic_data.order.order import Order
 from agnostic_data.order.ramp import Cursor, Ramp
 from agnostic_data.order.skips import gaps_of, rows_of

@@ -4,10 +4,10 @@ from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
+from agnostic_data.api.corpus import Corpus
 from agnostic_data.batches.run import BatchesLike
 from agnostic_data.batches.tracing import Trace, Usage, traces_of, usage
-from agnostic_data.corpus.corpus import Corpus
-from agnostic_data.formats.mask_rules import Kind
+from agnostic_data.formats.masks import Kind
 from agnostic_data.inspect.report import Seen
 from agnostic_data.inspect.seen import seen
 from agnostic_data.tokenizers.tokenizer import Special, Tokenizer
@@ -55,7 +55,7 @@ def sources_of(batches: Inspectable, step: int) -> list[Source]:
         _, burst = builder.burst([batches._schedule.places_of(step)])
         layouts |= zip(
             map(builder.order.numbers.index, burst.source_numbers),
-            (contents.layout for contents, _ in burst.sources),
+            (contents.plan for contents, _ in burst.sources),
             strict=True,
         )
     sources = []

@@ -1,6 +1,6 @@
 """Take a sample of a stream, for commands that describe data and can't read all of it."""
 
-from agnostic_data.corpus.corpus import Corpus
+from agnostic_data.api.corpus import Corpus
 from agnostic_data.errors import DataError, counted
 from agnostic_data.streaming.stream import Stream
 

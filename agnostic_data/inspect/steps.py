@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from agnostic_data.formats.mask_rules import Kind, pair_by_pair, rule
+from agnostic_data.formats.masks import Kind, pair_by_pair, rule
 from agnostic_data.inspect import runs as inspection
 from agnostic_data.inspect.corpora import shaping
 from agnostic_data.inspect.report import CONTEXT, LEARNED, PADDING, Field, MaskPicture, Row, Seen, Step, added

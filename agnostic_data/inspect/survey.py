@@ -5,10 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from agnostic_data.corpus.corpus import Corpus
-from agnostic_data.layouts.frame import Auto, frame_for
+from agnostic_data.api.corpus import Corpus
+from agnostic_data.layouts.frame import Auto, Cut, first_token, frame_for, trim_for
 from agnostic_data.layouts.held import find_held
-from agnostic_data.layouts.trim import Cut, trim_for
 
 
 @dataclass
@@ -33,8 +32,8 @@ def survey(
     """Survey a corpus for rows of each of these lengths. The options are those of a layout."""
     table, special = corpus._table, corpus.special
     kind = table.parts.corpus_type.kind
-    frame = frame_for(table, bos, eos, None, max_prompt, cut)
-    trim = trim_for(table, cut, None)
+    frame = frame_for(table.info, bos, eos, None, max_prompt, cut)
+    trim = trim_for(table.info, cut, None, lambda: first_token(table))
     held = find_held(table, frame, joined=False).flags
     found = Survey(
         largest_id=max(frame.bos or 0, frame.eos or 0, frame.pad),

@@ -1,25 +1,31 @@
-"""What lies where in some sequences of a layout. It is all worked out as intervals, without looking at tokens."""
+"""What lies where in some sequences of a plan. It is all worked out as intervals, without looking at tokens."""
 
+from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
 
 from agnostic_data.layouts.frame import Framed, Intervals
-from agnostic_data.layouts.layout import Layout
+from agnostic_data.layouts.layout import Plan
 from agnostic_data.ragged import offsets_of
 
 
 class Contents:
-    """The pieces of some sequences, and the intervals of columns that the kernel makes its fields from.
+    """The pieces of some sequences, and the intervals of columns that the fields are made from.
 
     Columns count from a sequence's first token, whichever side the padding is on. A method that takes `widths`
     gets the width of each sequence, and returns intervals whose owners are indices into the sequences.
+    `numbering` gives the numbers that users see for documents, if those are not the plan's own.
     """
 
-    def __init__(self, layout: Layout, sequences: np.ndarray) -> None:
-        self.layout = layout
+    def __init__(
+        self, plan: Plan, sequences: np.ndarray, numbering: Callable[[np.ndarray], np.ndarray] | None = None
+    ) -> None:
+        self.plan = plan
+        self.layout = layout = plan.layout
+        self._numbering = numbering or plan.document_numbers  # TRANSITION
         self._sequences = sequences
-        self.pieces = layout.pieces(sequences)
+        self.pieces = plan.pieces(sequences)
         piece_offsets = offsets_of(self.pieces.sizes)
         pieces_per_sequence = np.bincount(self.pieces.sequences, minlength=len(sequences))
         sequence_offsets = piece_offsets[offsets_of(pieces_per_sequence)]
@@ -27,11 +33,16 @@ class Contents:
         self.columns = piece_offsets[:-1] - sequence_offsets[self.pieces.sequences]
         self.used = np.minimum(sequence_offsets[1:] - sequence_offsets[:-1], layout.length)
 
+    @property
+    def document_numbers(self) -> np.ndarray:
+        """The number that users see for each piece's document."""
+        return self.pieces.documents if self._numbering is None else self._numbering(self.pieces.documents)
+
     @cached_property
     def located(self) -> tuple[np.ndarray, Framed]:
         """For each piece: the address of its document's tokens, and that document in its frame."""
-        addresses, lengths = self.layout.table.locate(self.pieces.documents)
-        return addresses, self.layout.framed(self.pieces.documents, lengths)
+        addresses, lengths = self.plan.documents.locate(self.pieces.documents)
+        return addresses, self.plan.framed(self.pieces.documents, lengths)
 
     @property
     def _framed(self) -> Framed:

@@ -1,6 +1,11 @@
-"""A document as a row sees it: BOS, its prompt (perhaps cut short), the rest, and EOS."""
+"""A document as a row sees it: BOS, its prompt (perhaps cut short), the rest, and EOS.
+
+A `Frame` has the special ids, and a `Trim` says what is taken off a prompt and a response before overflow is
+considered. A chat's response is its last learned reply here, and its prompt is all that comes before.
+"""
 
 import sys
+from collections.abc import Callable
 from functools import cached_property
 from typing import Literal, NamedTuple
 
@@ -8,10 +13,13 @@ import numpy as np
 
 from agnostic_data.errors import DataError, check_choice, check_int
 from agnostic_data.ragged import owners
-from agnostic_data.store.documents import Table
+from agnostic_data.store.documents import Documents
+from agnostic_data.store.info import CorpusInfo
 from agnostic_data.store.tokenized import MAX_ID, PLAIN
 
 Auto = bool | Literal["auto"]
+Cut = Literal["end", "start"]
+_LEAST_PROMPT_SHARE = 16  # However long the response is, its prompt keeps one slot in this many.
 HOLDS_BOS, HOLDS_EOS = 1, 2  # The bits that say which special tokens a document holds already.
 
 
@@ -53,12 +61,17 @@ class Intervals(NamedTuple):
         return self if kept.all() else Intervals(self.owners[kept], self.starts[kept], self.stops[kept])
 
 
+def where(chosen: np.ndarray, starts: np.ndarray | int, stops: np.ndarray | int) -> Intervals:
+    """An interval in each document for which `chosen` is true."""
+    chosen, starts, stops = np.broadcast_arrays(chosen, starts, stops)
+    return Intervals(np.flatnonzero(chosen), starts[chosen], stops[chosen])
+
+
 def frame_for(
-    table: Table, bos: Auto, eos: Auto, pad_id: int | None, max_prompt: int | None = None, cut: str = "end"
+    info: CorpusInfo, bos: Auto, eos: Auto, pad_id: int | None, max_prompt: int | None = None, cut: str = "end"
 ) -> Frame:
     """Check a layout's options for special tokens, and settle "auto" and the defaults for this corpus."""
-    vocabulary = table.parts.vocabulary
-    corpus_type = table.parts.corpus_type
+    vocabulary, corpus_type = info.vocabulary, info.corpus_type
     special = vocabulary.special
     plain = not corpus_type.templated  # A chat template writes its own special tokens.
     bos_id = _special_id("bos", bos, special.bos, by_default=plain and vocabulary.adds_bos)
@@ -95,24 +108,29 @@ class Framed:
     """Some documents as they are once BOS and EOS are added and their prompts are cut to `max_prompt`.
 
     Arrays are ``[documents]``. Slots are numbered from a document's BOS, or from its first token if it has no BOS.
-    `held` has the `HOLDS_BOS` and `HOLDS_EOS` of all the table's documents, if any has one.
+    `held` has the `HOLDS_BOS` and `HOLDS_EOS` of all the corpus's documents, if any has one.
     """
 
     def __init__(
-        self, table: Table, frame: Frame, documents: np.ndarray, lengths: np.ndarray, held: np.ndarray | None = None
+        self,
+        documents: Documents,
+        frame: Frame,
+        numbers: np.ndarray,
+        lengths: np.ndarray,
+        held: np.ndarray | None = None,
     ) -> None:
-        self._table = table
+        self._corpus_type = documents.info.corpus_type
         self.lengths = lengths  # As stored: without the BOS and EOS that are added, and before any cut.
-        self.masks = table.masks(documents)
+        self.masks = documents.masks(numbers)
         # These three are 0 or 1: how many of each are added, and whether the first stored token is the BOS.
-        flags = 0 if held is None else held[documents]
+        flags = 0 if held is None else held[numbers]
         self.num_bos, self.num_eos = frame.num_added(flags)
         self.own_bos = flags & HOLDS_BOS
         # A document keeps its first `seam` tokens, and then `cut` tokens are left out. `seam` is None without a cut.
         self.seam: np.ndarray | int | None = None
         self.cut: np.ndarray | int = 0
         if frame.max_prompt is not None and self.masks is not None:
-            self.seam = min(frame.max_prompt, table.num_tokens) + self.own_bos
+            self.seam = min(frame.max_prompt, documents.num_tokens) + self.own_bos
             self.cut = np.maximum(self.masks.conditions - self.seam, 0)
 
     @cached_property
@@ -130,6 +148,17 @@ class Framed:
         """The slots of a range of each document's stored tokens. They are empty if the whole range was cut."""
         return self._slots(starts, slice(None)), self._slots(np.minimum(stops, self.lengths), slice(None))
 
+    def prompt_lengths(self) -> np.ndarray:
+        """How many stored tokens come before each document's response."""
+        masks = self.masks
+        assert masks is not None
+        prompts = np.maximum(masks.conditions, 0)
+        if self._corpus_type.sides == 1:
+            has_span = masks.span_counts > 0
+            last_spans = np.cumsum(masks.span_counts)[has_span] - 1
+            prompts[has_span] = np.maximum(prompts[has_span], masks.spans[last_spans, 0])
+        return prompts
+
     def condition_stops(self) -> np.ndarray:
         """The slot at which each document's condition ends. It is 0 for plain text."""
         if self.masks is None:
@@ -145,7 +174,7 @@ class Framed:
         starts, stops = masks.spans.T
         is_plain = masks.conditions[documents] == PLAIN  # Plain text is learned from its first slot, BOS included.
         reaches_end = stops == self.lengths[documents]
-        num_learned_eos = 0 if self._table.parts.corpus_type.kind == "prompt" else _of(self.num_eos, documents)
+        num_learned_eos = 0 if self._corpus_type.kind == "prompt" else _of(self.num_eos, documents)
         return Intervals(
             documents,
             np.where(is_plain, 0, self._slots(starts, documents)),
@@ -156,3 +185,82 @@ class Framed:
 def _of(values: np.ndarray | int, documents: np.ndarray | slice) -> np.ndarray | int:
     """Some documents' values, where a single number stands for all."""
     return values[documents] if isinstance(values, np.ndarray) else values
+
+
+class Trim(NamedTuple):
+    """How documents are shortened. Saved state holds these values in this order, unless all are the defaults."""
+
+    cut: Cut = "end"
+    max_response: int | None = None
+    num_protected: int = 0  # How many of a prompt's first tokens are never cut: 1 if a template writes BOS there.
+
+    def framed(
+        self,
+        documents: Documents,
+        frame: Frame,
+        numbers: np.ndarray,
+        lengths: np.ndarray,
+        length: int,
+        packed: bool,
+        held: np.ndarray | None = None,
+    ) -> Framed:
+        """These documents, with their prompts cut for rows of this `length`."""
+        framed = Framed(documents, frame, numbers, lengths, held)
+        if self.cut == "end":
+            return framed
+        sides = [framed]
+        if documents.info.corpus_type.sides == 2:  # Both sides of a preference must be left with the same prompt.
+            others = numbers ^ 1
+            sides.append(Framed(documents, frame, others, documents.locate(others)[1], held))
+        own_prompts = [side.prompt_lengths() for side in sides]
+        prompts = np.minimum.reduce(own_prompts)  # What one side's prompt has beyond this counts with its response.
+        responses = [
+            own - prompts + np.minimum(side.lengths - own + side.num_eos, self.max_response or length)
+            for side, own in zip(sides, own_prompts, strict=True)
+        ]
+        copies = len(sides) if packed else 1  # How many times a row holds the prompt.
+        # The prompt gets the slots that the responses leave, but no fewer than `least`.
+        taken = np.add.reduce(responses) if packed else np.maximum.reduce(responses)
+        least = max(length // copies // _LEAST_PROMPT_SHARE, self.num_protected + 1)
+        kept = np.maximum((length - taken) // copies - framed.num_bos, least + framed.own_bos)
+        if frame.max_prompt is not None:
+            most = max(min(frame.max_prompt, documents.num_tokens), self.num_protected)
+            kept = np.minimum(kept, most + framed.own_bos)
+        framed.seam, framed.cut = self.num_protected + framed.own_bos, np.maximum(prompts - kept, 0)
+        return framed
+
+    def sizes(self, framed: Framed) -> np.ndarray:
+        """How many slots each document needs once its response is capped."""
+        if self.max_response is None:
+            return framed.sizes
+        assert framed.masks is not None
+        response_starts = framed.prompt_lengths() - framed.cut + framed.num_bos
+        capped = np.minimum(framed.sizes, response_starts + self.max_response)
+        return np.where(framed.masks.conditions == PLAIN, framed.sizes, capped)
+
+
+NO_TRIM = Trim()
+
+
+def trim_for(info: CorpusInfo, cut: Cut, max_response: int | None, first_token: Callable[[], int | None]) -> Trim:
+    """Check a layout's `cut` and `max_response` for this corpus.
+
+    `first_token` gives the corpus's first id. It is called only to learn whether a chat template writes BOS.
+    """
+    check_choice("cut", cut, ("end", "start"))
+    kind = info.corpus_type.kind
+    if cut == "start" and kind == "text":
+        raise DataError('cut="start" shortens prompts, and plain text has none. Leave it out, and use overflow=.')
+    if max_response is not None:
+        max_response = check_int("max_response", max_response, 1, 2**31 - 1)
+        if kind in ("text", "prompt"):
+            raise DataError("max_response caps responses, and this corpus has none. Leave it out.")
+    has_own_bos = info.corpus_type.templated and info.vocabulary.adds_bos
+    protects = cut == "start" and has_own_bos and (first := first_token()) is not None
+    return Trim(cut, max_response, int(protects and first == info.vocabulary.special.bos))
+
+
+def first_token(documents: Documents) -> int | None:
+    """The first id of the first document, or None if that is empty."""
+    addresses, lengths = documents.locate(np.array([0]))
+    return int(documents.read(int(addresses[0]), 1)[0]) if lengths[0] else None

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from agnostic_data.layouts.cache import PlanArrays, planned, windows
 from agnostic_data.layouts.frame import HOLDS_BOS, HOLDS_EOS, Frame
-from agnostic_data.layouts.plans import Plan, planned, windows
 from agnostic_data.ragged import ranges
-from agnostic_data.store.documents import SMALL, Table
+from agnostic_data.store.documents import SMALL, Documents
 
 _FEW_TOKENS = 1 << 26
 _NUM_RUNS, _RUN_LENGTH = 64, 64  # A sample is runs of neighbours, so that few pages are read.
@@ -22,65 +22,65 @@ class Held(NamedTuple):
     roles: str = ""  # Those that some document holds, as in " bos eos". Saved state has this text.
 
 
-def find_held(table: Table, frame: Frame, joined: bool) -> Held:
+def find_held(documents: Documents, frame: Frame, joined: bool) -> Held:
     """Look at the documents' first and last tokens. A large corpus is read through only if a sample finds some.
 
-    `joined` says that each document runs on into the next of the table.
+    `joined` says that each document runs on into the next.
     """
-    if not ((frame.auto_bos or frame.auto_eos) and table.num_tokens):
+    if not ((frame.auto_bos or frame.auto_eos) and documents.num_tokens):
         return Held()
 
-    def probe() -> Iterator[Plan]:
-        for documents in _probed(table):
-            yield Plan({}, Counter(found=int(_flags(table, frame, documents, joined, checked=False).any())))
+    def probe() -> Iterator[PlanArrays]:
+        for numbers in _probed(documents):
+            yield PlanArrays({}, Counter(found=int(_flags(documents, frame, numbers, joined, checked=False).any())))
 
-    def scan() -> Iterator[Plan]:
-        for documents, _ in windows(table):
-            with_next = np.arange(documents[0], min(documents[-1] + 2, table.num_documents))
-            flags = _flags(table, frame, with_next, joined, checked=True)[: len(documents)]
+    def scan() -> Iterator[PlanArrays]:
+        for numbers, _ in windows(documents):
+            with_next = np.arange(numbers[0], min(numbers[-1] + 2, documents.num_documents))
+            flags = _flags(documents, frame, with_next, joined, checked=True)[: len(numbers)]
             counts = Counter(bos=int((flags & HOLDS_BOS).any()), eos=int((flags & HOLDS_EOS).any()))
-            yield Plan({"flags": flags}, counts)
+            yield PlanArrays({"flags": flags}, counts)
 
     name = f"{frame.bos} {frame.eos} {frame.auto_bos} {frame.auto_eos} {joined}"
-    if not planned(table, f"any held {name} {table.parts.remote}", probe).counts["found"]:
+    if not planned(documents, f"any held {name} {documents.remote}", probe).counts["found"]:
         return Held()
-    arrays, counts = planned(table, f"held {name}", scan)
+    arrays, counts = planned(documents, f"held {name}", scan)
     return Held(arrays["flags"], "".join(f" {role}" for role in ("bos", "eos") if counts[role]))
 
 
-def _probed(table: Table) -> Iterator[np.ndarray]:
+def _probed(documents: Documents) -> Iterator[np.ndarray]:
     """The documents that decide whether any hold a special token, a window at a time."""
-    count = table.num_documents
-    if table.parts.remote:  # To look at a document downloads its whole part.
-        documents = np.arange(min(count, _RUN_LENGTH))
-        parts = table.parts.part_starts().searchsorted(table.roots(documents), "right")
-        yield documents[parts == parts[:1]]
-    elif count <= SMALL or table.num_tokens <= _FEW_TOKENS:
-        yield from (documents for documents, _ in windows(table))
+    count = documents.num_documents
+    if documents.remote:  # To look at a document downloads its whole part.
+        numbers = np.arange(min(count, _RUN_LENGTH))
+        parts = documents.base.part_starts().searchsorted(documents.roots(numbers), "right")
+        yield numbers[parts == parts[:1]]
+    elif count <= SMALL or documents.num_tokens <= _FEW_TOKENS:
+        yield from (numbers for numbers, _ in windows(documents))
     else:  # Each part's start is included, since a small source may have been joined to a large one.
-        starts = np.union1d(np.linspace(0, count, _NUM_RUNS, dtype=np.int64), table.part_starts())
+        starts = np.union1d(np.linspace(0, count, _NUM_RUNS, dtype=np.int64), documents.part_starts())
         yield ranges(np.minimum(starts, count - _RUN_LENGTH), np.full_like(starts, _RUN_LENGTH))
 
 
-def _flags(table: Table, frame: Frame, documents: np.ndarray, joined: bool, checked: bool) -> np.ndarray:
+def _flags(documents: Documents, frame: Frame, numbers: np.ndarray, joined: bool, checked: bool) -> np.ndarray:
     """Each document's `HOLDS_BOS` and `HOLDS_EOS`. Flags that shape rows must be `checked` for damage."""
 
     def tokens_at(addresses: np.ndarray, wanted: np.ndarray) -> np.ndarray:
         """The token at each address that is `wanted`, and -1 at the others."""
         size = len(addresses)
-        tokens = table.parts.gather(addresses, wanted.astype(np.int64), np.arange(size), size, 0, True, checked)
+        tokens = documents.gather(addresses, wanted.astype(np.int64), np.arange(size), size, 0, True, checked)
         return np.where(wanted, tokens.astype(np.int64), -1)
 
-    addresses, lengths = table.locate(documents)
+    addresses, lengths = documents.locate(numbers)
     firsts = tokens_at(addresses, lengths > 0)
     holds_bos = (firsts == frame.bos) & frame.auto_bos
     holds_eos = np.zeros_like(holds_bos)
     if frame.auto_eos:
         # One token can't be both BOS and EOS, and an EOS in a condition doesn't close the response.
-        masks = table.masks(documents)
+        masks = documents.masks(numbers)
         num_before = holds_bos if masks is None else np.maximum(masks.conditions, holds_bos)
         holds_eos = tokens_at(addresses + lengths - 1, lengths > num_before) == frame.eos
         if joined and frame.bos is None and masks is None:
             # Some tools put the separator before each document. It then serves as the EOS of the one before.
-            holds_eos[:-1] |= (firsts[1:] == frame.eos) & (np.diff(documents) == 1) & (lengths[:-1] > 0)
+            holds_eos[:-1] |= (firsts[1:] == frame.eos) & (np.diff(numbers) == 1) & (lengths[:-1] > 0)
     return holds_bos * HOLDS_BOS + holds_eos * HOLDS_EOS

@@ -1,20 +1,16 @@
-"""What every layout must provide, and the `Rows` that users hold."""
+"""The two interfaces of this package: a `Layout` has the options, and its `Plan` says which pieces go in which row."""
 
 from abc import ABC, abstractmethod
-from functools import cached_property
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import msgspec
 import numpy as np
 
-from agnostic_data.corpus.corpus import Corpus
-from agnostic_data.errors import counted
-from agnostic_data.layouts.exportable import Exportable
-from agnostic_data.layouts.frame import Frame, Framed, Intervals
+from agnostic_data.layouts.frame import NO_TRIM, Frame, Framed, Intervals, Trim
 from agnostic_data.layouts.held import Held, find_held
-from agnostic_data.layouts.losses import Losses
-from agnostic_data.layouts.trim import NO_TRIM
-from agnostic_data.store.documents import Table
+from agnostic_data.store.documents import Documents
+from agnostic_data.store.info import CorpusInfo
 
 MAX_LENGTH = 2**24 - 1
 PARTS_TOGETHER = 4  # How many parts a local shuffle mixes at a time.
@@ -52,89 +48,127 @@ class Pieces(NamedTuple):
     sizes: np.ndarray
 
 
+# Why tokens are left out. A report lists the causes in this order.
+Cause = Literal[
+    "too_long",
+    "no_target_left",
+    "no_target",
+    "other_side",
+    "truncated",
+    "cut_start",
+    "max_prompt",
+    "max_response",
+    "stride",
+    "tail",
+    "empty",
+]
+
+
+class Losses(NamedTuple):
+    """What a window of documents loses. Arrays are ``[documents]``."""
+
+    documents: np.ndarray
+    lengths: np.ndarray
+    dropped: np.ndarray  # Whether no row holds any of the document.
+    # The stored tokens that each cause takes. The owners are indices into `documents`, in rising order. An interval
+    # is empty if the document is empty, or if it loses only its EOS.
+    stretches: dict[Cause, Intervals]
+    # The least value of each option that keeps the whole document. It is 0 where the present value will do, and
+    # where none will.
+    needs: dict[str, np.ndarray]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Layout(ABC):
-    """A plan of which pieces go in which sequence. It is made from the documents' lengths, and from `held`.
+    """How to put documents in rows: the options, checked against `info`, and the traits of the rows that they give.
 
-    A sequence is a row, or one side of a padded preference.
-
-    A subclass passes its own options to `__init__`, in the order in which its constructor takes them. They are used to
-    pickle it and to describe it in saved state, so that order can't change.
+    A *sequence* is a row, or one side of a padded preference.
     """
 
-    name: str
-    num_rows: int
-    stats: Stats
-    isolate = True  # Whether each piece is a segment, with no target beyond its own document.
-    packed = False  # Whether a sequence may have several segments.
-    continues = False  # Whether a sequence's last column may have a target, because the tokens go on after it.
-    context = 0  # How many leading columns have weight 0 in each sequence but the first, since an earlier one had them.
-    reshuffle = False  # Whether each epoch joins the documents in an order of its own.
-    left = False  # Whether the padding is on the left.
-    train_on_padding = False  # Whether the padding is attended to and learned.
-    sequences_per_row = 1  # Two where a row is a preference, with each side on a sequence of its own.
-    trim = NO_TRIM
-    era, num_eras = 0, 1  # Which of a stream's eras the table is. A stored corpus counts as the only one.
+    name: ClassVar[str]  # For messages and saved state. Code asks about the traits.
+    one_per_sequence: ClassVar[bool] = False  # Whether a sequence holds one piece of one document.
+    cuts_anywhere: ClassVar[bool] = False  # Whether the documents are joined, and cut with no regard to their ends.
 
-    def __init__(self, table: Table, length: int, frame: Frame, *options: Any) -> None:
-        self.table = table
-        self.length = length
-        self.frame = frame
-        self._options = options
+    info: CorpusInfo
+    length: int
+    frame: Frame
+    trim: Trim = NO_TRIM
+    by_default: bool = False  # Whether `overflow` or `tail` was left to its default. Only then does a loss warn.
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.table, self.length, self.frame, *self._options)
+    isolate: bool = True  # Whether each piece is a segment, with no target beyond its own document.
+    packed: bool = False  # Whether a sequence may have several segments.
+    context: int = 0  # How many leading columns have weight 0 after the first sequence, since an earlier one had them.
+    reshuffle: bool = False  # Whether each epoch joins the documents in an order of its own.
+    left: bool = False  # Whether the padding is on the left.
+    train_on_padding: bool = False  # Whether the padding is attended to and learned.
+    sequences_per_row: int = 1  # Two where a row is a preference, with each side on a sequence of its own.
 
-    @cached_property
-    def held(self) -> Held:
-        """The documents that get no BOS or EOS, since they hold one already."""
-        return find_held(self.table, self.frame, joined=not (self.isolate or self.reshuffle))
+    # These allow for any documents. In `plan.layout` they are exact for the plan's documents.
+    continues: bool  # Whether a sequence's last column may have a target, because the tokens go on after it.
+    has_padding_targets: bool = True  # Whether some column may have padding as its target.
+    own_specials: str = ""  # The special tokens that some documents hold themselves, as in " with own bos eos".
 
     @property
     def description(self) -> str:
         """The layout's name and options. Saved state holds this text, so its form can't change."""
         frame = {name: getattr(self.frame, name) for name in ("bos", "eos", "pad", "max_prompt")}
-        options = msgspec.json.encode([*self._options, frame]).decode()
-        return f"{self.name} {self.length} {options}{self._own_specials}"
+        trim = [] if self.trim == NO_TRIM else [self.trim]
+        options = msgspec.json.encode([*self.saved_options(), *trim, frame]).decode()
+        return f"{self.name} {self.length} {options}{self.own_specials}"
 
     @property
-    def content(self) -> str:
-        """For a stream's saved state: what an era holds, which the stream's one `description` can't know."""
-        return self.table.fingerprint + self._own_specials
+    def truncates(self) -> bool:
+        """Whether a document that is longer than a row loses its end."""
+        return False
 
-    @property
-    def _own_specials(self) -> str:
-        return self.held.roles and f" with own{self.held.roles}"
-
-    def over(self, table: Table) -> "Layout":
-        """The same layout, planned for other documents."""
-        return type(self)(table, self.length, self.frame, *self._options)
-
-    def document_numbers(self, documents: np.ndarray) -> np.ndarray:
-        """The numbers that users see for these documents.
-
-        In a stream of three eras, the first era's records are 0, 3, 6 and so on. That makes each number unique without
-        knowing how large the other eras are. A preference's two sides get consecutive numbers.
-        """
-        if self.num_eras == 1:
-            return documents
-        sides = self.table.parts.corpus_type.sides
-        records, side = np.divmod(documents, sides)
-        return (records * self.num_eras + self.era) * sides + side
-
-    def framed(self, documents: np.ndarray, lengths: np.ndarray) -> Framed:
-        """These documents as the rows hold them. `lengths` are those that are stored."""
-        return self.trim.framed(self.table, self.frame, documents, lengths, self.length, self.packed, self.held.flags)
+    def unsplit(self) -> "Layout":
+        """The layout for a model that needs each text in one row. It is `self`, unless `pad` splits by default."""
+        return self
 
     def sequences_of(self, rows: np.ndarray) -> np.ndarray:
         """The numbers of these rows' sequences, ``[rows * sequences_per_row]``."""
         return rows if self.sequences_per_row == 1 else (2 * rows[:, None] + np.arange(2)).reshape(-1)
 
     @abstractmethod
-    def stand_for_any_table(self) -> None:
-        """Set `stats` and `continues` to what these options could give for any documents, and not only for these.
+    def plan(self, documents: Documents) -> "Plan":
+        """Lay these documents out."""
 
-        A stream needs this, since formats check its layout before any era has been read.
-        """
+    @abstractmethod
+    def saved_options(self) -> list[Any]:
+        """This kind of layout's own options, as `description` lists them. Their order can't change."""
+
+    @abstractmethod
+    def options_that_keep_all(self) -> dict[str, int | str]:
+        """The options to change so that nothing is lost. Those that depend on the document are in `Losses.needs`."""
+
+    @abstractmethod
+    def remedy(self, drops: bool = True) -> str:
+        """For a message: what the user can do to lose fewer tokens. `drops` says whether whole documents are lost."""
+
+
+class Plan(ABC):
+    """Which pieces of some documents go in which sequence. It is made from their lengths, and from `held`."""
+
+    num_rows: int
+    stats: Stats
+
+    def __init__(self, layout: Layout, documents: Documents, held: Held | None = None) -> None:
+        self.documents = documents
+        self.held = held or find_held(documents, layout.frame, joined=not (layout.isolate or layout.reshuffle))
+        self.layout = replace(layout, own_specials=self.held.roles and f" with own{self.held.roles}")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.layout.plan, (self.documents,)
+
+    @property
+    def content(self) -> str:
+        """For saved state: what the plan holds, beyond the options of its layout."""
+        return self.documents.fingerprint + self.layout.own_specials
+
+    def framed(self, numbers: np.ndarray, lengths: np.ndarray) -> Framed:
+        """These documents as the rows hold them. `lengths` are those that are stored."""
+        layout, held = self.layout, self.held.flags
+        return layout.trim.framed(self.documents, layout.frame, numbers, lengths, layout.length, layout.packed, held)
 
     @abstractmethod
     def pieces(self, sequences: np.ndarray) -> Pieces:
@@ -149,12 +183,8 @@ class Layout(ABC):
         """
 
     @abstractmethod
-    def losses(self, documents: np.ndarray, lengths: np.ndarray) -> Losses:
-        """What is left out of one of the table's `windows`, and why. Over all of them, it must add up to `stats`."""
-
-    @abstractmethod
-    def options_that_keep_all(self) -> dict[str, int | str]:
-        """The options to change so that nothing is lost. Those that depend on the document are in `Losses.needs`."""
+    def losses(self, numbers: np.ndarray, lengths: np.ndarray) -> Losses:
+        """What is left out of one of the documents' `windows`, and why. Over all of them, it must add up to `stats`."""
 
     @abstractmethod
     def neighbourhoods(self) -> tuple[np.ndarray, int]:
@@ -169,52 +199,23 @@ class Layout(ABC):
         """For an error message: why the plan is empty, and what to do about it."""
 
     @abstractmethod
-    def remedy(self) -> str:
-        """For a message: what the user can do to lose fewer tokens."""
-
-    @abstractmethod
     def describe_loss(self) -> str:
         """For a warning: what the default for `overflow` or `tail` leaves out, and the remedy. "" if it needs none."""
 
+    # TRANSITION
+    era, num_eras = 0, 1
 
-class Rows(Exportable):
-    """A plan that says which tokens go in which row. `blocks`, `pack` and `pad` make one, and `Batches` reads it.
+    def __getattr__(self, name: str) -> Any:
+        return self.documents if name == "table" else getattr(self.__dict__["layout"], name)
 
-    Args:
-        layout: The plan itself. Call `blocks`, `pack` or `pad` to get rows; don't construct this class.
-        by_default: Whether `overflow` or `tail` was left to its default.
+    def document_numbers(self, documents: np.ndarray) -> np.ndarray:
+        """The numbers that users see for these documents.
 
-    >>> import agnostic_data as ad
-    >>> rows = ad.pack(ad.Corpus.from_tokens([[1, 2, 3], [4], [5, 6]]), 4)
-    >>> len(rows), rows.length, rows.stats.fill
-    (2, 4, 0.75)
-    """
-
-    def __init__(self, layout: Layout, by_default: bool = False) -> None:
-        self._layout = layout
-        self._by_default = by_default
-
-    def __len__(self) -> int:
-        return self._layout.num_rows
-
-    def __repr__(self) -> str:
-        stats = self.stats
-        return (
-            f"Rows({self._layout.name}: {counted(len(self), 'row')} of {self.length:,}, {stats.fill:.1%} full; tokens: "
-            f"{stats.tokens_kept:,} kept, {stats.tokens_cut:,} cut, {stats.tokens_dropped:,} dropped)"
-        )
-
-    @property
-    def corpus(self) -> Corpus:
-        """The documents that the rows are made of."""
-        return Corpus(self._layout.table)
-
-    @property
-    def length(self) -> int:
-        """How many tokens a row has room for, BOS and EOS included."""
-        return self._layout.length
-
-    @property
-    def stats(self) -> Stats:
-        """The `fill`, and how many tokens and documents were kept, cut and dropped."""
-        return self._layout.stats
+        In a stream of three eras, the first era's records are 0, 3, 6 and so on. That makes each number unique without
+        knowing how large the other eras are. A preference's two sides get consecutive numbers.
+        """
+        if self.num_eras == 1:
+            return documents
+        sides = self.table.parts.corpus_type.sides
+        records, side = np.divmod(documents, sides)
+        return (records * self.num_eras + self.era) * sides + side

@@ -1,111 +1,96 @@
 """One document in each row."""
 
-from collections.abc import Iterator
-from typing import Literal
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from agnostic_data.corpus.corpus import Corpus
-from agnostic_data.errors import DataError, check_choice
-from agnostic_data.layouts.fit import Overflow, WholeDocuments, overflow_for
-from agnostic_data.layouts.frame import Auto, Frame, Intervals, frame_for
-from agnostic_data.layouts.layout import PARTS_TOGETHER, Pieces, Rows
-from agnostic_data.layouts.making import checked_rows, checked_table_and_length
-from agnostic_data.layouts.plans import Plan, planned, windows
-from agnostic_data.layouts.trim import NO_TRIM, Cut, Trim, trim_for
-from agnostic_data.store.documents import Table
-from agnostic_data.streaming.stream import Stream
+from agnostic_data.errors import DataError, check_choice, check_int
+from agnostic_data.layouts.cache import PlanArrays, planned, windows
+from agnostic_data.layouts.fit import Fit, Overflow, WholeLayout, WholePlan, overflow_for
+from agnostic_data.layouts.frame import Auto, Cut, Intervals, frame_for, trim_for
+from agnostic_data.layouts.layout import MAX_LENGTH, PARTS_TOGETHER, Layout, Pieces, Plan
+from agnostic_data.store.documents import Documents
+from agnostic_data.store.info import CorpusInfo
 
 
-def pad(
-    corpus: Corpus | Stream,
+def pad_layout(
+    info: CorpusInfo,
+    first_token: Callable[[], int | None],
     length: int,
-    *,
-    overflow: Overflow | None = None,
-    max_prompt: int | None = None,
-    cut: Cut = "end",
-    max_response: int | None = None,
-    train_on_padding: bool = False,
-    side: Literal["right", "left"] | None = None,
-    bos: Auto = "auto",
-    eos: Auto = "auto",
-    pad_id: int | None = None,
-) -> Rows:
-    """Put each document in a row of its own, and fill the rest of the row with padding.
-
-    A preference counts as one row. Its two sides get separate fields, such as `chosen_input_ids`.
-
-    Args:
-        corpus: The documents, or a stream.
-        length: How many tokens a row has room for, BOS and EOS included.
-        overflow: What happens to a document that is longer than a row: "split" (the default for text), "truncate"
-            (the default for pairs, chats and preferences), "drop" (the default for prompts) or "error".
-        max_prompt: The most tokens that a prompt may have. A longer prompt keeps its start, or its end if you pass
-            ``cut="start"``. For chats it needs ``cut="start"``, and for plain text it is refused.
-        cut: With "start", a document that is too long loses the start of its prompt, down to a sixteenth of the row.
-            `overflow` then applies if it still doesn't fit. A chat's prompt is all before its last reply.
-            With "end", only `max_prompt` and `overflow` apply.
-        max_response: The most tokens that a response may have, EOS included. A response that is cut gets no EOS.
-        train_on_padding: Whether the padding counts as part of the response, so that it is attended to and learned.
-        side: Where the padding goes. By default it is "left" for prompts, as generation needs, and else "right".
-        bos: Whether to add BOS to each document. "auto" adds it if the tokenizer itself would, but not to chats, nor
-            to a document that starts with one.
-        eos: Whether to add EOS to each document. "auto" adds it if there is one, but not to chats or prompts, nor to a
-            document that ends with one.
-        pad_id: The id that fills unused slots. It defaults to the tokenizer's, else to EOS, else to 0.
-
-    >>> import agnostic_data as ad
-    >>> batch = ad.Batches(pad(Corpus.from_tokens([[7, 8]], conditions=[[5, 6]], eos=2), 6), 1)[0]
-    >>> batch["input_ids"].tolist(), batch["loss_weights"].tolist()
-    ([[5, 6, 7, 8, 2, 2]], [[0.0, 1.0, 1.0, 1.0, 0.0, 0.0]])
-    """
-    table, length = checked_table_and_length(corpus, length)
+    overflow: Overflow | None,
+    max_prompt: int | None,
+    cut: Cut,
+    max_response: int | None,
+    train_on_padding: bool,
+    side: str | None,
+    bos: Auto,
+    eos: Auto,
+    pad_id: int | None,
+) -> "Pad":
+    """Check the options of `ad.pad` for this corpus, and settle their defaults. `first_token` is for `trim_for`."""
+    length = check_int("length", length, 1, MAX_LENGTH)
     check_choice("side", side, (None, "right", "left"))
-    side = side or ("left" if table.parts.corpus_type.kind == "prompt" else "right")
+    side = side or ("left" if info.corpus_type.kind == "prompt" else "right")
     check_choice("train_on_padding", train_on_padding, (False, True))
-    if train_on_padding and (side == "left" or table.parts.corpus_type.kind == "prompt"):
+    if train_on_padding and (side == "left" or info.corpus_type.kind == "prompt"):
         raise DataError('train_on_padding needs padding that follows a response. Use side="right", and pairs or text.')
-    trim = trim_for(table, cut, max_response)
-    frame = frame_for(table, bos, eos, pad_id, max_prompt, cut)
-    layout = Pad(table, length, frame, overflow_for(table, overflow), side, train_on_padding, trim)
-    return checked_rows(corpus, layout, by_default=overflow is None)
+    return Pad(
+        info=info,
+        length=length,
+        trim=trim_for(info, cut, max_response, first_token),
+        frame=frame_for(info, bos, eos, pad_id, max_prompt, cut),
+        by_default=overflow is None,
+        overflow=(overflow := overflow_for(info, overflow)),
+        continues=overflow == "split",
+        left=side == "left",
+        train_on_padding=train_on_padding,
+        sequences_per_row=info.corpus_type.sides,
+    )
 
 
-class Pad(WholeDocuments):
-    """The layout of `pad`. Its plan has one piece for each sequence."""
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Pad(WholeLayout):
+    """The layout of `ad.pad`."""
 
     name = "pad"
+    one_per_sequence = True
 
-    def __init__(
-        self,
-        table: Table,
-        length: int,
-        frame: Frame,
-        overflow: Overflow,
-        side: str,
-        train_on_padding: bool,
-        trim: Trim = NO_TRIM,
-    ) -> None:
-        super().__init__(table, length, frame, overflow, side, train_on_padding, trim=trim)
-        self.left = side == "left"
-        self.train_on_padding = train_on_padding
-        self.sequences_per_row = table.parts.corpus_type.sides
-        self._plan, counts = planned(table, self.description, self._plan_windows)
-        self.set_totals(counts, len(self._plan["documents"]), max_segments=1)
+    def plan(self, documents: Documents) -> Plan:
+        return PadPlan(self, documents)
 
-    def _plan_windows(self) -> Iterator[Plan]:
-        for window in windows(self.table):
-            documents, starts, sizes, counts = self.fit(*window)
-            yield Plan({"documents": documents, "starts": starts, "sizes": sizes}, counts)
+    def saved_options(self) -> list[Any]:
+        return [self.overflow, "left" if self.left else "right", self.train_on_padding]
+
+    def unsplit(self) -> Layout:
+        if not (self.by_default and self.continues):
+            return self
+        return replace(self, overflow="truncate", continues=False, by_default=False)
+
+
+class PadPlan(WholePlan):
+    """It has one piece for each sequence."""
+
+    def __init__(self, layout: Pad, documents: Documents) -> None:
+        super().__init__(layout, documents)
+        self._arrays, counts = planned(documents, self.layout.description, self._plan_windows)
+        self.set_totals(counts, len(self._arrays["documents"]), max_segments=1)
+
+    def _plan_windows(self) -> Iterator[PlanArrays]:
+        for window in windows(self.documents):
+            fit = Fit(self, *window)
+            documents, starts, sizes = fit.pieces()
+            yield PlanArrays({"documents": documents, "starts": starts, "sizes": sizes}, fit.counts())
 
     def pieces(self, sequences: np.ndarray) -> Pieces:
-        plan = self._plan
+        plan = self._arrays
         indices = np.arange(len(sequences))
         return Pieces(indices, plan["documents"][sequences], plan["starts"][sequences], plan["sizes"][sequences])
 
     def sequences_with(self, wanted: Intervals) -> tuple[np.ndarray, np.ndarray]:
-        return self.pieces_with(wanted, self._plan["documents"], self._plan["sizes"])
+        return self.pieces_with(wanted, self._arrays["documents"], self._arrays["sizes"])
 
     def neighbourhoods(self) -> tuple[np.ndarray, int]:
-        first_sequences = self._plan["documents"].searchsorted(self.table.part_starts())
-        return first_sequences // self.sequences_per_row, PARTS_TOGETHER
+        first_sequences = self._arrays["documents"].searchsorted(self.documents.part_starts())
+        return first_sequences // self.layout.sequences_per_row, PARTS_TOGETHER

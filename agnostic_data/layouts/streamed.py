@@ -6,7 +6,9 @@ from typing import Any, NamedTuple, NoReturn
 from msgspec.structs import asdict
 
 from agnostic_data.errors import DataError, counted, warn
-from agnostic_data.layouts.layout import Layout, Rows, Stats
+from agnostic_data.layouts.held import Held
+from agnostic_data.layouts.layout import Layout, Stats
+from agnostic_data.layouts.rows import Rows
 from agnostic_data.streaming.stream import Stream, needs_whole_corpus
 
 _COUNTS = [name for name in Stats.__struct_fields__ if name.startswith(("tokens", "documents"))]
@@ -29,8 +31,8 @@ class StreamRows(Rows):
 
     def __init__(self, stream: Stream, prototype: Layout, by_default: bool) -> None:
         super().__init__(prototype, by_default)
-        prototype.stand_for_any_table()
         self._stream = stream
+        vars(prototype).update(table=stream._eras.prototype, num_rows=0, stats=Stats(), held=Held())  # TRANSITION
         frame = prototype.frame
         self._key = f"rows {_FACTS_VERSION} {prototype.description} {frame.auto_bos} {frame.auto_eos}"
         self._facts: dict[int, EraFacts] = {}
@@ -76,7 +78,7 @@ class StreamRows(Rows):
         """An era's layout, which keeps the era from eviction. This waits until the era is built."""
         if (layout := self._in_use.get(era)) is not None:
             return layout
-        layout = self._layout.over(self._stream._keeper.get(era))
+        layout = self._layout.plan(self._stream._keeper.get(era))
         layout.era, layout.num_eras = era, len(self._stream._eras)
         self._learn(era, EraFacts(layout.num_rows, layout.content))
         self._stream._keeper.remember(era, f"stats {self._key}", {**asdict(layout.stats), "num_rows": layout.num_rows})

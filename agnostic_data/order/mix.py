@@ -10,8 +10,8 @@ from typing import Any, Literal
 import numpy as np
 
 from agnostic_data.errors import DataError, check_choice, check_int, check_number, counted, listing, suggest
-from agnostic_data.layouts.exportable import Exportable
-from agnostic_data.layouts.layout import Layout, Rows
+from agnostic_data.layouts.layout import Layout
+from agnostic_data.layouts.rows import Exportable, Rows
 from agnostic_data.layouts.streamed import StreamRows
 from agnostic_data.order.interleaving import Interleaving
 from agnostic_data.store.documents import Table

@@ -10,7 +10,8 @@ from agnostic_data.errors import DataError, a_type
 from agnostic_data.hashing import random_key
 from agnostic_data.layouts.contents import Contents
 from agnostic_data.layouts.frame import Intervals
-from agnostic_data.layouts.layout import Layout, Rows
+from agnostic_data.layouts.layout import Layout
+from agnostic_data.layouts.rows import Rows
 from agnostic_data.layouts.streamed import StreamRows
 from agnostic_data.order.eras import EraOrder
 from agnostic_data.order.interleaving import Phase

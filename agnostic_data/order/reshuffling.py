@@ -6,34 +6,33 @@ from collections.abc import Iterator
 import numpy as np
 
 from agnostic_data.hashing import digest
-from agnostic_data.layouts.blocks import Blocks
+from agnostic_data.layouts.blocks import BlocksPlan
+from agnostic_data.layouts.cache import WINDOW
 from agnostic_data.layouts.frame import Intervals
-from agnostic_data.layouts.layout import Layout, Pieces
-from agnostic_data.layouts.plans import WINDOW
+from agnostic_data.layouts.layout import Pieces, Plan
 from agnostic_data.order.shuffle import ORDER_VERSION, permute, unpermute, within_edges
 
 _NUM_KEPT = 3  # A step may lie in two epochs of a source, and reading ahead may reach a third.
 
 
-class Reshuffled(Blocks):
+class Reshuffled(BlocksPlan):
     """One epoch of some blocks. The tokens are the same in any order, so it has as many rows as they have.
 
-    Its plan holds where each document starts. The order itself is not kept, since `documents_at` computes it.
+    It holds where each document starts. The order itself is not kept, since `documents_at` computes it.
 
     Args:
-        blocks: The same layout, with the documents in their own order.
+        blocks: The same plan, with the documents in their own order.
         key: What the order is drawn from.
         within_parts: Whether each document stays within its part, so that `blocks.neighbourhoods` still hold.
     """
 
-    def __init__(self, blocks: Blocks, key: int, within_parts: bool) -> None:
-        table = blocks.table
+    def __init__(self, blocks: BlocksPlan, key: int, within_parts: bool) -> None:
+        documents = blocks.documents
         self._key = key
-        self._edges = table.part_starts() if within_parts else np.array([0, table.num_documents])
-        self._unshuffled_starts = blocks._starts
-        self.held = blocks.held
-        self.era, self.num_eras = blocks.era, blocks.num_eras
-        super().__init__(table, blocks.length, blocks.frame, *blocks._options)
+        self._edges = documents.part_starts() if within_parts else np.array([0, documents.num_documents])
+        self._unshuffled_starts = blocks.starts
+        super().__init__(blocks.layout, documents, blocks.held)
+        self.era, self.num_eras = blocks.era, blocks.num_eras  # TRANSITION
 
     def documents_at(self, places: np.ndarray) -> np.ndarray:
         """The documents at these places of the new order. None crosses an edge."""
@@ -43,8 +42,8 @@ class Reshuffled(Blocks):
         return f"{super()._plan_name()} reshuffled {digest(ORDER_VERSION, str(self._key), self._edges)}"
 
     def _sizes_by_window(self) -> Iterator[np.ndarray]:
-        for start in range(0, self.table.num_documents, WINDOW):
-            documents = self.documents_at(np.arange(start, min(start + WINDOW, self.table.num_documents)))
+        for start in range(0, self.documents.num_documents, WINDOW):
+            documents = self.documents_at(np.arange(start, min(start + WINDOW, self.documents.num_documents)))
             yield self._unshuffled_starts[documents + 1] - self._unshuffled_starts[documents]
 
     def pieces(self, sequences: np.ndarray) -> Pieces:
@@ -56,13 +55,13 @@ class Reshuffled(Blocks):
         return super().sequences_with(wanted._replace(owners=places))
 
 
-# The keys are weak, so that a stream's era can be evicted once its own layout is dropped.
-_recent: weakref.WeakKeyDictionary[Layout, dict[tuple[int, bool], Reshuffled]] = weakref.WeakKeyDictionary()
+# The keys are weak, so that a stream's era can be evicted once its own plan is dropped.
+_recent: weakref.WeakKeyDictionary[Plan, dict[tuple[int, bool], Reshuffled]] = weakref.WeakKeyDictionary()
 
 
-def reshuffled(blocks: Layout, key: int, within_parts: bool) -> Reshuffled:
+def reshuffled(blocks: Plan, key: int, within_parts: bool) -> Reshuffled:
     """These blocks in another order. The last few orders are kept, since each takes a pass over all the lengths."""
-    assert isinstance(blocks, Blocks)
+    assert isinstance(blocks, BlocksPlan)
     recent = _recent.get(blocks, {})
     if (key, within_parts) not in recent:
         kept = dict(list(recent.items())[1 - _NUM_KEPT :])  # A new dict, since other threads may be reading the old.

@@ -2,7 +2,7 @@
 
 from typing import Any, NoReturn
 
-from agnostic_data.corpus.corpus import Corpus
+from agnostic_data.api.corpus import Corpus
 from agnostic_data.errors import DataError, check_int, counted
 from agnostic_data.storage.folder import Folder
 from agnostic_data.storage.locations import Location, local_cache_location

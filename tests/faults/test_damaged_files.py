@@ -46,7 +46,7 @@ def complaints(capsys, *stores):
 @pytest.fixture
 def large(monkeypatch):
     """Treat small corpora as large ones: plans are cached, and files are checked by blocks as they are read."""
-    for module in ("layouts.plans", "store.documents"):
+    for module in ("layouts.cache", "store.documents"):
         monkeypatch.setattr(f"agnostic_data.{module}.SMALL", 10)
     for module in ("storage.folder", "storage.checked"):
         monkeypatch.setattr(f"agnostic_data.{module}.HASHED_WHOLE", 4096)

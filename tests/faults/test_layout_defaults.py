@@ -151,7 +151,7 @@ def test_a_token_file_keeps_one_separator_between_documents(ids, tmp_path, cache
 
 def test_a_large_corpus_is_read_through_once_a_sample_finds_its_own_eos(tmp_path, cache, monkeypatch):
     T([[5, 2] if number in (0, 9876) else [5] for number in range(10_000)], eos=2).save(tmp_path / "store")
-    for name in ("plans.SMALL", "held.SMALL", "held._FEW_TOKENS"):
+    for name in ("cache.SMALL", "held.SMALL", "held._FEW_TOKENS"):
         monkeypatch.setattr(f"agnostic_data.layouts.{name}", 10)
     for layout in (ad.pad, ad.pad, ad.blocks):  # The second takes its plan from the cache.
         rows = layout(ad.open_corpus(tmp_path / "store"), 4)

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import agnostic_data as ad
-from agnostic_data.corpus.corpus import left_out_of
+from agnostic_data.api.corpus import left_out_of
 from helpers import MARKERS, chat, documents, texts
 
 HALVES = {"a": 1, "b": 1}

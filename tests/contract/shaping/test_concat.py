@@ -23,7 +23,7 @@ def batches(corpus, layout=ad.pack, **options):
 @pytest.mark.parametrize("layout", [ad.pad, ad.pack, ad.blocks])
 @pytest.mark.parametrize("small", [4, 1 << 18])
 def test_ids_of_any_width_are_served_as_one_corpus_would_be(tmp_path, monkeypatch, layout, small):
-    for module in ("store.documents", "layouts.plans"):
+    for module in ("store.documents", "layouts.cache"):
         monkeypatch.setattr(f"agnostic_data.{module}.SMALL", small)
     members = [ad.Corpus.from_tokens([range(300), [], [70_000] * 20], eos=1), random_corpus(eos=1).chunk(3)[::-1]]
     for dtype in ("u1", ">i2", "<u8"):

@@ -2,8 +2,8 @@
 
 import re
 
+from agnostic_data.api.corpus import fingerprint_of
 from agnostic_data.build import workers
-from agnostic_data.corpus.corpus import fingerprint_of
 from contract.shaping import test_map as public
 from contract.shaping.test_map import RECORDS, body
 from helpers import texts

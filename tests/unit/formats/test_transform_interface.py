@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import agnostic_data as ad
-from agnostic_data.batches.fields import Burst
+from agnostic_data.batches.fields import FieldReader
 from agnostic_data.conformance.reference_transforms import Draws
 from agnostic_data.formats.transforms import Random
 from contract.objectives.test_transform_interface import ROWS
@@ -19,7 +19,7 @@ def test_counting_reads_no_tokens(chain, monkeypatch):
         batches = ad.Batches(rows, 4, transform=chain)
         expected = sum(np.count_nonzero(field) for name, field in batches[0].items() if "loss_weights" in name)
         with monkeypatch.context() as patch:
-            patch.delattr(Burst, "slots")
+            patch.delattr(FieldReader, "slots")
             assert batches.shard(0, 2).num_targets(0) == expected
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import agnostic_data as ad
 from agnostic_data.inspect.dropped import dropped
-from agnostic_data.layouts import plans
+from agnostic_data.layouts import cache as plans
 from contract.inspecting.test_dropped_documents import listed
 from strategies import chat_corpora, preference_corpora, prompt_corpora
 

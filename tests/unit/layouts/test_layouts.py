@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import agnostic_data as ad
 from agnostic_data.conformance import reference
-from agnostic_data.layouts import plans
+from agnostic_data.layouts import cache as plans
 from agnostic_data.layouts.best_fit import best_fit
 from helpers import assert_same, random_corpus
 from strategies import sources
@@ -49,7 +49,7 @@ def test_a_large_plan_is_written_once_and_mapped(layout, tmp_path, cache, monkey
     monkeypatch.setattr("agnostic_data.store.writer.PART_DOCUMENTS", 1)
     monkeypatch.setattr("agnostic_data.store.documents._TOKENS_AT_ONCE", 500)
     corpus.save(tmp_path / "store")
-    for module in ("layouts.plans", "store.documents"):
+    for module in ("layouts.cache", "store.documents"):
         monkeypatch.setattr(f"agnostic_data.{module}.SMALL", 10)
     rows = layout(ad.open_corpus(tmp_path / "store"), 16)
     assert len(rows.corpus._table.manifest.parts) > 5

@@ -3,7 +3,7 @@
 import numpy as np
 
 import agnostic_data as ad
-from agnostic_data.layouts import plans
+from agnostic_data.layouts import cache as plans
 from agnostic_data.order import reshuffling
 from contract.layouts import test_overlap_and_reshuffle as public
 from contract.layouts.test_overlap_and_reshuffle import order_in, reshuffled_rows

@@ -6,7 +6,7 @@ import pyarrow.parquet
 import pytest
 
 import agnostic_data as ad
-from agnostic_data.corpus.corpus import fingerprint_of, unused_keys_of
+from agnostic_data.api.corpus import fingerprint_of, unused_keys_of
 from agnostic_data.tokenizers.long_text import LONG
 from contract.schemas.test_columns import EXPECTED, NAMES, RECORDS, columns, jsonl
 from helpers import MARKERS, chat

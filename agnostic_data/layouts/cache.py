@@ -15,37 +15,37 @@ from agnostic_data.storage.locks import work_lock
 from agnostic_data.storage.maps import Map
 from agnostic_data.storage.sealed import recall, seal, warn_of_remaking
 from agnostic_data.store.cache import SavedPlan
-from agnostic_data.store.documents import SMALL, Table
+from agnostic_data.store.documents import SMALL, Documents
 
 WINDOW = 1 << 20
 _PLAN_VERSION = 3  # Raise it if any layout comes to make another plan, so that cached ones are not used.
 
 
-class Plan(NamedTuple):
+class PlanArrays(NamedTuple):
     """What a layout works out, for one window of documents or for all. The cache holds these under their names."""
 
     arrays: dict[str, np.ndarray]  # Each of int64. Those of a cached plan can only be used as a `CheckedArray` can.
     counts: Counter[str]
 
 
-def windows(table: Table, size: int = WINDOW) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def windows(documents: Documents, size: int = WINDOW) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """The numbers and lengths of each window's documents. An era with no documents has one empty window."""
-    for start in range(0, table.num_documents or 1, size):
-        stop = min(start + size, table.num_documents)
-        yield np.arange(start, stop), table.lengths(start, stop)
+    for start in range(0, documents.num_documents or 1, size):
+        stop = min(start + size, documents.num_documents)
+        yield np.arange(start, stop), documents.lengths(start, stop)
 
 
-def planned(table: Table, description: str, make: Callable[[], Iterator[Plan]]) -> Plan:
+def planned(documents: Documents, description: str, make: Callable[[], Iterator[PlanArrays]]) -> PlanArrays:
     """A whole corpus's plan: the arrays that `make` yields for each window, joined, and their counts added up.
 
     A large corpus's plan is cached under `description`, which must name every option that changes it.
     """
-    folder = table.parts.plan_cache
-    if folder is not None and table.num_documents > SMALL:
-        key = digest(_PLAN_VERSION, table.fingerprint, description)
+    folder = documents.plan_cache
+    if folder is not None and documents.num_documents > SMALL:
+        key = digest(_PLAN_VERSION, documents.fingerprint, description)
 
         def save() -> None:
-            _save(folder, key, make(), table.parts.fingerprint)
+            _save(folder, key, make(), documents.base.fingerprint)
 
         if plan := _load(folder, key, save):
             return plan
@@ -57,7 +57,7 @@ def planned(table: Table, description: str, make: Callable[[], Iterator[Plan]]) 
             return plan
     window_plans = list(make())
     arrays = {name: np.concatenate([plan.arrays[name] for plan in window_plans]) for name in window_plans[0].arrays}
-    return Plan(arrays, sum((plan.counts for plan in window_plans), Counter()))
+    return PlanArrays(arrays, sum((plan.counts for plan in window_plans), Counter()))
 
 
 def read_through(array: np.ndarray | CheckedArray, start: int, stop: int) -> np.ndarray:
@@ -87,7 +87,7 @@ class _PlanFile(CheckedFile):
             raise DataError(f"{self.path}: this file is damaged and can't be replaced. Pass another cache_dir=.")
 
 
-def _load(folder: Folder, key: str, save: Callable[[], None]) -> Plan | None:
+def _load(folder: Folder, key: str, save: Callable[[], None]) -> PlanArrays | None:
     """The cached plan, mapped into memory. None if it is missing, or if a file of it is."""
     if (saved := recall(folder, f"{key}.json", SavedPlan)) is None:
         return None
@@ -98,10 +98,10 @@ def _load(folder: Folder, key: str, save: Callable[[], None]) -> Plan | None:
             arrays[name] = CheckedArray(file, file.map(), 0, (blob.size // 8,))
         except DataError:
             return None
-    return Plan(arrays, Counter(saved.counts))
+    return PlanArrays(arrays, Counter(saved.counts))
 
 
-def _save(folder: Folder, key: str, plans: Iterator[Plan], corpus: str) -> None:
+def _save(folder: Folder, key: str, plans: Iterator[PlanArrays], corpus: str) -> None:
     """Write the windows' plans to the cache as they are made, if the cache can be written."""
     writers: dict[str, BlobWriter] = {}
     counts: Counter[str] = Counter()

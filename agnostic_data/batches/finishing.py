@@ -1,23 +1,26 @@
-"""From the kernel's fields to what the user gets: transforms, then the format, then micro-batches."""
+"""From a step's fields to what the user gets: transforms, then the format, then micro-batches."""
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from agnostic_data.batches.fields import FIELDS, Fields
-from agnostic_data.errors import DataError, a_type, listing
-from agnostic_data.formats.arrays import map_arrays
+from agnostic_data.batches.fields import BUILT_IN, FIELDS, Extras, Fields
+from agnostic_data.errors import DataError, a_type, excerpt, listing, suggest
+from agnostic_data.formats.arrays import map_arrays, with_id_dtype
 from agnostic_data.formats.builtin import format_for
-from agnostic_data.formats.counting import declared_count, only_adds
-from agnostic_data.formats.expressing import check_changes, declared_changes, observed_changes, snapshot
-from agnostic_data.formats.extras import checked_names, extras_for
-from agnostic_data.formats.format import BatchView, Documents
-from agnostic_data.formats.id_types import with_id_dtype
-from agnostic_data.formats.transforms import Random, Transform, checked_transforms
+from agnostic_data.formats.format import BatchView, DocumentNumbers, Format
+from agnostic_data.formats.transforms import (
+    Random,
+    Transform,
+    checked_transforms,
+    declared_changes,
+    declared_count,
+    only_adds,
+)
 from agnostic_data.layouts.layout import Layout
 from agnostic_data.store.tokenized import SIDES
 
@@ -25,7 +28,8 @@ from agnostic_data.store.tokenized import SIDES
 class Finisher:
     """Turns one step's fields into the user's batch.
 
-    Its methods take the step's `epoch` and the `places` of its rows, from which transforms draw their random numbers.
+    The batch is ``formatted(transformed(fields, epoch, places), fields)``. The methods take the step's `epoch` and
+    the `places` of its rows, from which transforms draw their random numbers.
 
     Args:
         sources: Each source's layout by its name, which is "" outside a mixture.
@@ -55,15 +59,15 @@ class Finisher:
             if format != "transformers":
                 raise DataError(f'format="{format}" can\'t follow a transform that makes labels. Leave format= out.')
             format = None  # The transform has done this format's work.
-        self.extra_names = checked_names(extras)
+        self.extra_names = _checked_names(extras)
         self.format = format_for(format, layouts, lengths != (layouts[0].length,), "loss_weights" in self.extra_names)
         self.model_arguments = makes_arguments or self.format.model_arguments
-        self.extras = extras_for(self.extra_names, self.format, sources)
+        self.extras = _extras_for(self.extra_names, self.format, sources)
         if self.extra_names and not (self.format.has_keys or self._transforms):
             raise DataError(
                 f'format="{format}" has no place for extras, and no transform reads them. Leave format= out.'
             )
-        check_changes(self.format, declared_changes(self._transforms))
+        self.format.check_changes(declared_changes(self._transforms))
         self._seed = seed
         self._two_sides = layouts[0].sequences_per_row == 2
         self.accumulate = accumulate
@@ -87,23 +91,22 @@ class Finisher:
             self._by_length[length] = other
         return self._by_length[length]
 
-    def finish(self, fields: Fields, epoch: int, places: np.ndarray, id_dtype: Any = np.int32) -> Any:
-        """The batch as the user gets it, with ids of the type `id_dtype`."""
-        if self._only_formats:
-            return with_id_dtype(self.format.complete(self.format.make(fields, fields.documents), False), id_dtype)
-        sides = self.transformed(fields, epoch, places)
-        if self.format.runs_user_code:  # The user's function gets the ids in that type, and what it returns is kept.
-            sides, id_dtype = with_id_dtype(sides, id_dtype), np.int32
-        batch = self._format_sides(sides, fields) if self._two_sides else self._format(sides[0], fields.documents)
-        if self.accumulate is not None:
-            batch = map_arrays(lambda name, array: self._in_micro_batches(name, array, len(places)), batch)
-        return with_id_dtype(self.format.complete(batch, self.accumulate is not None), id_dtype)
-
     def transformed(self, fields: Fields, epoch: int, places: np.ndarray) -> list[BatchView]:
         """The fields after the transforms: one batch, or one for each side of a padded preference."""
         if not (self._transforms or self._two_sides):
             return [fields]  # Not copied to a dict, which would build the fields that the format never reads.
         return [self._transform(side, random) for side, random in self._sides(fields, epoch, places)]
+
+    def formatted(self, sides: list[BatchView], fields: Fields, id_dtype: Any = np.int32) -> Any:
+        """The batch as the user gets it, with ids of the type `id_dtype`. `sides` are `fields` after the transforms."""
+        if self._only_formats:
+            return with_id_dtype(self.format.complete(self.format.make(fields, fields.documents), False), id_dtype)
+        if self.format.runs_user_code:  # The user's function gets the ids in that type, and what it returns is kept.
+            sides, id_dtype = with_id_dtype(sides, id_dtype), np.int32
+        batch = self._format_sides(sides, fields) if self._two_sides else self._format(sides[0], fields.documents)
+        if self.accumulate is not None:
+            batch = map_arrays(partial(self._in_micro_batches, fields.shape[0] // len(sides)), batch)
+        return with_id_dtype(self.format.complete(batch, self.accumulate is not None), id_dtype)
 
     def count_targets(self, fields: Fields, epoch: int, places: np.ndarray) -> int:
         """The divisor of the loss: what a transform says it is, or else how many targets are left to learn."""
@@ -114,7 +117,7 @@ class Finisher:
             return [(fields, Random(self._seed, epoch, places, ""))]
         return [(_Side(fields, number), Random(self._seed, epoch, places, side)) for number, side in enumerate(SIDES)]
 
-    def _count(self, batch: BatchView, random: Random, documents: Documents) -> int:
+    def _count(self, batch: BatchView, random: Random, documents: DocumentNumbers) -> int:
         if not self.format.changes_targets:  # Such a format makes labels of its own, whatever the transforms did.
             count = declared_count(self._transforms, batch, random, partial(self._apply, random))
             if count is not None:
@@ -136,16 +139,16 @@ class Finisher:
     def _transform(self, batch: BatchView, random: Random) -> BatchView:
         if not self._transforms:
             return dict(batch)
-        before = snapshot(self.format, batch)
+        before = self.format.snapshot(batch)
         batch = self._apply(random, self._transforms, batch)
-        check_changes(self.format, observed_changes(self.format, before, batch, self._added(batch)))
+        self.format.check_changes(self.format.observed_changes(before, batch, self._added(batch)))
         return batch
 
     def _added(self, batch: BatchView) -> list[str]:
         """The fields that transforms have added."""
         return [name for name in batch if name not in FIELDS and name not in self.extras.types]
 
-    def _format(self, batch: BatchView, documents: Documents) -> Any:
+    def _format(self, batch: BatchView, documents: DocumentNumbers) -> Any:
         if not self.runs_user_code:
             return self._with_extras(self.format.make(batch, documents), batch)
         with self._needing_fields("the format", batch):
@@ -172,7 +175,7 @@ class Finisher:
             batch.update({f"{SIDES[number]}_{name}": value for name, value in formatted.items()})
         return batch
 
-    def _in_micro_batches(self, name: str, array: np.ndarray, num_rows: int) -> np.ndarray:
+    def _in_micro_batches(self, num_rows: int, name: str, array: np.ndarray) -> np.ndarray:
         """Reshape ``[rows, ...]`` to ``[accumulate, rows / accumulate, ...]``."""
         if array.shape[:1] != (num_rows,):
             raise DataError(
@@ -216,3 +219,60 @@ class _Side(Mapping[str, np.ndarray]):
 
 def _documents_of_side(fields: Fields, number: int, packed: bool) -> np.ndarray:
     return fields.documents(packed)[number::2]
+
+
+def _checked_names(extras: Any) -> tuple[str, ...]:
+    """The names in the argument `extras`, each once."""
+    if extras is None:
+        return ()
+    names = list(extras) if isinstance(extras, Iterable) and not isinstance(extras, str) else [extras]
+    if isinstance(extras, Mapping) or not all(isinstance(name, str) for name in names):
+        raise DataError(f'extras is {excerpt(extras)}. Pass a list of names, such as ["document", "source"].')
+    return tuple(dict.fromkeys(map(str, names)))
+
+
+def _extras_for(names: tuple[str, ...], format: Format, sources: Mapping[str, Layout]) -> Extras:
+    """The extras to build: those in `names`, and the columns that the format reads."""
+    types = {}
+    for name in dict.fromkeys((*names, *format.columns)):
+        if name == "loss_weights":  # It is one of the six fields.
+            continue
+        if name in (*FIELDS, *format.own_keys):
+            raise DataError(
+                f"extras has {name!r}, which is the name of one of the batch's own fields. Leave it out. "
+                "If you mean a column, give it another name with map= in ad.tokenize."
+            )
+        if name not in BUILT_IN:
+            reader = "extras" if name in names else "The format"
+            stored = np.result_type(*(_column_type(name, reader, *source) for source in sources.items()))
+            # JAX would round float64 and PyTorch would not, so their batches would differ.
+            types[name] = np.dtype(np.float32) if stored.kind == "f" else stored
+            continue
+        types[name] = BUILT_IN[name]
+        columns = (layout.info.column_types.get(name) for layout in sources.values())
+        # A batch can't hold a column of text, so that is no doubt. But "source" would say nothing outside a mixture.
+        if any(one is not None and (one.kind in "biuf" or (name == "source" and "" in sources)) for one in columns):
+            raise DataError(
+                f"extras has {name!r}, which is both the number of each token's {name} and a column. For the column, "
+                "give it another name with map= in ad.tokenize. For the number, leave it out of columns=."
+            )
+    return Extras(types, per_row=all(layout.one_per_sequence for layout in sources.values()))
+
+
+def _column_type(name: str, reader: str, source: str, layout: Layout) -> np.dtype:
+    """The type of a column that a batch can hold. `reader` is what asks for it, and `source` is "" outside a mix."""
+    types = layout.info.column_types
+    owner = f"the source {source!r}" if source else "the corpus"
+    if name not in types:
+        others = f" Its columns are {listing(types)}." if types else ""
+        raise DataError(
+            f"{reader} needs the column {name!r}, which {owner} lacks.{suggest(name, [*BUILT_IN, *types])}{others} "
+            f"Pass columns={[*types, name]!r} to ad.tokenize. If the records have no such field, add it with map=."
+        )
+    if types[name].kind not in "biuf":
+        raise DataError(
+            f"{reader} needs the column {name!r}, which is text in {owner}, and a batch holds only numbers. "
+            "Number the values in ad.tokenize, as in "
+            f"map=lambda record: {{**record, {name!r}: names.index(record[{name!r}])}}."
+        )
+    return types[name]
