@@ -8,14 +8,13 @@ from typing import Any, Literal, overload
 
 import numpy as np
 
-from agnostic_data.corpus import dedup as equality
-from agnostic_data.corpus import export as exporting
-from agnostic_data.corpus import save as saving
 from agnostic_data.corpus import search as searching
-from agnostic_data.corpus import selecting
-from agnostic_data.corpus import split as splitting
+from agnostic_data.corpus.dedup import without_repeats
 from agnostic_data.corpus.memory import InMemory
-from agnostic_data.corpus.views import Chunks, Selection, Shuffled
+from agnostic_data.corpus.save import save
+from agnostic_data.corpus.split import split
+from agnostic_data.corpus.token_files import check_all_is_learned, export
+from agnostic_data.corpus.views import FILLER, Chunks, Selection, Shuffled, filler_refusal, selected
 from agnostic_data.errors import (
     DataError,
     RecordError,
@@ -111,8 +110,8 @@ class Corpus:
     def _number(self, document: int) -> int:
         """Check a user's index of a document, and count it from the start."""
         index = check_index("document", document)
-        if index == selecting.FILLER:
-            raise selecting.filler_refusal()
+        if index == FILLER:
+            raise filler_refusal()
         if not -len(self) <= index < len(self):
             raise IndexError(f"There is no document {document}; this corpus has {len(self):,}.")
         return index % len(self)
@@ -283,7 +282,7 @@ class Corpus:
         >>> [ids.tolist() for ids in corpus.select([2, 0, 2])], len(corpus.select(corpus.lengths > 1))
         ([[4], [1], [4]], 1)
         """
-        view = Selection(self._documents, selecting.selected(self._documents, documents), "select")
+        view = Selection(self._documents, selected(self._documents, documents), "select")
         if not view.has_tokens():
             raise DataError(
                 f"This selection has no tokens: it takes {view.num_documents:,} of {counted(len(self), 'document')}. "
@@ -300,7 +299,7 @@ class Corpus:
         >>> [ids.tolist() for ids in Corpus.from_tokens([[1, 2], [3], [1, 2]]).unique()]
         [[1, 2], [3]]
         """
-        return Corpus(equality.without_repeats(self._documents))
+        return Corpus(without_repeats(self._documents))
 
     def shuffle(self, seed: int = 0) -> "Corpus":
         """A view with the documents in a random order. No token is copied, and a preference's sides stay together.
@@ -332,7 +331,7 @@ class Corpus:
         >>> len(views["train"]), len(views["validation"])
         (887, 113)
         """
-        return {name: Corpus(view) for name, view in splitting.split(self._documents, shares, seed, by).items()}
+        return {name: Corpus(view) for name, view in split(self._documents, shares, seed, by).items()}
 
     def save(self, path: Location, *, records: bool = False) -> None:
         """Write the corpus as a store, which `open_corpus` opens.
@@ -352,7 +351,7 @@ class Corpus:
         [[3], [4]]
         """
         check_choice("records", records, (True, False))
-        saving.save(self._documents, Folder(absolute(path)), records)
+        save(self._documents, Folder(absolute(path)), records)
 
     def export(
         self,
@@ -386,9 +385,9 @@ class Corpus:
         check_choice("dtype", dtype, (None, "uint16", "uint32"))
         check_choice("drop_masks", drop_masks, (True, False))
         if not drop_masks:
-            exporting.check_all_is_learned(self._documents, format)
+            check_all_is_learned(self._documents, format)
         separator = self.special.eos if eos and not self._documents.info.corpus_type.templated else None
-        return exporting.export(self._documents, absolute(prefix).removesuffix(".bin"), format, separator, dtype)
+        return export(self._documents, absolute(prefix).removesuffix(".bin"), format, separator, dtype)
 
 
 def documents_of(corpus: Corpus) -> Documents:

@@ -10,9 +10,9 @@ from agnostic_data.corpus.concat import join
 from agnostic_data.errors import DataError, a_type, check_int
 from agnostic_data.schemas.schema import Schema
 from agnostic_data.sources.types import MAX_RECORD_BYTES, ReadOptions
-from agnostic_data.storage.credentials import use_options
 from agnostic_data.storage.folder import Folder
 from agnostic_data.storage.locations import Location, absolute, check_location, local_cache_location
+from agnostic_data.storage.urls import use_options
 from agnostic_data.store.reader import MAX_CACHE_BYTES, Store
 
 

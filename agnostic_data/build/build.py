@@ -18,10 +18,9 @@ from agnostic_data.hashing import digest
 from agnostic_data.schemas.notices import add_notices
 from agnostic_data.sources.in_memory import RECORDS_FILE
 from agnostic_data.sources.rereading import lines_before
-from agnostic_data.storage.checksums import sums_name
-from agnostic_data.storage.folder import Blob, Folder
+from agnostic_data.storage.checked import recall
+from agnostic_data.storage.folder import Blob, Folder, sums_name
 from agnostic_data.storage.locks import work_lock
-from agnostic_data.storage.sealed import recall
 from agnostic_data.store.manifest import (
     MANIFEST,
     VERSION,
@@ -32,7 +31,7 @@ from agnostic_data.store.manifest import (
     read_manifest,
     token_type,
 )
-from agnostic_data.store.origins import IN_MEMORY, Notice, Origins, Remark, SliceOrigin
+from agnostic_data.store.origins import IN_MEMORY, Notice, Origins, SkippedLine, SliceOrigin
 from agnostic_data.store.reader import is_altered
 from agnostic_data.store.tokenized import CorpusType, Vocabulary
 from agnostic_data.tokenizers.tokenizer import Tokenizer
@@ -189,7 +188,7 @@ class Build:
         """Put the tasks' results end to end, numbering their records and files across the whole source."""
         parts: list[Part] = []
         slices: list[SliceOrigin] = []
-        remarks: list[Remark] = []
+        remarks: list[SkippedLine] = []
         notices: dict[str, Notice] = {}
         record = 0
         for task, receipt in done:

@@ -16,10 +16,9 @@ from agnostic_data.build.tasks import Receipt, Task, cut_into_tasks
 from agnostic_data.build.workers import Workers
 from agnostic_data.errors import DataError, warn
 from agnostic_data.hashing import digest
-from agnostic_data.storage.checksums import sums_name
-from agnostic_data.storage.folder import Folder
+from agnostic_data.storage.checked import recall
+from agnostic_data.storage.folder import Folder, sums_name
 from agnostic_data.storage.locks import work_lock
-from agnostic_data.storage.sealed import recall
 from agnostic_data.store.cache import remove
 from agnostic_data.store.manifest import MANIFEST, Manifest
 from agnostic_data.store.origins import IN_MEMORY

@@ -8,8 +8,8 @@ import msgspec
 
 from agnostic_data.build.mapping import pack, unpack
 from agnostic_data.errors import DataError, RecordError
+from agnostic_data.storage.checked import recall, seal
 from agnostic_data.storage.folder import Folder
-from agnostic_data.storage.sealed import recall, seal
 
 T = TypeVar("T")
 _KEPT_CHARACTERS = 12  # Enough for the name of a role.

@@ -5,10 +5,10 @@ from typing import Any
 
 from agnostic_data.corpus.token_files import Foreign
 from agnostic_data.errors import DataError
+from agnostic_data.sources.patterns import list_files, local_matches
 from agnostic_data.sources.rereading import RecordReader, lines_before
 from agnostic_data.storage.folder import Folder
 from agnostic_data.storage.locations import inside, is_remote
-from agnostic_data.storage.patterns import list_files, local_matches
 from agnostic_data.store.documents import Documents
 from agnostic_data.store.manifest import MANIFEST, Manifest, read_manifest
 from agnostic_data.store.origins import Readers

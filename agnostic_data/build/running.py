@@ -29,11 +29,11 @@ from agnostic_data.sources.file_formats import format_of
 from agnostic_data.sources.plain_text import TEXT
 from agnostic_data.sources.reading import map_records
 from agnostic_data.sources.scanning import check_unchanged
-from agnostic_data.sources.types import LongText, Note, ReadOptions, Records, UnreadColumns
+from agnostic_data.sources.types import LongText, ReadOptions, Records, UnreadColumns
+from agnostic_data.storage.checked import seal
 from agnostic_data.storage.folder import Folder
-from agnostic_data.storage.sealed import seal
 from agnostic_data.store.manifest import StoredTokenizer, TokenType
-from agnostic_data.store.origins import Notice, Remark
+from agnostic_data.store.origins import Notice, SkippedLine
 from agnostic_data.store.tokenized import PLAIN, Encoded, Tokenized
 from agnostic_data.store.writer import PartWriter, writing_parts
 from agnostic_data.tokenizers.loading import from_definition
@@ -190,17 +190,17 @@ class _TaskWorker:
             if isinstance(error, Doubt) or not job.skipping:
                 line += lines_before(input.file, input.slice)
                 raise bad_record(input.file.label, line, error) from error.__cause__
-            remarks.append(Remark(place, line, str(error), is_record=True))
+            remarks.append(SkippedLine(place, line, str(error), is_record=True))
             notices.pending.clear()
             self._waiting_values.clear()
             self._report(0)  # So that a file of nothing but bad records can still be stopped.
             return ()
 
-        def on_note(line: int, note: Note | UnreadColumns) -> None:
-            if isinstance(note, UnreadColumns):
-                unused.set_unread(note.names)
+        def on_notice(line: int, notice: Notice | UnreadColumns) -> None:
+            if isinstance(notice, UnreadColumns):
+                unused.set_unread(notice.names)
             else:
-                remarks.append(Remark(place, line, note.text, is_record=False))
+                remarks.append(SkippedLine(place, line, notice.text, is_record=False))
 
         def examples_of(record: Any) -> Sequence[Any]:
             examples: Sequence[Any]
@@ -237,7 +237,7 @@ class _TaskWorker:
             job.options,
             format=format,
             on_bad=on_bad,
-            on_note=on_note,
+            on_notice=on_notice,
             ahead=functools.partial(self._ahead, format),
         )
         with contextlib.closing(results):

@@ -9,7 +9,7 @@ from agnostic_data.hashing import digest
 from agnostic_data.sources.cutting import can_split, group_into_tasks
 from agnostic_data.sources.file_formats import format_of
 from agnostic_data.store.manifest import Part
-from agnostic_data.store.origins import Notice, Remark, Slice, SourceFile
+from agnostic_data.store.origins import Notice, SkippedLine, Slice, SourceFile
 
 
 class Input(msgspec.Struct, frozen=True, gc=False):
@@ -41,7 +41,7 @@ class Receipt(msgspec.Struct):
     parts: list[Part] = []
     num_records: list[int] = []  # For each input.
     plain_text: list[bool] = []  # For each input.
-    remarks: list[Remark] = []  # Their `file` is the input's place in the task.
+    remarks: list[SkippedLine] = []  # Their `file` is the input's place in the task.
     conditioned: bool = False  # Whether any document has a condition.
     finished: bool = False  # Whether any document came with its special tokens.
     notices: list[Notice] = []  # Their `file` is the input's place in the task.

@@ -19,9 +19,9 @@ from agnostic_data.sources.finding import find_files
 from agnostic_data.sources.reading import map_records
 from agnostic_data.sources.scanning import Scanner, check_unchanged
 from agnostic_data.sources.types import LongText, ReadOptions
+from agnostic_data.storage.checked import recall, seal
 from agnostic_data.storage.folder import Folder
 from agnostic_data.storage.locations import Location, cache_location, cache_locations
-from agnostic_data.storage.sealed import recall, seal
 from agnostic_data.store.tokenized import MAX_ID
 from agnostic_data.tokenizers.huggingface import import_tokenizers
 

@@ -2,5 +2,5 @@
 
 - `views` shows documents in chunks, in part or in another order. `split`, `dedup` and `concat` make such views too.
 - `memory` and `token_files` give the documents of lists of ids, and of other tools' files.
-- `save` writes any documents as a store, and `export` writes them as other tools' files.
+- `save` writes any documents as a store, and `token_files` writes them as other tools' files.
 """

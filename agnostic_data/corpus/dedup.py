@@ -4,8 +4,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from agnostic_data.corpus.selecting import sides_of
-from agnostic_data.corpus.views import Selection
+from agnostic_data.corpus.views import Selection, sides_of
 from agnostic_data.hashing import hash_each, random_bits
 from agnostic_data.ragged import offsets_of, ranges
 from agnostic_data.store.documents import SMALL, Documents

@@ -15,10 +15,9 @@ from msgspec.structs import replace
 from agnostic_data.errors import DataError, listing
 from agnostic_data.hashing import digest
 from agnostic_data.ragged import offsets_of, ranges
-from agnostic_data.storage.checksums import sums_name
-from agnostic_data.storage.folder import UNFINISHED, Blob, Folder
+from agnostic_data.storage.failures import damaged
+from agnostic_data.storage.folder import UNFINISHED, Blob, Folder, sums_name
 from agnostic_data.storage.locations import local_cache_location
-from agnostic_data.storage.maps import damaged
 from agnostic_data.storage.retrying import interruptibly
 from agnostic_data.store.documents import SMALL, Documents, Parts
 from agnostic_data.store.manifest import (

@@ -7,9 +7,9 @@ import msgspec
 
 from agnostic_data.errors import DataError
 from agnostic_data.hashing import digest
+from agnostic_data.storage.checked import recall, seal
+from agnostic_data.storage.failures import damaged
 from agnostic_data.storage.folder import Folder
-from agnostic_data.storage.maps import damaged
-from agnostic_data.storage.sealed import recall, seal
 from agnostic_data.store.manifest import MANIFEST, Manifest
 from agnostic_data.store.origins import Origins
 from agnostic_data.tokenizers.loading import from_definition

@@ -20,8 +20,8 @@ from agnostic_data.sources.types import (
     plain_name,
     too_large,
 )
+from agnostic_data.storage.failures import POINTER_BYTES, refuse_pointer
 from agnostic_data.storage.locations import open_binary
-from agnostic_data.storage.pointers import POINTER_BYTES, refuse_pointer
 from agnostic_data.store.origins import Slice, SourceFile
 
 _REQUEST_BYTES = 1 << 16  # pyarrow asks for just what it needs, so little is fetched beyond that.

@@ -16,8 +16,8 @@ from typing import IO, Any
 
 from agnostic_data.errors import DataError
 from agnostic_data.sources.types import not_utf8
+from agnostic_data.storage.failures import POINTER_BYTES, refuse_pointer
 from agnostic_data.storage.locations import REQUEST_BYTES, open_binary
-from agnostic_data.storage.pointers import POINTER_BYTES, refuse_pointer
 from agnostic_data.store.origins import Slice, SourceFile
 
 CHUNK_BYTES = 1 << 19

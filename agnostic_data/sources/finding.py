@@ -13,15 +13,14 @@ from agnostic_data.sources.decoding import COMPRESSED_SUFFIXES
 from agnostic_data.sources.folder_checks import Doubts, refuse_merging
 from agnostic_data.sources.in_memory import write_records
 from agnostic_data.sources.markers import data_names
+from agnostic_data.sources.patterns import Listing, as_folder, in_each_archive, list_files
 from agnostic_data.sources.split_names import HELD_OUT, Splits, declared_subsets, named_splits, sharded_splits
 from agnostic_data.sources.types import ReadOptions
-from agnostic_data.storage.credentials import revealed, use_options
 from agnostic_data.storage.folder import Folder
 from agnostic_data.storage.locations import absolute, check_location, is_remote, look_afresh
-from agnostic_data.storage.patterns import Listing, as_folder, in_each_archive, list_files
 from agnostic_data.storage.retrying import RequestError
 from agnostic_data.storage.snapshots import HubUrl, pin
-from agnostic_data.storage.urls import Url
+from agnostic_data.storage.urls import Url, revealed, use_options
 from agnostic_data.store.origins import SourceFile
 
 _SHARD_SUFFIX = re.compile(r"(\.tfrecords?|\.array_?record)-\d+-of-\d+")

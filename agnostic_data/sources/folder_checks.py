@@ -14,10 +14,10 @@ from msgspec.structs import replace
 from agnostic_data.errors import DataError, listing
 from agnostic_data.sources.decoding import COMPRESSED_SUFFIXES
 from agnostic_data.sources.file_formats import DATA_SUFFIXES, format_of, is_stray
+from agnostic_data.sources.patterns import ARCHIVE
 from agnostic_data.sources.plain_text import TEXT
 from agnostic_data.sources.split_names import HELD_OUT, is_only_a_split, named_splits
 from agnostic_data.sources.types import ReadOptions
-from agnostic_data.storage.patterns import ARCHIVE
 from agnostic_data.store.origins import SourceFile
 
 _CODE = re.compile(

@@ -14,10 +14,10 @@ from typing import Any
 from agnostic_data.errors import DataError, listing, require
 from agnostic_data.sources.hub import choose_split, dump_files
 from agnostic_data.sources.types import ReadOptions
-from agnostic_data.storage.credentials import without_secrets
 from agnostic_data.storage.locks import work_lock
 from agnostic_data.storage.retrying import thread_pool
 from agnostic_data.storage.snapshots import Snapshot, pinned
+from agnostic_data.storage.urls import without_secrets
 
 _DESCRIPTIONS = ("README.md", ".huggingface.yaml", "dataset_infos.json")
 _DUMP_MARKERS = ("dataset_dict.json", "state.json")

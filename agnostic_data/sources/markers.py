@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from agnostic_data.errors import DataError
 from agnostic_data.sources.file_formats import DATA_SUFFIXES
+from agnostic_data.sources.patterns import Listing
 from agnostic_data.storage.locations import is_remote
-from agnostic_data.storage.patterns import Listing
 
 # What Spark, Hadoop and their kin write to track a job. These files hold no records.
 _MARKER = re.compile(r"_(SUCCESS|FAILURE|(common_)?metadata|(started|committed)_\w+)|.*(\.crc|_\$folder\$)")

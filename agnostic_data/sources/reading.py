@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 from agnostic_data.errors import DataError, RecordError
 from agnostic_data.sources.file_formats import format_of, read_slice
-from agnostic_data.sources.types import NOT_RECORDS, Note, ReadOptions, Records, UnreadColumns
-from agnostic_data.store.origins import Slice, SourceFile
+from agnostic_data.sources.types import NOT_RECORDS, ReadOptions, Records, UnreadColumns
+from agnostic_data.store.origins import Notice, Slice, SourceFile
 
 T = TypeVar("T")
 
@@ -20,7 +20,7 @@ def map_records(
     *,
     format: str | None = None,
     on_bad: Callable[[int, RecordError], T] | None = None,
-    on_note: Callable[[int, Note | UnreadColumns], object] | None = None,
+    on_notice: Callable[[int, Notice | UnreadColumns], object] | None = None,
     ahead: Callable[[Records], Records] | None = None,
 ) -> Generator[tuple[int, T]]:
     """Yield `(line, function(record))` for each record of a slice. Closing the generator closes the file.
@@ -33,15 +33,15 @@ def map_records(
         format: The name of the file's format, or None to detect it.
         on_bad: Called with the line and the error of a record that the reader or `function` refused. It raises, or
             returns a result to yield in that record's place. By default a `DataError` names the file and the line.
-        on_note: Called with the line and the note for whatever the reader passed over that is not a record, such as
-            a title above a table. By default notes are ignored.
+        on_notice: Called with the line and the notice of whatever the reader passed over that is not a record, such
+            as a title above a table. By default they are ignored.
         ahead: Wraps what the reader yields, to work on records before their turn.
     """
     with contextlib.closing(read_slice(file, slice, options, format or format_of(file, options))) as records:
         for line, record in records if ahead is None else ahead(records):
             if isinstance(record, NOT_RECORDS):
-                if on_note is not None:
-                    on_note(line, record)
+                if on_notice is not None:
+                    on_notice(line, record)
                 continue
             try:
                 if isinstance(record, RecordError):

@@ -17,9 +17,9 @@ from agnostic_data.sources.decoding import compression_of, unreadable, wide_enco
 from agnostic_data.sources.file_formats import FORMATS, WHOLE_FILE, format_by_magic, format_of
 from agnostic_data.sources.reading import map_records
 from agnostic_data.sources.types import LongText, ReadOptions, UnreadColumns
+from agnostic_data.storage.checked import recall, seal
 from agnostic_data.storage.folder import Folder
 from agnostic_data.storage.locations import Stamp, open_binary, stamp
-from agnostic_data.storage.sealed import recall, seal
 from agnostic_data.store.origins import Slice, SourceFile
 
 # Files are handed to workers in groups, each of which ends on reaching either size.
@@ -142,7 +142,7 @@ def _hash_start(file: SourceFile, options: ReadOptions, count: int) -> Slice:
 
     start = replace(WHOLE_FILE, take=count)
     records = map_records(
-        lambda record: record, file, start, options, on_bad=lambda _, error: error, on_note=add_to_hash
+        lambda record: record, file, start, options, on_bad=lambda _, error: error, on_notice=add_to_hash
     )
     taken = 0
     with contextlib.closing(records):

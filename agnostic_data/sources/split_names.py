@@ -8,8 +8,8 @@ from typing import NamedTuple, TypeVar
 import msgspec
 
 from agnostic_data.errors import DataError
+from agnostic_data.sources.patterns import Listing
 from agnostic_data.storage.folder import Folder
-from agnostic_data.storage.patterns import Listing
 
 T = TypeVar("T")
 Splits = dict[str, list[str]]  # The names of each split's files.
@@ -95,13 +95,16 @@ def declared_subsets(found: Listing, names: list[str]) -> Subsets:
     header = _FRONT_MATTER.match(Folder(found.root).read(README) or b"")
     if header is None or b"configs" not in header[1]:
         return Subsets({})
-    import yaml
+    from ruamel.yaml import YAML, YAMLError
 
+    reader = YAML(typ="base", pure=True)  # Every value stays text, so a subset may be called 2024 or no.
+    reader.allow_duplicate_keys = True
+    reader.composer.warn_double_anchors = False
     try:
-        card = yaml.load(header[1], yaml.BaseLoader)  # Every value stays text, so a subset may be called 2024 or no.
+        card = reader.load(header[1])
         configs = msgspec.convert((isinstance(card, dict) and card.get("configs")) or [], list[_Config])
         splits = {config.config_name: _splits_of(config, names) for config in configs}
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
+    except (YAMLError, ValueError, RecursionError) as error:
         cause = " ".join(str(error).split())
         raise DataError(f"{found.path(README)}: its configs can't be read ({cause}). Fix them.") from None
     defaults = (

@@ -10,8 +10,8 @@ from agnostic_data.errors import DataError, RecordError, counted
 from agnostic_data.sources.decoding import open_utf8
 from agnostic_data.sources.dialects import QUOTED_CELL, Dialect, count_filled, csv_reader, find_dialect
 from agnostic_data.sources.splitting import split_lines
-from agnostic_data.sources.types import FileFormat, Note, ReadOptions, Records, fold, not_utf8, too_large
-from agnostic_data.store.origins import Slice, SourceFile
+from agnostic_data.sources.types import NOT_A_RECORD, FileFormat, ReadOptions, Records, fold, not_utf8, too_large
+from agnostic_data.store.origins import Notice, Slice, SourceFile
 
 # The dialect is worked out from the file's first lines, up to either limit.
 _SAMPLE_LINES = 2000
@@ -53,7 +53,12 @@ def _records(file: SourceFile, rows: Records, dialect: Dialect, options: ReadOpt
     names: list[str] | None = None
     if dialect.header_at is not None:
         for line, title in itertools.islice(rows, dialect.header_at):
-            yield line, title if isinstance(title, RecordError) else Note("a line above the header was passed over")
+            yield (
+                line,
+                title
+                if isinstance(title, RecordError)
+                else Notice(NOT_A_RECORD, "a line above the header was passed over"),
+            )
         line, cells = next(rows)
         if not isinstance(cells, RecordError):  # Otherwise make do with the header as the sample had it.
             header = cells
@@ -71,7 +76,7 @@ def _records(file: SourceFile, rows: Records, dialect: Dialect, options: ReadOpt
         elif names is None:
             yield line, cells[:width]
         elif cells == header:
-            yield line, Note("a repeat of the header was passed over")
+            yield line, Notice(NOT_A_RECORD, "a repeat of the header was passed over")
         else:
             yield line, dict(zip(names, cells, strict=False))
 

@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from agnostic_data.errors import DataError, RecordError
 from agnostic_data.sources.decoding import CHUNK_BYTES, inflate, raw_chunks
 from agnostic_data.sources.tf_examples import Parser, require_for
-from agnostic_data.sources.types import FileFormat, Note, ReadOptions, Records, too_large
-from agnostic_data.store.origins import Slice, SourceFile
+from agnostic_data.sources.types import NOT_A_RECORD, FileFormat, ReadOptions, Records, too_large
+from agnostic_data.store.origins import Notice, Slice, SourceFile
 
 
 def _read_tfrecord(file: SourceFile, slice: Slice, options: ReadOptions) -> Records:
@@ -32,7 +32,7 @@ def _read_tfrecord(file: SourceFile, slice: Slice, options: ReadOptions) -> Reco
         is_packed = not is_sound(head[:8], head[8:12]) and inflated_start(head)
         stream = _Stream(inflate(file, whole) if is_packed else whole)
         if not stream.has(1):
-            yield 1, Note("this TFRecord file is empty.")
+            yield 1, Notice(NOT_A_RECORD, "this TFRecord file is empty.")
         for line in itertools.count(1):
             if not stream.has(1):
                 return

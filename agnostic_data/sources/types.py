@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from agnostic_data.errors import RecordError
-from agnostic_data.store.origins import Shape, Slice, SourceFile
+from agnostic_data.store.origins import Notice, Shape, Slice, SourceFile
 
 MAX_RECORD_BYTES = 64 << 20
 EVERY_COLUMN = "*"  # In `ReadOptions.extra_columns`, it stands for them all.
@@ -77,19 +77,15 @@ class ReadOptions(msgspec.Struct, frozen=True):
         return self.restore_records and fold(key) in self.columns
 
 
-class Note(NamedTuple):
-    """Yielded by a reader that passed over something that is not a record, such as a title above a table."""
-
-    text: str
-
-
 class UnreadColumns(NamedTuple):
     """Yielded by a reader to name the file's columns that it leaves out of the records."""
 
     names: list[str]
 
 
-NOT_RECORDS = (Note, UnreadColumns)
+# A reader yields a `Notice` when it passes over something that is not a record, such as a title above a table.
+NOT_A_RECORD = "not a record"  # The topic of such a notice.
+NOT_RECORDS = (Notice, UnreadColumns)
 
 
 class LongText(NamedTuple):

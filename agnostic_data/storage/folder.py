@@ -1,4 +1,7 @@
-"""A folder in which a file either exists whole or does not exist."""
+"""A folder in which a file either exists whole or does not exist.
+
+A large file is written with a checksum for each block, so that a reader can check just the blocks that it uses.
+"""
 
 import contextlib
 import errno
@@ -8,15 +11,52 @@ from collections.abc import Iterator
 from typing import IO, Annotated, Any
 
 import msgspec
+from xxhash import xxh3_64_digest as block_sum
 
 from agnostic_data.errors import DataError
 from agnostic_data.hashing import Hasher
-from agnostic_data.storage.checksums import HASHED_WHOLE, MAPPED_SUFFIXES, Summer, sums_name
-from agnostic_data.storage.credentials import with_options
+from agnostic_data.storage.failures import damaged, unwritable
 from agnostic_data.storage.locations import filesystem, inside, is_remote, open_binary, stamp
-from agnostic_data.storage.maps import damaged
-from agnostic_data.storage.obstacles import unwritable
 from agnostic_data.storage.retrying import interruptibly, upload_seconds, with_retries
+from agnostic_data.storage.urls import with_options
+
+BLOCK_BYTES = 4096  # A page, so that checking reads no more of a file than using it does.
+SUM_BYTES = 8
+HASHED_WHOLE = 1 << 18  # A file of up to this many bytes has no sums, since hashing all of it is as quick.
+MAPPED_SUFFIXES = (".tokens", ".index", ".columns", ".plan")  # A file with one of these gets sums when it is written.
+
+
+def sums_name(content_hash: str) -> str:
+    """The name of the sums of the file with this hash. They lie in the same folder as that file."""
+    return f"{content_hash}.sums"
+
+
+def num_blocks(size: int) -> int:
+    return -(-size // BLOCK_BYTES)
+
+
+class Summer:
+    """Works out the sums of bytes that come in stretches of any size."""
+
+    def __init__(self) -> None:
+        self._sums = bytearray()
+        self._rest = b""  # The start of a block that is not yet full.
+
+    def update(self, data: Any) -> "Summer":
+        view = memoryview(data)
+        missing = BLOCK_BYTES - len(self._rest)
+        self._rest += view[:missing]
+        if len(self._rest) == BLOCK_BYTES:
+            stop = len(view) - (len(view) - missing) % BLOCK_BYTES
+            self._sums += block_sum(self._rest)
+            for start in range(missing, stop, BLOCK_BYTES):
+                self._sums += block_sum(view[start : start + BLOCK_BYTES])
+            self._rest = bytes(view[stop:])
+        return self
+
+    def sums(self) -> bytes:
+        return bytes(self._sums) + (block_sum(self._rest) if self._rest else b"")
+
 
 UNFINISHED = re.compile(r".+\.[0-9a-f]{16}\.tmp")  # The name that a file has while it is being written.
 _CHUNK_BYTES = 1 << 22

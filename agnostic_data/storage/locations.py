@@ -1,17 +1,94 @@
-"""One way to name, stat and open a file, whether it is on a disk or at an fsspec URL."""
+"""One way to name, stat and open a file, whether it is on a disk or at an fsspec URL.
+
+Recently fetched bytes are kept, since a remote file is opened several times: to hash, detect and read it.
+"""
 
 import contextlib
 import io
 import os
+import tempfile
 import time
+import weakref
+from collections import OrderedDict
 from typing import IO, Any, NamedTuple
 
 from agnostic_data.errors import DataError, excerpt
-from agnostic_data.storage.credentials import concealed, options_for, revealed, without_secrets
-from agnostic_data.storage.fetched import BLOCK_BYTES, FETCHED, Fetched
+from agnostic_data.forks import Lock
 from agnostic_data.storage.retrying import with_retries, with_timeouts
 from agnostic_data.storage.snapshots import pinned
-from agnostic_data.storage.urls import Url
+from agnostic_data.storage.urls import Url, concealed, options_for, revealed, without_secrets
+
+BLOCK_BYTES = 1 << 16
+Key = tuple[str, str, bool]  # A file's URL, its version, and whether any change is sure to alter that.
+
+_MOST_BLOCKS = 1024
+_MOST_COPIED_BYTES = 4 << 30
+_MOST_COPIES = 256
+
+
+class Copy:
+    """A whole file on the local disk. It has no name, so it goes when the process does."""
+
+    def __init__(self, data: bytes) -> None:
+        self.size = len(data)
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._file.write(data)
+        self._file.flush()
+
+    def read(self, start: int, stop: int) -> bytes:
+        return os.pread(self._file.fileno(), stop - start, start)
+
+
+class Fetched:
+    """Blocks in memory, and copies of the files that can only be fetched whole. The oldest make room."""
+
+    def __init__(self, most_blocks: int = _MOST_BLOCKS) -> None:
+        self._most_blocks = most_blocks
+        self._lock = Lock()
+        self._blocks: OrderedDict[tuple[Key, int], bytes] = OrderedDict()
+        self._copies: dict[Key, Copy] = {}
+
+    def block(self, key: Key, number: int) -> bytes | None:
+        with self._lock.here():
+            if (key, number) in self._blocks:
+                self._blocks.move_to_end((key, number))
+            return self._blocks.get((key, number))
+
+    def add_blocks(self, key: Key, first: int, data: bytes) -> None:
+        with self._lock.here():
+            for number, start in enumerate(range(0, len(data), BLOCK_BYTES), first):
+                self._blocks[key, number] = data[start : start + BLOCK_BYTES]
+            while len(self._blocks) > self._most_blocks:
+                self._blocks.popitem(last=False)
+
+    def copy(self, key: Key) -> Copy | None:
+        return self._copies.get(key)
+
+    def add_copy(self, key: Key, data: bytes) -> Copy:
+        copy = Copy(data)
+        with self._lock.here():
+            copies = self._copies
+            while copies and (
+                len(copies) >= _MOST_COPIES or copy.size + sum(one.size for one in copies.values()) > _MOST_COPIED_BYTES
+            ):
+                del copies[next(iter(copies))]
+            copies[key] = copy
+        return copy
+
+    def forget(self, url: str) -> None:
+        """Drop all that is held of a file, if it may have changed without a sign."""
+
+        def is_kept(key: Key) -> bool:
+            return key[0] != url or key[2]
+
+        with self._lock.here():
+            self._blocks = OrderedDict((at, block) for at, block in self._blocks.items() if is_kept(at[0]))
+            self._copies = {key: copy for key, copy in self._copies.items() if is_kept(key)}
+
+
+FETCHED = Fetched()
+
 
 Location = str | os.PathLike[str]
 
@@ -85,12 +162,12 @@ def filesystem(url: str) -> tuple[Any, str]:
     import fsspec
 
     if found := pinned(url):
-        from agnostic_data.storage.snapshot_system import SnapshotSystem
+        from agnostic_data.storage.file_systems import SnapshotSystem
 
         return SnapshotSystem(found[0]), found[1]
     if (parts := Url.parse(url)).archive:
-        system = _archive(*parts.archive).system
-        return system, system._strip_protocol(parts.address + parts.query)
+        archive = _archive(*parts.archive)
+        return archive.system, archive.path_of(parts.address + parts.query)
     try:
         protocol, options = (parts.container[2:] or parts.address).partition("://")[0], options_for(url)
         if parts.wrappers or parts.container:  # The last link of a chain makes the requests.
@@ -120,7 +197,7 @@ def look_afresh(url: str) -> None:
 
 
 def _archive(protocol: str, location: str, fresh: bool = False) -> Any:
-    from agnostic_data.storage.archives import archive_at
+    from agnostic_data.storage.file_systems import archive_at
 
     return archive_at(protocol, location, stamp, open_binary, fresh)
 
@@ -268,7 +345,7 @@ class _RemoteFile(io.RawIOBase):
     def _read_range(self, start: int, stop: int) -> bytes:
         url = Url.parse(self._url)
         if url.container:  # An archive's member stays open, or it would be decompressed from its start for each range.
-            from agnostic_data.storage.archives import reading
+            from agnostic_data.storage.file_systems import reading
 
             with reading(self._url) if url.archive else contextlib.nullcontext():
                 member, self._member = self._member or self._system.open(self._path, "rb"), None

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from weakref import WeakSet
 
 from agnostic_data.errors import DataError
+from agnostic_data.storage.failures import open_files_share, unwritable
 from agnostic_data.storage.locations import is_remote
-from agnostic_data.storage.obstacles import open_files_share, unwritable
 
 LEASE_SUFFIX = r"\.[0-9a-f]{16}\.(shared|alone)"
 LEASE_SECONDS = 30.0

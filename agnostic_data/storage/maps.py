@@ -6,9 +6,8 @@ from collections import OrderedDict
 from collections.abc import Callable
 
 from agnostic_data import forks
-from agnostic_data.errors import DataError
 from agnostic_data.hashing import Hasher
-from agnostic_data.storage.obstacles import obstacle, open_files_share
+from agnostic_data.storage.failures import damaged, obstacle, open_files_share
 
 MAX_MAPS = 256
 
@@ -53,11 +52,6 @@ class Map:
     def _check_size(self, found: int) -> None:
         if found != self._size:
             raise damaged(self._path, f"has {found:,} bytes but should have {self._size:,}")
-
-
-def damaged(path: str, fault: str) -> DataError:
-    """The error for a store's file that is not as it should be. `fault` follows the words "this file"."""
-    return DataError(f"{path}: this file {fault}. Restore it from a copy, or tokenize the source again.")
 
 
 _open: OrderedDict[str, Map] = OrderedDict()  # The least recently used comes first.

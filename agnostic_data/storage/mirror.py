@@ -6,14 +6,13 @@ import re
 import threading
 
 from agnostic_data.errors import DataError
-from agnostic_data.storage.checked import CheckedFile
-from agnostic_data.storage.checksums import BLOCK_BYTES, SUM_BYTES, sums_name
-from agnostic_data.storage.folder import Blob, Folder
+from agnostic_data.storage.checked import CheckedFile, warn_of_remaking
+from agnostic_data.storage.failures import damaged
+from agnostic_data.storage.folder import BLOCK_BYTES, SUM_BYTES, Blob, Folder, sums_name
 from agnostic_data.storage.locations import filesystem
 from agnostic_data.storage.locks import work_lock
-from agnostic_data.storage.maps import Map, damaged, forget_maps
+from agnostic_data.storage.maps import Map, forget_maps
 from agnostic_data.storage.retrying import with_retries
-from agnostic_data.storage.sealed import warn_of_remaking
 
 COPY_NAME = re.compile(r"[0-9a-f]{32}")  # A copy is named by the hash of its content.
 

@@ -13,8 +13,7 @@ from typing import Any, TypeVar
 
 from agnostic_data import forks
 from agnostic_data.errors import WORKING_FOR, DataError, users_line
-from agnostic_data.storage.credentials import Options, without_secrets
-from agnostic_data.storage.urls import Url
+from agnostic_data.storage.urls import Options, Url, without_secrets
 
 T = TypeVar("T")
 

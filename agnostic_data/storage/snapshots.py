@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote, unquote
 
 from agnostic_data.errors import DataError
-from agnostic_data.storage.credentials import options_for, use_options
 from agnostic_data.storage.retrying import RequestError, interruptibly, reply_of, with_retries
+from agnostic_data.storage.urls import options_for, use_options
 
 T = TypeVar("T")
 

@@ -1,9 +1,9 @@
 """Tokens on disk. A *store* is a folder with a manifest and some *parts*, each of which is a token file and its index.
 
-Start with `manifest`, which has the format, and `table`, which is how the rest of the library reads documents.
+Start with `info` and `documents`, which are all that the rest of the core sees, and `manifest`, which has the format.
 
-- `writer` writes parts, and `reader` opens a finished store as a table. `copying` is the inner loop of a read.
-- `origins` and `lineage` lead from a document back to its file and record.
-- `cache` lists and removes the stores of a cache, and `shelf` is the folder that holds one stream's eras.
-- `verifying` and `cross_checks` look for damage.
+- `tokenized` has the plain types that ingest hands over, and `writer` writes them as parts.
+- `reader` opens a finished store. `gather` is the inner loop of a read, and `columns` has each document's values.
+- `origins` leads from a document back to its file and record, with `Readers` that are handed in from above.
+- `cache` lists and removes what is in a cache, and `verify` looks for damage.
 """

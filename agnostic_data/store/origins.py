@@ -13,8 +13,8 @@ import msgspec
 from msgspec.structs import replace
 
 from agnostic_data.errors import DataError, counted
-from agnostic_data.storage.credentials import with_options
 from agnostic_data.storage.folder import Folder
+from agnostic_data.storage.urls import with_options
 from agnostic_data.store.info import Decoder
 from agnostic_data.store.manifest import Member
 from agnostic_data.store.tokenized import Definition
@@ -96,7 +96,7 @@ class Skipped(NamedTuple):
     reason: str
 
 
-class Remark(msgspec.Struct, frozen=True, array_like=True, gc=False):
+class SkippedLine(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """A line of a source file that gave no document, and why."""
 
     file: int
@@ -120,7 +120,7 @@ class Origins(msgspec.Struct, frozen=True):
     files: list[SourceFile]
     slices: list[SliceOrigin] = msgspec.field(name="stretches")
     options: dict[str, Any] = msgspec.field(name="reading")  # How the files were read. Only `Readers` know the keys.
-    remarks: list[Remark]
+    remarks: list[SkippedLine]
     notices: list[Notice] = []
     unused_keys: list[str] = []  # The keys of the records that played no part in the tokens.
 

@@ -10,10 +10,9 @@ import numpy as np
 from agnostic_data.errors import DataError
 from agnostic_data.ragged import groups, ranges
 from agnostic_data.storage.checked import QUICK_TO_HASH, CheckedArray, CheckedFile
-from agnostic_data.storage.checksums import BLOCK_BYTES, HASHED_WHOLE
-from agnostic_data.storage.folder import Blob, Folder
+from agnostic_data.storage.failures import obstacle
+from agnostic_data.storage.folder import BLOCK_BYTES, HASHED_WHOLE, Blob, Folder
 from agnostic_data.storage.mirror import Mirror
-from agnostic_data.storage.obstacles import obstacle
 from agnostic_data.store.cache import hold
 from agnostic_data.store.columns import column_types, read_values
 from agnostic_data.store.documents import SMALL, Parts

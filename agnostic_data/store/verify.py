@@ -8,12 +8,10 @@ from typing import NamedTuple
 import msgspec
 
 from agnostic_data.errors import DataError
-from agnostic_data.storage.checksums import Summer, sums_name
-from agnostic_data.storage.folder import Blob, Folder, hash_file, read_chunks
+from agnostic_data.storage.checked import BrokenSealError, unseal
+from agnostic_data.storage.folder import Blob, Folder, Summer, hash_file, read_chunks, sums_name
 from agnostic_data.storage.mirror import COPY_NAME
-from agnostic_data.storage.sealed import BrokenSealError, unseal
-from agnostic_data.store.cache import DERIVED_FOLDERS, SavedPlan, entries
-from agnostic_data.store.era_folder import STREAM_NAME, Shelf
+from agnostic_data.store.cache import DERIVED_FOLDERS, STREAM_NAME, SavedPlan, Shelf, entries
 from agnostic_data.store.manifest import MANIFEST, Manifest, read_manifest
 
 _SEALED_NAME = re.compile(r"[0-9a-f]{32}\.json")

@@ -16,10 +16,8 @@ from hypothesis import strategies as st
 
 import agnostic_data as ad
 from agnostic_data.cli.stores import verify
-from agnostic_data.storage.checked import CheckedArray, CheckedFile
-from agnostic_data.storage.checksums import Summer
-from agnostic_data.storage.folder import Folder
-from agnostic_data.storage.sealed import BrokenSealError, seal, unseal
+from agnostic_data.storage.checked import BrokenSealError, CheckedArray, CheckedFile, seal, unseal
+from agnostic_data.storage.folder import Folder, Summer
 from helpers import ROOT, write_jsonl
 
 FIRST_RELEASE = ROOT / "tests" / "fixtures" / "store-1"

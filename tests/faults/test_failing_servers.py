@@ -19,8 +19,8 @@ from tokenizers import Tokenizer, models
 
 import agnostic_data as ad
 from agnostic_data.storage import retrying
-from agnostic_data.storage.credentials import use_options
 from agnostic_data.storage.folder import Folder
+from agnostic_data.storage.urls import use_options
 from benchmarks.small_hub import small_hub
 from helpers import documents, files_in, python_command, random_corpus, texts
 from servers import serving

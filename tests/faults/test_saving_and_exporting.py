@@ -199,7 +199,7 @@ def test_an_export_overwrites_nothing_and_joins_no_other_files(name, format, tmp
 
 
 def test_the_same_export_can_be_repeated_or_finished_but_a_smaller_one_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("agnostic_data.corpus.export.LLMC_SHARD_TOKENS", 3)
+    monkeypatch.setattr("agnostic_data.corpus.token_files.LLMC_SHARD_TOKENS", 3)
     corpus = ad.Corpus.from_tokens([[1, 2], [3, 4, 5, 6], [7, 8]])
     paths = corpus.export(tmp_path / "train", "llm.c")
     before = files_in(tmp_path)

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 import agnostic_data as ad
-from agnostic_data.storage import credentials, retrying
+from agnostic_data.storage import retrying, urls
 from agnostic_data.storage.locations import absolute
 from command import app
 from helpers import texts, write_jsonl
@@ -53,7 +53,7 @@ class Guarded(http.server.BaseHTTPRequestHandler):
 @pytest.fixture
 def server(monkeypatch):
     monkeypatch.setattr(retrying, "RETRY_WAITS", ())
-    monkeypatch.setattr(credentials, "_by_url", {})
+    monkeypatch.setattr(urls, "_by_url", {})
     with serving(Guarded, files={"/a.jsonl": LINES}, signature=SIGNATURE, gets=0) as server:
         yield server
 
@@ -155,8 +155,8 @@ def test_a_store_opens_behind_a_password_and_a_signature(server, tmp_path):
 )
 def test_a_location_hides_the_secrets_that_its_requests_have(start, login, names):
     url = f"{start}{login}example.invalid/a.jsonl?id=1" + "".join(f"&{name}={SIGNATURE}" for name in names)
-    assert_clean(location := absolute(url), credentials.without_secrets(f"failed: url='{url}'"))
-    assert (absolute(location), credentials.revealed(location)) == (location, url)
+    assert_clean(location := absolute(url), urls.without_secrets(f"failed: url='{url}'"))
+    assert (absolute(location), urls.revealed(location)) == (location, url)
 
 
 @pytest.mark.parametrize("exists", [False, True])

@@ -17,7 +17,7 @@ from typer.testing import CliRunner
 import agnostic_data as ad
 from agnostic_data.sources.finding import find_files
 from agnostic_data.sources.types import ReadOptions
-from agnostic_data.storage import credentials
+from agnostic_data.storage import urls
 from agnostic_data.storage.folder import Folder
 from agnostic_data.storage.locations import filesystem, open_binary, stamp
 from agnostic_data.tokenizers.loading import load_tokenizer
@@ -46,7 +46,7 @@ SPLITS = {**SHARDS, "data/test-00000-of-00001.parquet": parquet("test 0", "test 
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    monkeypatch.setattr(credentials, "_by_start", {})
+    monkeypatch.setattr(urls, "_by_start", {})
     with small_hub(tmp_path) as hub:
         yield hub
 
@@ -136,9 +136,9 @@ def test_a_token_opens_a_gate_and_reaches_workers_but_no_file(hub, tmp_path):
     assert texts(source, storage_options={"token": hub.token}, cache_dir=tmp_path / "cache") == ["gated"]
     assert not [path for path in tmp_path.rglob("*") if path.is_file() and b"hf_secret" in path.read_bytes()]
     sent = pickle.dumps(Folder(f"hf://datasets/o/d@{commit}"))
-    credentials._by_start.clear()
-    assert credentials.options_for(pickle.loads(sent).path("a.jsonl")) == {"token": "hf_secret"}
-    assert credentials.without_secrets("bad hf_secret") == "bad ***"
+    urls._by_start.clear()
+    assert urls.options_for(pickle.loads(sent).path("a.jsonl")) == {"token": "hf_secret"}
+    assert urls.without_secrets("bad hf_secret") == "bad ***"
 
 
 def test_a_busy_hub_is_waited_out(hub):

@@ -19,7 +19,7 @@ def test_a_megatron_file_is_read_at_offsets_beyond_32_bits(tmp_path):
 
 
 def test_a_large_llmc_export_is_sharded_and_a_foreign_file_can_become_a_store(tmp_path, monkeypatch):
-    monkeypatch.setattr("agnostic_data.corpus.export.LLMC_SHARD_TOKENS", 3)
+    monkeypatch.setattr("agnostic_data.corpus.token_files.LLMC_SHARD_TOKENS", 3)
     shards = ad.Corpus.from_tokens([[1, 2, 3, 4], [5, 6, 7]]).export(tmp_path / "l", "llm.c")
     ad.open_corpus(shards).save(tmp_path / "store")
     assert documents(ad.open_corpus(tmp_path / "store")) == [[1, 2, 3], [4, 5, 6], [7]]

@@ -11,10 +11,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from agnostic_data.errors import DataError
-from agnostic_data.storage.credentials import revealed
 from agnostic_data.storage.locations import filesystem, inside, is_remote
 from agnostic_data.storage.retrying import with_retries
-from agnostic_data.storage.urls import Url
+from agnostic_data.storage.urls import Url, revealed
 
 ARCHIVE = re.compile(r"\.(?i:zip|tar|tgz|tbz2?|txz|tar\.(?:gz|bz2|xz|zst))")
 

@@ -1,6 +1,11 @@
-"""Zip and tar archives as fsspec file systems that stay open, since opening one reads its whole index."""
+"""Our own fsspec file systems. This module loads fsspec, so it is imported only when one is needed.
+
+A zip or tar archive stays open, since opening one reads its whole index. A snapshot of the hub answers every question
+about names from its one listing.
+"""
 
 import contextlib
+import functools
 import io
 import lzma
 import os
@@ -16,13 +21,15 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import IO, Any, NamedTuple
 
+from fsspec import AbstractFileSystem
 from fsspec.compression import compr
 from fsspec.implementations.tar import TarFileSystem
 from fsspec.implementations.zip import ZipFileSystem
 
 from agnostic_data.errors import DataError
 from agnostic_data.forks import Lock
-from agnostic_data.storage.pointers import refuse_pointer
+from agnostic_data.storage.failures import refuse_pointer
+from agnostic_data.storage.snapshots import Snapshot
 
 _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "zstd"}
 _MOST_OPEN = 64
@@ -34,6 +41,10 @@ class Archive(NamedTuple):
     version: str  # This and `settled` are those of its `Stamp`.
     settled: bool
     checked_at: float
+
+    def path_of(self, url: str) -> str:
+        """The path inside the archive that a URL names."""
+        return str(self.system._strip_protocol(url))
 
 
 _lock = Lock()
@@ -149,3 +160,39 @@ class _SharedFile(io.RawIOBase):
         buffer[: len(data)] = data
         self._own.position = self.tell() + len(data)
         return len(data)
+
+
+class SnapshotSystem(AbstractFileSystem):
+    cachable = False
+    protocol = "hf"
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        super().__init__()
+        self._snapshot = snapshot
+
+    @functools.cached_property
+    def _folders(self) -> dict[str, set[str]]:
+        """The paths of each folder's entries."""
+        folders: dict[str, set[str]] = {"": set()}
+        for file in self._snapshot.files():
+            path = file
+            while path:
+                folders.setdefault(posixpath.dirname(path), set()).add(path)
+                path = posixpath.dirname(path)
+        return folders
+
+    def info(self, path: str, **_: Any) -> dict[str, Any]:
+        path = path.strip("/")
+        if file := self._snapshot.files().get(path):
+            return {"name": path, "type": "file", "size": file[0], "blob_id": file[1]}
+        if path not in self._folders:
+            raise FileNotFoundError(path)
+        return {"name": path, "type": "directory", "size": 0}
+
+    def ls(self, path: str, detail: bool = True, **_: Any) -> list[Any]:
+        paths = sorted(self._folders.get(self.info(path)["name"], [path]))
+        return [self.info(path) for path in paths] if detail else paths
+
+    def cat_file(self, path: str, start: int | None = None, end: int | None = None, **_: Any) -> bytes:
+        start, end = start or 0, self.info(path)["size"] if end is None else end
+        return self._snapshot.read_range(path, start, end) if start < end else b""

@@ -1,10 +1,23 @@
-"""Name what stands in the way of a sound file: the limit on open files, or another user's ownership."""
+"""Say why a file can't be used: it is damaged, it is only a Git LFS pointer, or something stands in the way."""
 
 import contextlib
 import errno
 import os
+import re
 
 from agnostic_data.errors import DataError
+
+POINTER_BYTES = range(120, 160)
+_POINTER = re.compile(rb"version https://git-lfs\.github\.com/spec/v1\s+oid sha256:\w+\s+size \d+\s*")
+
+
+def refuse_pointer(label: str, head: bytes) -> None:
+    """Raise a `DataError` if these first bytes of a file, 160 or all that it has, are a pointer."""
+    if _POINTER.fullmatch(head):
+        raise DataError(
+            f"{label}: this is only a Git LFS pointer, and the data has not been fetched. "
+            "Run `git lfs pull` in its repository."
+        )
 
 
 def open_files_share() -> int:
@@ -36,3 +49,8 @@ def unwritable(location: str, error: OSError) -> DataError:
         f"{location}: can't write here ({error.strerror or error}). "
         "Free some space or fix the folder's permissions, or choose another folder (cache_dir= for the cache)."
     )
+
+
+def damaged(path: str, fault: str) -> DataError:
+    """The error for a store's file that is not as it should be. `fault` follows the words "this file"."""
+    return DataError(f"{path}: this file {fault}. Restore it from a copy, or tokenize the source again.")
