@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from agnostic_data.api.corpus import Corpus
-from agnostic_data.inspect.corpora import records_by_file
+from agnostic_data.api.corpus import Corpus, documents_of
 from agnostic_data.sources.finding import find_files
 from agnostic_data.sources.types import ReadOptions
 from agnostic_data.storage.folder import Folder
@@ -62,8 +61,8 @@ def same_file(name: str) -> str:
 
 def shared_record(training: Corpus, held_out: Corpus) -> str | None:
     """The file and line of a record that gives both corpora the same document, if there is one."""
-    held = {same_file(name): found for name, *found in records_by_file(held_out)}
-    for name, documents, records in records_by_file(training):
+    held = {same_file(name): found for name, *found in documents_of(held_out).records_by_file()}
+    for name, documents, records in documents_of(training).records_by_file():
         if same_file(name) not in held:
             continue
         held_documents, held_records = held[same_file(name)]

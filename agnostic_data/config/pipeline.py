@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from concurrent.futures import Executor
 from typing import Any
 
-from agnostic_data.api.corpus import Corpus
+from agnostic_data.api.corpus import Corpus, documents_of
 from agnostic_data.api.layouts import info_of
 from agnostic_data.api.tokenizing import concat, open_corpus, tokenize
 from agnostic_data.batches.batches import Batches
@@ -17,7 +17,6 @@ from agnostic_data.config.held_out import same_file, scoring_layout, shared_reco
 from agnostic_data.config.parsing import parse
 from agnostic_data.config.shaping import CONDITIONS, VIEW_KEYS, check_streamable, shaped, stream_options
 from agnostic_data.errors import DataError, listing, marked, suggest, warn
-from agnostic_data.inspect.corpora import files_of
 from agnostic_data.layouts.rows import Rows
 from agnostic_data.order.mix import Mix, mix
 from agnostic_data.schemas.detection import SCHEMAS
@@ -382,7 +381,7 @@ def _files(source: Settings, download: bool) -> set[str]:
     names = []
     for leaf in _leaves(source):
         if leaf.keys() & DATA_KEYS:
-            names += files_of(_opened(leaf)) if "corpus" in leaf else source_files(leaf, download)
+            names += documents_of(_opened(leaf)).source_files() if "corpus" in leaf else source_files(leaf, download)
     return set(map(same_file, names))
 
 

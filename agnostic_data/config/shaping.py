@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from agnostic_data.api.corpus import Corpus
+from agnostic_data.api.corpus import Corpus, documents_of
 from agnostic_data.build.filters import COMPARISONS
 from agnostic_data.errors import DataError, counted
 
@@ -85,7 +85,7 @@ def _passing(corpus: Corpus, select: dict[str, Any]) -> np.ndarray:
     passing = (select.get("min_length", 0) <= corpus.lengths) & (corpus.lengths <= select.get("max_length", np.inf))
     for name, comparison, value in select.get("where", ()):
         passing &= _compared(name, corpus.column(name), comparison, value)
-    sides = corpus._table.parts.corpus_type.sides
+    sides = documents_of(corpus).info.corpus_type.sides
     passing = passing.reshape(-1, sides).all(axis=1).repeat(sides)
     if not passing.any():
         raise DataError(f"The conditions in select keep none of {counted(len(corpus), 'document')}. Loosen them.")
