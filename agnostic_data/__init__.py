@@ -10,28 +10,27 @@
 'or not<eos>to be<eos><pad><pad><pad>'
 """
 
+from agnostic_data.api.batches import Batches
 from agnostic_data.api.corpus import Corpus
-from agnostic_data.api.layouts import blocks, pack, pad
+from agnostic_data.api.layouts import Rows, blocks, pack, pad
+from agnostic_data.api.mix import Mix, mix
+from agnostic_data.api.streaming import stream
 from agnostic_data.api.tokenizing import concat, open_corpus, tokenize
-from agnostic_data.batches.batches import Batches
 from agnostic_data.build.training import train_tokenizer
 from agnostic_data.chat.schema import Chat
 from agnostic_data.config.pipeline import Config, load_config
 from agnostic_data.errors import DataError, DataWarning
 from agnostic_data.formats.masks import attention_mask, segment_sums
-from agnostic_data.layouts.rows import Rows
 from agnostic_data.objectives.fill_in_middle import FillInMiddle
 from agnostic_data.objectives.label_drop import LabelDrop
 from agnostic_data.objectives.masked_diffusion import MaskedDiffusion
 from agnostic_data.objectives.masked_lm import MaskedLM
 from agnostic_data.objectives.span_corruption import SpanCorruption
-from agnostic_data.order.mix import Mix, mix
 from agnostic_data.schemas.pair import Pair
 from agnostic_data.schemas.preference import Preference
 from agnostic_data.schemas.prompt import Prompt
 from agnostic_data.schemas.text import Text
 from agnostic_data.schemas.tokens import Tokens
-from agnostic_data.streaming.source import stream
 
 __version__ = "0.1.0"
 __all__ = [

@@ -24,18 +24,20 @@ All three can report bad input as the library does, with `check_int`, `check_num
 [([[1, 2]], [[2, 3]])]
 """
 
-from agnostic_data.batches.evaluating import for_evaluation
+from typing import TYPE_CHECKING, Any
+
+from agnostic_data.api.adapting import BatchSpec, batch_spec, check_ranks, for_evaluation
+from agnostic_data.api.batches import Run
 from agnostic_data.batches.prefetch import prefetched
-from agnostic_data.batches.ranks import check_ranks
-from agnostic_data.batches.run import Run
-from agnostic_data.batches.spec import BatchSpec, batch_spec
 from agnostic_data.batches.state import note_of, with_note
-from agnostic_data.build.map_facts import MapFacts
 from agnostic_data.errors import DataError, check_int, check_number, warn
 from agnostic_data.formats.arrays import holds_ids, map_arrays
 from agnostic_data.formats.masks import mask_rule
 from agnostic_data.formats.transforms import Batch, Random, RowFacts
 from agnostic_data.store.tokenized import MAX_ID
+
+if TYPE_CHECKING:
+    from agnostic_data.build.map_facts import MapFacts
 
 __all__ = [
     "MAX_ID",
@@ -59,3 +61,12 @@ __all__ = [
     "warn",
     "with_note",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """`MapFacts` loads the schemas and tokenizers, which an adapter has no use for."""
+    if name != "MapFacts":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from agnostic_data.build.map_facts import MapFacts
+
+    return MapFacts

@@ -28,6 +28,7 @@ from agnostic_data.errors import (
 from agnostic_data.storage.folder import Folder
 from agnostic_data.storage.locations import Location, absolute
 from agnostic_data.store.documents import Documents
+from agnostic_data.store.info import CorpusInfo
 from agnostic_data.store.origins import Origin, Origins, Skipped
 from agnostic_data.store.reader import Store
 from agnostic_data.store.tokenized import IGNORED, Special, checked_ids
@@ -158,17 +159,7 @@ class Corpus:
         >>> ad.tokenize([{"text": "a"}], "bytes").decode([-100, 104, 105, -100])
         'hi'
         """
-        if (tokenizer := self._documents.info.tokenizer) is None:
-            raise DataError("This corpus was made from ids and has no tokenizer. Decode with your own.")
-        if getattr(ids, "ndim", 1) > 1:
-            raise DataError(f"decode takes one row of ids, but their shape is {list(ids.shape)}. Pass a row: ids[0].")
-        try:
-            checked = checked_ids(ids.tolist() if hasattr(ids, "tolist") else ids, "what is to be decoded", IGNORED)
-        except RecordError as error:
-            raise DataError(f"decode: {error}") from None
-        if self.vocab_size is not None and checked.max(initial=0) >= self.vocab_size:
-            raise DataError(f"decode: the tokenizer has {self.vocab_size:,} ids, so not {checked.max()}. Leave it out.")
-        return tokenizer.decode(checked.tolist())
+        return decoded(self._documents.info, ids)
 
     def find(self, text: str) -> np.ndarray:
         """The indices of the documents that hold a text, in rising order, as int64. Every token is read.
@@ -418,3 +409,18 @@ def unused_keys_of(corpus: Corpus) -> list[str]:
 def origins_of(corpus: Corpus) -> list[Origins]:
     """The origins of each store that a corpus reads from. A store that was joined more than once is listed once."""
     return corpus._documents.origins()
+
+
+def decoded(info: CorpusInfo, ids: Any) -> str:
+    """What `decode` returns, for a corpus or a stream."""
+    if (tokenizer := info.tokenizer) is None:
+        raise DataError("This corpus was made from ids and has no tokenizer. Decode with your own.")
+    if getattr(ids, "ndim", 1) > 1:
+        raise DataError(f"decode takes one row of ids, but their shape is {list(ids.shape)}. Pass a row: ids[0].")
+    try:
+        checked = checked_ids(ids.tolist() if hasattr(ids, "tolist") else ids, "what is to be decoded", IGNORED)
+    except RecordError as error:
+        raise DataError(f"decode: {error}") from None
+    if (size := info.vocabulary.size) is not None and checked.max(initial=0) >= size:
+        raise DataError(f"decode: the tokenizer has {size:,} ids, so not {checked.max()}. Leave it out.")
+    return tokenizer.decode(checked.tolist())

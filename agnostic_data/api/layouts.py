@@ -1,21 +1,115 @@
 """`blocks`, `pack` and `pad`, and the `Rows` that they give."""
 
 from functools import partial
-from typing import Literal
+from typing import Any, Literal, cast
 
 from agnostic_data.api.corpus import Corpus, documents_of
-from agnostic_data.errors import DataError, a_type, warn
+from agnostic_data.api.stream import Stream, eras_of
+from agnostic_data.batches.pipeline import Data
+from agnostic_data.errors import DataError, a_type, counted, warn
 from agnostic_data.layouts.blocks import blocks_layout
 from agnostic_data.layouts.cache import WINDOW
 from agnostic_data.layouts.fit import Overflow
 from agnostic_data.layouts.frame import Auto, Cut, first_token
-from agnostic_data.layouts.layout import Layout
+from agnostic_data.layouts.layout import Layout, Plan, Stats
 from agnostic_data.layouts.pack import pack_layout
 from agnostic_data.layouts.pad import pad_layout
-from agnostic_data.layouts.rows import Rows
-from agnostic_data.layouts.streamed import StreamRows
+from agnostic_data.order.source import UnknownLengthError, needs_whole_corpus
+from agnostic_data.order.stream import StreamPlan
 from agnostic_data.store.info import CorpusInfo
-from agnostic_data.streaming.stream import Stream
+
+
+class Exportable:
+    """Rows that can be handed over as a `datasets.Dataset`."""
+
+    def __init__(self, data: Data) -> None:
+        self._data = data
+
+    def to_dataset(self, *, ordered: bool = False) -> Any:
+        """The rows as a `datasets.Dataset`, in the columns that TRL takes as already tokenized.
+
+        `SFTTrainer` gets `input_ids` and `labels`, and `seq_lengths` if the rows are packed. Padded preferences give
+        `RewardTrainer` its `chosen_ids` and `rejected_ids`. There is no padding. A row whose last token has a target
+        holds that target as one more token. The rows are written to the cache once, and are read from there.
+
+        The corpus's columns come too. A row of `pad` has one value in each, and any other row has a list, with a value
+        for each of its documents.
+
+        Args:
+            ordered: Your word that the trainer won't shuffle the dataset. A mixture with phases needs it.
+
+        >>> import agnostic_data as ad
+        >>> ad.pack(ad.Corpus.from_tokens([[1, 2], [3]]), 4).to_dataset()[0]
+        {'input_ids': [1, 2, 3], 'labels': [-100, 2, -100], 'seq_lengths': [2, 1]}
+        """
+        from agnostic_data.batches.dataset import to_dataset  # Few need it, so `import` stays quick.
+
+        return to_dataset(self._data, ordered)
+
+
+class Rows(Exportable):
+    """A plan that says which tokens go in which row. `blocks`, `pack` and `pad` make one, and `Batches` reads it.
+
+    Args:
+        plan: The plan itself. Call `blocks`, `pack` or `pad` to get rows; don't construct this class.
+        corpus: What it is a plan of.
+
+    >>> import agnostic_data as ad
+    >>> rows = ad.pack(ad.Corpus.from_tokens([[1, 2, 3], [4], [5, 6]]), 4)
+    >>> len(rows), rows.length, rows.stats.fill
+    (2, 4, 0.75)
+    """
+
+    def __init__(self, plan: Plan | StreamPlan, corpus: Corpus | Stream) -> None:
+        super().__init__(plan)
+        self._plan = plan
+        self._corpus = corpus
+
+    def __len__(self) -> int:
+        if self._plan.num_rows is None:
+            raise UnknownLengthError(needs_whole_corpus("len(rows)"))
+        return self._plan.num_rows
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        plan = self._plan
+        if isinstance(plan, StreamPlan):
+            return (
+                f"Rows({plan.layout.name}: rows of {self.length:,}, from a stream of {counted(len(plan.eras), 'era')})"
+            )
+        stats = plan.stats
+        return (
+            f"Rows({plan.layout.name}: {counted(len(self), 'row')} of {self.length:,}, {stats.fill:.1%} full; tokens: "
+            f"{stats.tokens_kept:,} kept, {stats.tokens_cut:,} cut, {stats.tokens_dropped:,} dropped)"
+        )
+
+    @property
+    def corpus(self) -> Corpus:
+        """The documents that the rows are made of."""
+        return cast("Corpus", self._corpus)  # A stream refuses what it can't do of a corpus's, and says why.
+
+    @property
+    def length(self) -> int:
+        """How many tokens a row has room for, BOS and EOS included."""
+        return self._plan.layout.length
+
+    @property
+    def stats(self) -> Stats:
+        """The `fill`, and how many tokens and documents were kept, cut and dropped."""
+        return self._plan.stats
+
+
+def rows_of(rows: Rows) -> Plan | StreamPlan:
+    """The plan that these rows stand for."""
+    return rows._plan
+
+
+def unsplit_rows(rows: Rows) -> Rows:
+    """The rows with long texts truncated, if `pad` would split them by default."""
+    layout, corpus = rows._plan.layout, rows._corpus
+    return rows if (cut := layout.unsplit()) is layout else Rows(_planned(corpus, cut), corpus)
 
 
 def blocks(
@@ -154,20 +248,24 @@ def info_of(corpus: Corpus | Stream) -> CorpusInfo:
     """What a layout is checked against. Anything but a corpus or a stream is refused."""
     if not isinstance(corpus, Corpus | Stream):
         raise DataError(f"corpus is {a_type(corpus)}. Pass what ad.tokenize or Corpus.from_tokens returns.")
-    return (corpus._eras.prototype if isinstance(corpus, Stream) else documents_of(corpus)).info
+    return eras_of(corpus).info if isinstance(corpus, Stream) else documents_of(corpus).info
 
 
 def _first_token(corpus: Corpus | Stream) -> int | None:
-    return first_token(corpus._eras.prototype if isinstance(corpus, Stream) else documents_of(corpus))
+    """A stream has no first document yet. Its saved states describe layouts that took this id to be 0."""
+    return 0 if isinstance(corpus, Stream) else first_token(documents_of(corpus))
+
+
+def _planned(corpus: Corpus | Stream, layout: Layout) -> Plan | StreamPlan:
+    """Plan a corpus now, or a stream's eras when they are needed."""
+    return StreamPlan(eras_of(corpus), layout) if isinstance(corpus, Stream) else layout.plan(documents_of(corpus))
 
 
 def _rows(corpus: Corpus | Stream, layout: Layout) -> Rows:
-    """Plan a corpus now, or a stream's eras when they are needed. An empty plan is an error."""
-    if isinstance(corpus, Stream):
-        return StreamRows(corpus, layout, layout.by_default)
-    plan = layout.plan(documents_of(corpus))
-    if not plan.num_rows:
-        raise DataError(f"{layout.info.name}: {layout.name} gives no rows. {plan.why_no_rows()}")
-    if layout.by_default and (loss := plan.describe_loss()):
-        warn(loss)
-    return Rows(plan, layout.by_default)
+    """An empty plan is an error, and a loss that the user didn't ask for is a warning."""
+    if isinstance(plan := _planned(corpus, layout), Plan):
+        if not plan.num_rows:
+            raise DataError(f"{layout.info.name}: {layout.name} gives no rows. {plan.why_no_rows()}")
+        if layout.by_default and (loss := plan.describe_loss()):
+            warn(loss)
+    return Rows(plan, corpus)

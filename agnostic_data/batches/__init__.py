@@ -1,6 +1,7 @@
-"""`Batches`, and all that goes through them: runs, prefetching, saved state and tracing.
+"""From a step to its batch.
 
-Start reading at batches.py, and follow one step. The `Run` in run.py knows which step comes next. The `Builder` in
-builder.py asks the package `order` for that step's rows, `kernel` for their arrays, and `output` for the finished
-batch. state.py saves and restores a run's position.
+Start with `Pipeline.batch` in pipeline.py. It asks the package `order` for the step's rows, fields.py for their arrays,
+and finishing.py for the transforms and the format. The `Run` in run.py adds a position, which state.py saves and
+restores, and prefetch.py builds ahead of it. tracing.py goes between steps and documents, ranks.py compares the ranks'
+pipelines, and dataset.py writes rows for trainers that take a dataset.
 """

@@ -7,22 +7,25 @@ from typing import Any
 
 import numpy as np
 
-from agnostic_data.batches.batches import Batches
+from agnostic_data.batches import pipeline as pipelines
+from agnostic_data.batches.finishing import Finisher
+from agnostic_data.batches.lengths import Lengths
+from agnostic_data.batches.pipeline import Data, Pipeline
 from agnostic_data.errors import DataError, check_choice, require, warn
 from agnostic_data.hashing import Hasher
 from agnostic_data.layouts.contents import Contents
-from agnostic_data.layouts.layout import Layout
-from agnostic_data.order.mix import Mix
-from agnostic_data.order.order import Order
+from agnostic_data.layouts.layout import Layout, Plan
+from agnostic_data.order.mix import Mixture
+from agnostic_data.order.ramp import Ramp
+from agnostic_data.order.schedule import Schedule
+from agnostic_data.order.source import RowSource
 from agnostic_data.ragged import offsets_of
-from agnostic_data.schemas.token_masks import IGNORED
 from agnostic_data.storage.folder import Folder
 from agnostic_data.storage.locations import local_cache_location
 from agnostic_data.storage.locks import work_lock
 from agnostic_data.storage.sealed import recall, seal, warn_of_remaking
 from agnostic_data.store.cache import SavedPlan
-from agnostic_data.store.tokenized import SIDES
-from agnostic_data.streaming.stream import needs_whole_corpus
+from agnostic_data.store.tokenized import IGNORED, SIDES
 
 _TOKENS_AT_A_TIME = 1 << 18
 _TRL_MAX_LENGTH = 1024  # The default in SFTConfig and RewardConfig.
@@ -32,22 +35,23 @@ _READ_BY_TRL = ("seq_lengths", "completion_mask", "assistant_masks", "image", "i
 Columns = dict[str, tuple[np.ndarray, np.ndarray]]
 
 
-def to_dataset(rows: Any, ordered: bool) -> Any:
+def to_dataset(data: Data, ordered: bool) -> Any:
     """What `to_dataset` returns for `Rows` or a `Mix`."""
     # A mixture may use only some of a source's rows, so it draws them at random, as `Batches` does.
-    order = Order(rows, seed=0, shuffle=isinstance(rows, Mix), pool=None)
+    rows = pipelines.ordered(data, seed=0, shuffle=isinstance(data, Mixture))
     check_choice("ordered", ordered, (True, False))
-    _check(order, ordered)
+    plans = [source.whole_plan("to_dataset") for source in rows.sources]
+    _check(data, plans, ordered)
     datasets = require("datasets", "hf")
-    folder = _folder_for(order.layouts)
+    folder = _folder_for(plans)
     # The file is named by its content. A fingerprint leaves out columns, and has only samples of other tools' files.
     hasher, longest = Hasher(), 0
-    for message, num_tokens in _messages(order):
+    for message, num_tokens in _messages(data, rows):
         hasher.update(message)
         longest = max(longest, num_tokens)
     key = hasher.hexdigest()
     with work_lock(folder.path(key)):
-        saved = _load(folder, key) or _save(folder, key, order)
+        saved = _load(folder, key) or _save(folder, key, _messages(data, rows), plans[0].documents.base.fingerprint)
     if longest > _TRL_MAX_LENGTH:
         warn(
             f"The longest row has {longest:,} tokens, and by default TRL cuts or drops those over {_TRL_MAX_LENGTH:,}. "
@@ -56,29 +60,27 @@ def to_dataset(rows: Any, ordered: bool) -> Any:
     return datasets.Dataset.from_file(folder.path(saved.arrays["rows"].name))
 
 
-def _check(order: Order, ordered: bool) -> None:
+def _check(data: Data, plans: list[Plan], ordered: bool) -> None:
     """Refuse rows that TRL has no columns for, and an order that it won't keep."""
-    if order.streams:
-        raise DataError(needs_whole_corpus("to_dataset"))
-    if order.num_rows is None:
+    if data.num_rows is None:
         raise DataError("This mixture is endless, and a dataset has an end. Pass num_rows= to ad.mix.")
-    for layout in order.layouts:
-        corpus_type = layout.table.parts.corpus_type
+    for layout in (plan.layout for plan in plans):
+        corpus_type = layout.info.corpus_type
         if corpus_type.sides == 2 and layout.packed:
             raise DataError("TRL has no columns for packed preferences. Use ad.pad.")
         if corpus_type.kind == "prompt":
             raise DataError("Prompts have no targets, and TRL takes them only as text. Give it corpus.record(i).")
-    if isinstance(order.rows, Mix) and len(order.rows._interleaving.phases) > 1 and not ordered:
+    if isinstance(data, Mixture) and len(data.interleaving.phases) > 1 and not ordered:
         raise DataError(
             "This mixture has phases, which are lost when a trainer shuffles the dataset. Give the trainer Batches "
             "through TrainerMixin, or turn its shuffling off and pass ordered=True."
         )
 
 
-def _folder_for(layouts: list[Layout]) -> Folder:
+def _folder_for(plans: list[Plan]) -> Folder:
     """A folder of the cache that holds the rows' plans. Rows that are only in memory use the default cache."""
-    plans = next(filter(None, (layout.table.parts.plan_cache for layout in layouts)), None)
-    return Folder(os.path.dirname(plans.location) if plans else local_cache_location(None)).child("exports")
+    cache = next(filter(None, (plan.documents.plan_cache for plan in plans)), None)
+    return Folder(os.path.dirname(cache.location) if cache else local_cache_location(None)).child("exports")
 
 
 def _load(folder: Folder, key: str) -> SavedPlan | None:
@@ -91,27 +93,29 @@ def _load(folder: Folder, key: str) -> SavedPlan | None:
     return None
 
 
-def _save(folder: Folder, key: str, order: Order) -> SavedPlan:
+def _save(folder: Folder, key: str, messages: Iterator[tuple[Any, int]], fingerprint: str) -> SavedPlan:
     with folder.create(f"{key}.arrow") as writer:
-        for message, _ in _messages(order):
+        for message, _ in messages:
             writer.write(message)
-    saved = SavedPlan({"rows": writer.blob}, {}, order.layouts[0].table.parts.fingerprint)
+    saved = SavedPlan({"rows": writer.blob}, {}, fingerprint)
     folder.write(f"{key}.json", seal(saved))
     folder.remove_unfinished(key)
     return saved
 
 
-def _messages(order: Order) -> Iterator[tuple[Any, int]]:
+def _messages(data: Data, rows: RowSource) -> Iterator[tuple[Any, int]]:
     """An Arrow stream, which is a schema and then batches of a few rows. Each comes with its longest row's length."""
     arrow = require("pyarrow", "hf")
-    rows, first = order.rows, order.layouts[0]
-    size = min(len(rows), max(1, _TOKENS_AT_A_TIME // first.length))
-    packed = any(layout.packed for layout in order.layouts)
-    batches = Batches(rows, size, seed=order.seed, shuffle=isinstance(rows, Mix))
-    types = _column_types(order.layouts)
-    for step in range(len(batches)):
-        places = np.arange(step * size, min((step + 1) * size, len(rows)))
-        real = {name: field[: len(places)] for name, field in batches[step].items()}  # Without filler.
+    layouts = {source.name: source.layout for source in rows.sources}
+    first, num_rows = rows.sources[0].layout, rows.num_rows or 0
+    size = min(num_rows, max(1, _TOKENS_AT_A_TIME // first.length))
+    packed = any(layout.packed for layout in layouts.values())
+    schedule = Schedule(rows, Ramp(num_rows, {0: size}, drop_last=False), {})
+    finisher = Finisher(layouts, 0, None, None, None, (), (first.length,))
+    pipeline = Pipeline(data, schedule, 1, finisher, "fixed", Lengths.uncut(first.length), filler=False)
+    types = _column_types(list(layouts.values()))
+    for step, real in enumerate(pipeline.serve(0, 1)):
+        places = np.arange(step * size, min((step + 1) * size, num_rows))
         columns = _reward_columns(real) if first.sequences_per_row == 2 else _sft_columns(real, packed)
         if clashes := types.keys() & {*columns, *_READ_BY_TRL}:
             raise DataError(
@@ -119,7 +123,7 @@ def _messages(order: Order) -> Iterator[tuple[Any, int]]:
                 "Give it another name with map= in ad.tokenize, or leave it out of columns=."
             )
         arrays = {name: _list_array(arrow, *column) for name, column in columns.items()}
-        batch = arrow.RecordBatch.from_pydict(arrays | _corpus_columns(arrow, order, places, types))
+        batch = arrow.RecordBatch.from_pydict(arrays | _corpus_columns(arrow, rows, places, types))
         if step == 0:
             yield batch.schema.serialize(), 0
         yield batch.serialize(), max(int(sizes.max()) for _, sizes in columns.values())
@@ -131,30 +135,31 @@ def _list_array(arrow: Any, values: Any, sizes: np.ndarray) -> Any:
 
 def _column_types(layouts: list[Layout]) -> dict[str, np.dtype]:
     """Every column of any source. One that is text in some source is text in all."""
-    tables = [layout.table.parts.column_types for layout in layouts]
+    tables = [layout.info.column_types for layout in layouts]
     names = dict.fromkeys(name for types in tables for name in types)
     return {name: functools.reduce(np.promote_types, (one[name] for one in tables if name in one)) for name in names}
 
 
-def _corpus_columns(arrow: Any, order: Order, places: np.ndarray, types: dict[str, np.dtype]) -> dict[str, Any]:
+def _corpus_columns(arrow: Any, source: RowSource, places: np.ndarray, types: dict[str, np.dtype]) -> dict[str, Any]:
     """The columns' values for the documents of the rows at these places. They are null where a source has none."""
     if not types:
         return {}
     kinds = {name: arrow.string() if kind.hasobject else arrow.from_numpy_dtype(kind) for name, kind in types.items()}
     rows, chunks = [], {name: list[Any]() for name in types}
-    for _, layout, indices, own in order.by_layout(*order.at(0, places)):
-        contents = Contents(layout, own * layout.sequences_per_row)  # The sides of a preference share their values.
+    for (_, plan, _), indices, own in source.take(0, places).groups():
+        layout = plan.layout
+        contents = Contents(plan, own * layout.sequences_per_row)  # The sides of a preference share their values.
         sequences, starts, stops = contents.piece_columns()
         documents = contents.pieces.documents[starts < stops]
         rows.append(indices[sequences[starts < stops]])
         for name, kind in kinds.items():
-            has_it = name in layout.table.parts.column_types
-            values = arrow.array(layout.table.column(name, documents)) if has_it else arrow.nulls(len(documents))
+            has_it = name in layout.info.column_types
+            values = arrow.array(plan.documents.column(name, documents)) if has_it else arrow.nulls(len(documents))
             chunks[name].append(values.cast(kind, safe=False))
     row_of_value = np.concatenate(rows)
     in_order = np.argsort(row_of_value, kind="stable")
     columns = {name: arrow.concat_arrays(chunks[name]).take(in_order) for name in types}
-    if all(layout.name == "pad" for layout in order.layouts):
+    if all(one.layout.one_per_sequence for one in source.sources):
         return columns
     sizes = np.bincount(row_of_value, minlength=len(places))
     return {name: _list_array(arrow, values, sizes) for name, values in columns.items()}

@@ -12,49 +12,45 @@ import itertools
 import traceback
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from types import FrameType
 from typing import Any
 
 import msgspec
 
-from agnostic_data.batches.description import State, changed_options, described, differences_of
-from agnostic_data.batches.run import Run
+from agnostic_data.batches.pipeline import Pipeline
+from agnostic_data.batches.run import PipelineRun
+from agnostic_data.batches.state import described
 from agnostic_data.errors import DataError
 from agnostic_data.hashing import digest
+from agnostic_data.order.description import State, changed_options, differences_of
 from agnostic_data.order.ramp import Cursor
 
 _MOST_SAID = 6
 _num_made: collections.Counter[str] = collections.Counter()  # By place in the program.
-_made_at: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+_made_at: weakref.WeakKeyDictionary[Pipeline, str] = weakref.WeakKeyDictionary()
 _compared: set[str] = set()  # The keys that this process is done with.
 
 
-def new_key(batches: Any) -> str:
-    """A name for new `Batches`, which is the same on every rank that runs the same lines."""
-    place = _made_at[batches] = _place_in_program(with_libraries=True)
+def with_key(pipeline: Pipeline) -> Pipeline:
+    """A new pipeline with its `key`, which is the same on every rank that runs the same lines."""
+    place = _place_in_program(with_libraries=True)
     _num_made[place] += 1
-    return f"{place}/{_num_made[place]}"
+    pipeline = replace(pipeline, key=f"{place}/{_num_made[place]}")
+    _made_at[pipeline] = place
+    return pipeline
 
 
-def check_ranks(
-    batches: Any, run: Run, rank: int, ranks: Sequence[int], set_default: Callable[[str, str], str], alone: str
+def compare_ranks(
+    pipeline: Pipeline,
+    run: PipelineRun,
+    rank: int,
+    ranks: Sequence[int],
+    set_default: Callable[[str, str], str],
+    alone: str,
 ) -> None:
-    """Compare what this rank is about to serve with what the first rank to begin did, once.
-
-    Args:
-        batches: The global `Batches`.
-        run: This rank's run over them, before its first batch.
-        rank: This process's number among all processes.
-        ranks: The numbers of the processes that share these batches.
-        set_default: Takes a key and a value. It puts the value in a store that they all reach, unless the key has one,
-            and returns the value that the key then has.
-        alone: For the error, what to pass so that a rank shares its batches with no other.
-
-    >>> import agnostic_data as ad
-    >>> batches, store = ad.Batches(ad.pad(ad.Corpus.from_tokens([[1], [2]]), 1), 2), {}
-    >>> check_ranks(batches, Run(batches), 0, range(2), store.setdefault, "pass world_size=1")
-    """
-    key = f"agnostic_data/{digest(list(ranks))}/{batches._key}"
+    """What `adapting.check_ranks` does."""
+    key = f"agnostic_data/{digest(list(ranks))}/{pipeline.key}"
 
     def of_first(key: str, own: Any, kind: Any) -> Any:
         """The rank that was first to come here, and what it said."""
@@ -62,10 +58,10 @@ def check_ranks(
         return msgspec.json.decode(found, type=tuple[int, kind])
 
     if key not in _compared:
-        first, theirs = of_first(key, _settings(batches), tuple[State, list[str]])
-        if found := _differences(theirs, batches):
+        first, theirs = of_first(key, _settings(pipeline), tuple[State, list[str]])
+        if found := _differences(theirs, pipeline):
             # One line may make several, such as one for each split, and each rank may make them in its own order.
-            siblings = [other for other, place in list(_made_at.items()) if batches._key.startswith(place)]
+            siblings = [other for other, place in list(_made_at.items()) if pipeline.key.startswith(place)]
             if any(not _differences(theirs, other) for other in siblings):
                 return
             raise DataError(
@@ -88,21 +84,21 @@ def check_ranks(
         _compared.add(key)
 
 
-def _settings(batches: Any) -> tuple[State, list[str]]:
+def _settings(pipeline: Pipeline) -> tuple[State, list[str]]:
     """What a state would describe after an epoch, when every phase has begun; and the options that it leaves free."""
-    schedule, builder = batches._schedule, batches._builder
+    schedule = pipeline.schedule
     options = {
         "batch_size": schedule.sizes[0] if len(schedule.sizes) == 1 else schedule.sizes,
-        "epochs": batches._epochs,
+        "epochs": pipeline.epochs,
         "last": "drop" if schedule.ramp.drop_last else "pad",
         "skip": list(schedule.skips),
-        "the shard": "{} of {}".format(*builder.shards),
+        "the shard": "{} of {}".format(*pipeline.shards),
     }
-    return described(builder.order, Cursor(1)), [f"{name}={value}" for name, value in options.items()]
+    return described(pipeline.rows, Cursor(1)), [f"{name}={value}" for name, value in options.items()]
 
 
-def _differences(theirs: tuple[State, list[str]], batches: Any) -> list[str]:
-    state, options = _settings(batches)
+def _differences(theirs: tuple[State, list[str]], pipeline: Pipeline) -> list[str]:
+    state, options = _settings(pipeline)
     return differences_of(theirs[0], state) + changed_options(theirs[1], options)
 
 

@@ -2,103 +2,55 @@
 
 import contextlib
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from typing import Any, Protocol, runtime_checkable
-
-import numpy as np
+from dataclasses import replace
+from typing import Any
 
 from agnostic_data import forks
-from agnostic_data.batches.builder import Builder
+from agnostic_data.batches.pipeline import Pipeline, Server
 from agnostic_data.batches.prefetch import prefetched
-from agnostic_data.batches.state import restored, state_of
-from agnostic_data.errors import DataError, a_type, check_index, check_int
+from agnostic_data.batches.state import Upgrade, restored, state_of
+from agnostic_data.errors import DataError, check_index, check_int
 from agnostic_data.order.ramp import Cursor, StepPlaces
 from agnostic_data.order.schedule import Schedule
 
 
-@runtime_checkable
-class BatchesLike(Protocol):
-    """What a run reads from `Batches`. That class makes runs, so this module can't import it."""
-
-    _builder: Builder
-    _schedule: Schedule
-    _epochs: int | None
-
-
-def check_batches(batches: Any) -> None:
-    """Refuse anything but `Batches`."""
-    if not isinstance(batches, BatchesLike):
-        raise DataError(f"batches is {a_type(batches)}. Pass ad.Batches(rows, batch_size).")
-
-
-class Run:
-    """An iterator over `Batches` that knows its position. ``iter(batches)`` returns one.
-
-    The position counts the batches that were handed out, never those that were built ahead. Most adapters need only
-    `next`, `get_state` and `set_state`.
-
-    A loader that is iterated again and again, as PyTorch's is, calls `take_pass` in place of `next`. A *pass* goes
-    once through the `Batches`, with all their `epochs`. The next pass takes as many new epochs, and its steps go on
-    from the last one's numbers. Endless batches have a single pass.
-
-    A loader with worker processes gets the steps from `begin_pass`, and each worker calls `batch_at` on its own copy of
-    the run. `worker_key` tells when those copies are out of date.
+class PipelineRun:
+    """A pipeline and a position in it. Users hold it as `adapting.Run`, whose docstring explains passes.
 
     Args:
-        batches: The `Batches` to go through, or a shard of them.
-        deliver: A function that turns a numpy batch into what `next` returns. With it, `next` prefetches: batches
-            are built and delivered ahead of time, on a thread.
-        id_dtype: The type of token ids and labels, `np.int32` or `np.int64`. A function given as `format` gets its ids
-            in this type, and what it returns is kept.
-        filler: Whether a short last batch is filled up with rows of weight 0. With False, it has only its real rows,
-            and a shard that gets none of them gives None for that step.
-
-    >>> import agnostic_data as ad
-    >>> run = Run(ad.Batches(ad.pad(ad.Corpus.from_tokens([[1], [2], [3]]), 2), 1, shuffle=False))
-    >>> run.seek(1)
-    >>> next(run)["input_ids"].tolist(), run.get_state()["rows"]
-    ([[2, 0]], 2)
+        pipeline: What builds the batches.
+        upgrade: Turns a state of version 1 into one of the present version.
+        deliver: What `next` applies to each batch, on a thread.
     """
 
-    def __init__(
-        self,
-        batches: BatchesLike,
-        *,
-        deliver: Callable[[Any], Any] | None = None,
-        id_dtype: Any = np.int32,
-        filler: bool = True,
-    ) -> None:
-        check_batches(batches)
-        if id_dtype not in (np.int32, np.int64):
-            raise DataError(f"id_dtype is {id_dtype!r}. Pass np.int32 or np.int64.")
+    def __init__(self, pipeline: Pipeline, upgrade: Upgrade, deliver: Callable[[Any], Any] | None = None) -> None:
+        self._upgrade = upgrade
         self._deliver = deliver
-        self._id_dtype = id_dtype
-        self._epochs = batches._epochs
-        self._given_builder = batches._builder if filler else batches._builder.without_filler()
-        self._builder = self._given_builder  # `set_shard` replaces it.
+        self._epochs = pipeline.epochs
+        self._given = pipeline
+        self._server = Server(pipeline)  # Its pipeline has the run's own shard and schedule.
         self._shard: tuple[int, int] | None = None
-        self._given_schedule = batches._schedule
         # A run has three schedules, which are the same unless it loads a state that was saved at another batch size.
-        # `_given_schedule` is that of the batches. `_unshifted` skips the rows that the saved run skipped. And if the
-        # state lies inside one of our steps, `_schedule` is a copy of that whose steps start at the state's row.
-        self._unshifted = batches._schedule
+        # `_given` has that of the batches. `_unshifted` skips the rows that the saved run skipped. And if the state
+        # lies inside one of our steps, `_schedule` is a copy of that whose steps start at the state's row.
+        self._unshifted = pipeline.schedule
         self._move_to(Cursor())
         self._left_open = False  # Whether the last `take_pass` has not run to its end.
         self._pass_is_chosen = False  # Whether `set_pass` was called since a pass last began.
         self._coming: Generator[Any] | None = None  # What `next` draws from.
         self._generation = forks.generation()  # A fork's child has another, and must make `_coming` anew.
-        self._after_last_read: dict[tuple[Builder, Schedule, int], Generator[Any]] = {}  # What `batch_at` draws from.
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the position, and none of the work in progress."""
-        return {**vars(self), "_coming": None, "_after_last_read": {}}
+        return {**vars(self), "_coming": None}
 
-    def __iter__(self) -> "Run":
+    def __iter__(self) -> "PipelineRun":
         return self
 
     def __next__(self) -> Any:
         if self._coming is None or self._generation != forks.generation():
             self._generation = forks.generation()
-            self._coming = self._build(self._step, self._epochs)
+            self._coming = self._pipeline.serve(self._step, self._epochs)
             if (deliver := self._deliver) is not None:
                 self._coming = prefetched(deliver(batch) for batch in self._coming)
         try:
@@ -122,16 +74,17 @@ class Run:
         Args:
             step: The step to take next, from 0 to ``len(batches)``.
         """
-        step = check_int("step", step, 0, self._given_schedule.length(self._epochs, check_index("step", step)))
+        step = check_int("step", step, 0, self._given.schedule.length(self._epochs, check_index("step", step)))
         self.close()
-        self._schedule = self._unshifted = self._given_schedule
+        self._unshifted = self._given.schedule
+        self._follow(self._unshifted)
         self._step = self._start_step = step
         self._start_cursor = self._schedule.cursor_before(step)
 
     def get_state(self) -> dict[str, Any]:
         """A small JSON object that counts the batches handed out so far. It is the same for every shard."""
         cursor = self._schedule.cursor_before(self._step) if self._has_moved else self._start_cursor
-        return state_of(self._builder.order, cursor, self._schedule)
+        return state_of(self._schedule, cursor)
 
     def set_state(self, state: Mapping[str, Any], *, any_pass: bool = False) -> None:
         """Go on from a state saved in any framework, at any world size and batch size.
@@ -140,7 +93,7 @@ class Run:
             state: What `get_state` returned.
             any_pass: Also accept a state that lies beyond the batches' `epochs`, for `take_pass` to go on from.
         """
-        cursor, schedule = restored(self._builder.order, self._given_schedule, state)
+        cursor, schedule = restored(self._given.schedule, state, self._upgrade)
         if not any_pass and self._epochs is not None and cursor > Cursor(self._epochs):
             raise DataError(f"This state is in epoch {cursor.epoch}, from 0, but epochs is {self._epochs}. Raise it.")
         self.close()
@@ -155,13 +108,13 @@ class Run:
             count: How many equal shares there are.
         """
         if self._shard != (index, count):
-            self._builder = self._given_builder.shard(index, count, self._unshifted.sizes.values())
+            self._server = Server(replace(self._given.shard(index, count), schedule=self._schedule))
             self._shard = (index, count)
             self.close()
 
     def num_targets(self) -> int:
         """The divisor of the loss for the batch that was handed out last. See `Batches.num_targets`."""
-        return self._builder.count_targets(self._last_places("num_targets"))
+        return self._pipeline.count_targets(self._last_places("num_targets"))
 
     def num_real_rows(self) -> int:
         """How many rows are not filler in the batch that was handed out last, on all ranks together.
@@ -169,12 +122,12 @@ class Run:
         Filler comes last, once the ranks' rows are joined in order.
         """
         places = self._last_places("num_real_rows")
-        return places.num_rows * self._builder.lengths.rows_per_place(places.planned)
+        return places.num_rows * self._pipeline.lengths.rows_per_place(places.planned)
 
     @property
     def pass_length(self) -> int | None:
         """The number of steps in the whole current pass, even after a resume. None if it is endless or a stream's."""
-        if self._epochs is None or self._builder.order.lone_stream:
+        if self._epochs is None or self._pipeline.rows.open_ended:
             return None
         first_epoch = self.pass_of(self._step) * self._epochs
         return self._unshifted.first_step(first_epoch + self._epochs) - self._unshifted.first_step(first_epoch)
@@ -228,24 +181,24 @@ class Run:
                 After a fork, the child calls it again with the batches that are left.
 
         >>> import agnostic_data as ad
-        >>> run = Run(ad.Batches(ad.pad(ad.Corpus.from_tokens([[1], [2], [3]]), 2), 2))
+        >>> run = iter(ad.Batches(ad.pad(ad.Corpus.from_tokens([[1], [2], [3]]), 2), 2))
         >>> [len(list(run.take_pass())) for _ in range(3)], run.next_step, run.pass_of(5)
         ([2, 2, 2], 6, 2)
         """
         self.begin_pass()
         epochs = self._epochs and (self.pass_of(self._step) + 1) * self._epochs
         schedule = self._schedule
-        builder = self._builder
+        serve = self._pipeline.serve
         step = self._step
         generation = None
         self._left_open = True
         while generation != forks.generation():  # A fork's child comes round again, for the rest of the pass.
             generation = forks.generation()
-            with contextlib.closing(pipeline(builder.batches_from(schedule, step, epochs, self._id_dtype))) as coming:
+            with contextlib.closing(pipeline(serve(step, epochs))) as coming:
                 for batch in coming:
                     step += 1
                     # Set both, so that the position describes this batch even if the run was moved in the meantime.
-                    self._schedule = schedule
+                    self._follow(schedule)
                     self._step = step
                     yield batch
                     if generation != forks.generation():
@@ -259,13 +212,7 @@ class Run:
             step: A step, counted across passes. After a state from another batch size, the steps before that
                 state may not exist.
         """
-        builder, schedule = self._builder, self._schedule
-        coming = self._after_last_read.pop((builder, schedule, step), None)  # Taken out, so no two threads share it.
-        if coming is None:
-            coming = self._build(check_int("step", step, schedule.earliest_step), None)
-        batch = next(coming)
-        self._after_last_read = {(builder, schedule, step + 1): coming}
-        return batch
+        return self._server.batch(check_int("step", step, self._schedule.earliest_step))
 
     @property
     def worker_key(self) -> object:
@@ -273,7 +220,21 @@ class Run:
 
         It changes with the shard, with a state that was saved at another batch size, and with any state of a stream.
         """
-        return self._builder, self._schedule, self._builder.order.num_anchors
+        pipeline = self._pipeline
+        return (
+            pipeline.shards,
+            pipeline.filler,
+            pipeline.schedule,
+            sum(one.num_restores for one in pipeline.rows.sources),
+        )
+
+    @property
+    def _pipeline(self) -> Pipeline:
+        return self._server.pipeline
+
+    @property
+    def _schedule(self) -> Schedule:
+        return self._server.pipeline.schedule
 
     @property
     def _has_moved(self) -> bool:
@@ -286,7 +247,8 @@ class Run:
         return self._schedule.places_of(self._step - 1)
 
     def _move_to(self, cursor: Cursor) -> None:
-        self._schedule, self._step = self._unshifted.resumed(cursor)
+        schedule, self._step = self._unshifted.resumed(cursor)
+        self._follow(schedule)
         self._start_step = self._step
         self._start_cursor = cursor
 
@@ -294,13 +256,14 @@ class Run:
         """Where a pass begins, now that batches have been drawn."""
         if self._left_open and self._step == self._start_step + 1 and not self._pass_is_chosen:
             return self._start_cursor  # A look at one batch uses up nothing.
-        number, order = self.pass_of(self._step), self._builder.order
+        number, pipeline = self.pass_of(self._step), self._pipeline
         if number != self.pass_of(self._start_step):
             return Cursor(number * epochs)
-        if self._pass_is_chosen or order.shuffle is False:
+        if self._pass_is_chosen or pipeline.shuffle is False:
             return self._start_cursor
         # To find a stream's next pass, all the rest of this one would have to be tokenized.
-        return self._schedule.cursor_before(self._step) if order.lone_stream else Cursor((number + 1) * epochs)
+        return self._schedule.cursor_before(self._step) if pipeline.rows.open_ended else Cursor((number + 1) * epochs)
 
-    def _build(self, first: int, epochs: int | None) -> Generator[Any]:
-        return self._builder.batches_from(self._schedule, first, epochs, self._id_dtype)
+    def _follow(self, schedule: Schedule) -> None:
+        if schedule is not self._schedule:
+            self._server = Server(replace(self._pipeline, schedule=schedule))

@@ -1,39 +1,79 @@
 """Saved state: a few numbers that any framework, world size and batch size can go on from."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import msgspec
 
-from agnostic_data.batches.description import (
+from agnostic_data.errors import DataError, listing
+from agnostic_data.order.description import (
     STATE_VERSION,
     Note,
+    Phases,
     State,
     Steps,
+    Streamed,
+    Summary,
+    changed_options,
     damaged,
-    described,
     differences_of,
+    layout_options,
     other_data,
     with_plain_numbers,
+    written,
 )
-from agnostic_data.batches.stream_state import add_anchors, changed_reading, check_files, restore_anchors
-from agnostic_data.errors import DataError, listing
-from agnostic_data.order.order import Order
 from agnostic_data.order.ramp import Cursor
 from agnostic_data.order.schedule import Schedule
+from agnostic_data.order.shuffle import ORDER_VERSION
 from agnostic_data.order.skips import Gap, Skips, carried_over
+from agnostic_data.order.source import RowSource
+
+_MOST_LISTED_STREAMS = 16  # With more, a state only counts each one's files.
+
+# A state that belongs to some rows, and by stream what to advise if its era turns out to have other documents.
+Checked = tuple[State, dict[str, str]]
+Upgrade = Callable[[Schedule, Mapping[str, Any]], Checked]
 
 
-def state_of(order: Order, cursor: Cursor, schedule: Schedule) -> dict[str, Any]:
-    """The JSON object for a position, with a description of all that decided the order up to there."""
-    state = described(order, cursor)
+def described(rows: RowSource, cursor: Cursor) -> State:
+    """A state with all the settings that decided the order up to `cursor`."""
+    sources, shuffle, phases, ending = rows.describe(cursor)
+    layouts: dict[str, int] = {}
+    entries = [source.entry(layouts.setdefault(source.layout.description, len(layouts))) for source in sources]
+    streams = [entry for entry in entries if isinstance(entry, Streamed)]
+    if len(streams) > _MOST_LISTED_STREAMS:
+        for entry in streams:
+            entry.files = Summary(entry.files.num_files, entry.files.revision)
+    options, mixture = list(map(layout_options, layouts)), Phases(list(phases), written(dict(ending)))
+    return State(
+        STATE_VERSION, *cursor, sources[0].seed, written(shuffle), Steps(ORDER_VERSION), entries, options, mixture
+    )
+
+
+def state_of(schedule: Schedule, cursor: Cursor) -> dict[str, Any]:
+    """The JSON object for a position."""
+    state = described(schedule.rows, cursor)
     schedule = schedule.as_seen_from(cursor)
-    skips, num_rows = schedule.skips, schedule.ramp.num_rows
-    state.order.skip = [(*steps, *gap.start, *gap.stop) for steps, gap in skips.items()]
-    if num_rows is not None and (skips or order.began_short_pool(cursor.epoch, cursor.row, num_rows)):
-        state.order.epoch_rows = num_rows
-    add_anchors(order, state)
+    if schedule.skips:
+        state.order.skip = [(*steps, *gap.start, *gap.stop) for steps, gap in schedule.skips.items()]
+        state.order.epoch_rows = schedule.ramp.num_rows
+    schedule.rows.save(state, cursor)
     return _as_json(state)
+
+
+def restored(schedule: Schedule, state: Mapping[str, Any], upgrade: Upgrade) -> tuple[Cursor, Schedule]:
+    """The position that a state holds, and `schedule` with the rows that its skips have in the resumed run."""
+    saved, advice = _checked(schedule, state, upgrade)
+    rows, cursor = schedule.rows, saved.cursor
+    rows.check_state(saved, advice)
+    rows.restore(saved)
+    num_rows = rows.reach(cursor.row)
+    # An endless mixture has a single epoch, of any number of rows.
+    if not (cursor.epoch == 0 if num_rows is None else cursor.row <= num_rows):
+        raise DataError(f"This state is at row {cursor.row:,} of epoch {cursor.epoch}, which this data lacks.")
+    known = schedule.as_seen_from(cursor)
+    skips = carried_over(list(known.skips), known.ramp, _skips_of(saved.order), saved.order.epoch_rows, cursor)
+    return cursor, schedule if skips == known.skips else known.with_skips(skips, cursor)
 
 
 def with_note(state: Mapping[str, Any], name: str, value: Note) -> dict[str, Any]:
@@ -64,30 +104,7 @@ def note_of(state: Mapping[str, Any], name: str) -> Any:
         return None
 
 
-def restored(order: Order, schedule: Schedule, state: Mapping[str, Any]) -> tuple[Cursor, Schedule]:
-    """The position that a state holds, and `schedule` with the rows that its skips have in the resumed run."""
-    saved, advice = _checked(order, schedule, state)
-    cursor = Cursor(saved.epoch, saved.rows)
-    restore_anchors(order, saved, advice)
-    if order.lone_stream:
-        order.lone_stream.reach(cursor.row)
-    num_rows = (order.lone_stream or order).num_rows
-    # An endless mixture has a single epoch, of any number of rows.
-    if not (cursor.epoch == 0 if num_rows is None else cursor.row <= num_rows):
-        raise DataError(f"This state is at row {cursor.row:,} of epoch {cursor.epoch}, which this data lacks.")
-    num_rows = saved.order.epoch_rows
-    if num_rows and num_rows != order.num_rows and order.began_short_pool(cursor.epoch, cursor.row, num_rows):
-        raise DataError(
-            f"This state was saved in the last pool of a mixture of {num_rows:,} rows, and group_by_length would sort "
-            "that pool anew for another length. Restore num_rows, or load a state from before that pool."
-        )
-    seen = schedule.as_seen_from(cursor)
-    skips = carried_over(list(seen.skips), seen.ramp, _skips_of(saved.order), num_rows, cursor)
-    return cursor, schedule if skips == seen.skips else seen.with_skips(skips, cursor)
-
-
-def _checked(order: Order, schedule: Schedule, state: Mapping[str, Any]) -> tuple[State, dict[str, str]]:
-    """A state that belongs to this order. With it comes, by stream, what to advise if its era has other documents."""
+def _checked(schedule: Schedule, state: Mapping[str, Any], upgrade: Upgrade) -> Checked:
     if not isinstance(state, Mapping):
         state = {}
     version = state.get("version")
@@ -96,22 +113,20 @@ def _checked(order: Order, schedule: Schedule, state: Mapping[str, Any]) -> tupl
     if missing := [key for key in State.__struct_fields__ if key not in state]:
         raise DataError(f"This is no loader state: it lacks {listing(missing)}. Pass it as it was saved.")
     if version == 1:
-        from agnostic_data.migrations.states import upgraded
-
-        return upgraded(order, state, skips=bool(schedule.skips))
-    saved = _parsed(state)
-    now = described(order, Cursor(saved.epoch, saved.rows))
-    check_files(order, saved, now)
-    if found := differences_of(saved, now):
-        raise other_data(found)
-    return saved, changed_reading(saved, now)
-
-
-def _parsed(state: Mapping[str, Any]) -> State:
+        return upgrade(schedule, state)
     try:
-        return msgspec.convert(with_plain_numbers(state), State)
+        saved = msgspec.convert(with_plain_numbers(state), State)
     except msgspec.ValidationError as error:
         raise damaged(error) from None
+    now = described(schedule.rows, saved.cursor)
+    for source in schedule.rows.describe(saved.cursor).sources:
+        source.check_files(saved)
+    if found := differences_of(saved, now):
+        raise other_data(found)
+    # Some of a stream's options are allowed to change, and may yet have changed its documents.
+    old, new = ({one.name: one.options for one in side.corpus if isinstance(one, Streamed)} for side in (saved, now))
+    changed = {name: changed_options(options, new[name]) for name, options in old.items()}
+    return saved, {name: f" Note that {'; '.join(clauses)}." for name, clauses in changed.items() if clauses}
 
 
 def _as_json(value: msgspec.Struct) -> Any:

@@ -6,14 +6,14 @@ import re
 import shlex
 from typing import Any
 
+from agnostic_data.api.batches import Batches
+from agnostic_data.api.mix import mix
+from agnostic_data.api.streaming import stream
 from agnostic_data.api.tokenizing import open_corpus, tokenize
-from agnostic_data.batches.batches import Batches
 from agnostic_data.config.checking import LAYOUTS, arguments_of
 from agnostic_data.errors import Remedy, advise, marked, spelled
-from agnostic_data.order.mix import mix
 from agnostic_data.schemas.detection import SCHEMAS
 from agnostic_data.sources.file_formats import FORMATS
-from agnostic_data.streaming.source import stream
 
 # What each section of a config passes its keys to. A key that two sections have belongs to the earlier one.
 _SECTIONS: dict[str, list[Any]] = {

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from agnostic_data.batches.batches import Batches
+from agnostic_data.api.batches import Batches
 from agnostic_data.cli.advice import as_settings, respelled
 from agnostic_data.errors import counted
 from agnostic_data.inspect.dropped import dropped

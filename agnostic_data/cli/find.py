@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
+from agnostic_data.api.batches import Batches
 from agnostic_data.api.corpus import Corpus
-from agnostic_data.batches.batches import Batches
 from agnostic_data.config.pipeline import Pipeline
 from agnostic_data.errors import counted
 from agnostic_data.inspect.hits import Found, Hit, corpora_of, steps_of_matches

@@ -6,7 +6,7 @@ from typing import Annotated, Any, get_args
 
 from typer import Option
 
-from agnostic_data.batches.batches import Batches
+from agnostic_data.api.batches import Batches
 from agnostic_data.cli import options
 from agnostic_data.cli.document import documents_numbered, show_documents
 from agnostic_data.cli.dropped import show_dropped

@@ -12,9 +12,11 @@ from typing import Annotated, Any
 
 import msgspec
 
+from agnostic_data.api.batches import Batches
 from agnostic_data.api.layouts import blocks, pack, pad
+from agnostic_data.api.mix import mix
+from agnostic_data.api.streaming import stream
 from agnostic_data.api.tokenizing import open_corpus, tokenize
-from agnostic_data.batches.batches import Batches
 from agnostic_data.build.filters import COMPARISONS, parse_filters
 from agnostic_data.build.training import train_tokenizer
 from agnostic_data.chat.choosing import is_jinja
@@ -26,11 +28,9 @@ from agnostic_data.objectives.label_drop import LabelDrop
 from agnostic_data.objectives.masked_diffusion import MaskedDiffusion
 from agnostic_data.objectives.masked_lm import MaskedLM
 from agnostic_data.objectives.span_corruption import SpanCorruption
-from agnostic_data.order.mix import mix
 from agnostic_data.schemas.detection import SCHEMAS
 from agnostic_data.storage.credentials import revealed, without_secrets
 from agnostic_data.storage.locations import absolute
-from agnostic_data.streaming.source import stream
 
 LAYOUTS: dict[str, Callable[..., Any]] = {"blocks": blocks, "pack": pack, "pad": pad}
 TRANSFORMS: dict[str, Callable[..., Any]] = {

@@ -7,23 +7,22 @@ from collections.abc import Iterator
 from concurrent.futures import Executor
 from typing import Any
 
+from agnostic_data.api.batches import Batches
 from agnostic_data.api.corpus import Corpus, documents_of
-from agnostic_data.api.layouts import info_of
+from agnostic_data.api.layouts import Rows, info_of
+from agnostic_data.api.mix import Mix, mix
+from agnostic_data.api.stream import Stream
+from agnostic_data.api.streaming import stream
 from agnostic_data.api.tokenizing import concat, open_corpus, tokenize
-from agnostic_data.batches.batches import Batches
 from agnostic_data.build.training import train_tokenizer
 from agnostic_data.config.checking import DATA_KEYS, LAYOUTS, TRANSFORMS, Checker, arguments_of
 from agnostic_data.config.held_out import same_file, scoring_layout, shared_record, source_files
 from agnostic_data.config.parsing import parse
 from agnostic_data.config.shaping import CONDITIONS, VIEW_KEYS, check_streamable, shaped, stream_options
 from agnostic_data.errors import DataError, listing, marked, suggest, warn
-from agnostic_data.layouts.rows import Rows
-from agnostic_data.order.mix import Mix, mix
 from agnostic_data.schemas.detection import SCHEMAS
 from agnostic_data.storage.credentials import without_secrets
 from agnostic_data.storage.locations import Location, check_location, is_remote
-from agnostic_data.streaming.source import stream
-from agnostic_data.streaming.stream import Stream
 
 _NOT_FOR_TOKENIZE = (*VIEW_KEYS, "layout", "batches", "mix", "validation", "tokenizer", "schema", "stream")
 _KEYS_THAT_CHOOSE_DATA = {*DATA_KEYS, "split"}

@@ -4,8 +4,8 @@ from typing import Any, get_args
 
 import numpy as np
 
+from agnostic_data.api.batches import Batches
 from agnostic_data.api.corpus import Corpus
-from agnostic_data.batches.batches import Batches
 from agnostic_data.inspect.corpora import notes_of
 from agnostic_data.inspect.documents import ids_and_texts
 from agnostic_data.inspect.sampling import sample_of

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from agnostic_data.api.batches import Batches
 from agnostic_data.api.corpus import Corpus
-from agnostic_data.batches.batches import Batches
-from agnostic_data.batches.steps_of import steps_of_each
+from agnostic_data.batches.tracing import steps_of_each
 from agnostic_data.corpus.search import documents_with, matches_in, sought_in
 from agnostic_data.errors import DataError
 from agnostic_data.inspect.documents import ids_and_texts

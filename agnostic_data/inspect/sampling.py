@@ -1,8 +1,8 @@
 """Take a sample of a stream, for commands that describe data and can't read all of it."""
 
 from agnostic_data.api.corpus import Corpus
+from agnostic_data.api.stream import Stream
 from agnostic_data.errors import DataError, counted
-from agnostic_data.streaming.stream import Stream
 
 
 def sample_of(data: Corpus | Stream) -> tuple[Corpus, dict[str, int]]:

@@ -8,17 +8,18 @@ import numpy as np
 from agnostic_data.errors import DataError
 from agnostic_data.migrations.fingerprints import fingerprint
 from agnostic_data.migrations.first_release import as_first_cut
-from agnostic_data.order.order import Order
 from agnostic_data.order.ramp import Cursor
+from agnostic_data.order.source import RowSource
 from agnostic_data.store.documents import Documents
 
 
-def fits_first_cuts(order: Order, state: Mapping[str, Any]) -> bool:
+def fits_first_cuts(rows: RowSource, state: Mapping[str, Any]) -> bool:
     """Whether this is such a state. If it is, but its batches would differ from ours, it is refused with the reason."""
-    if order.streams:  # The first release had none.
+    stored = {source.name: source.plan.documents for source in rows.sources if source.plan}
+    if len(stored) < len(rows.sources):  # The first release had no streams.
         return False
     cursor = Cursor(state["epoch"], state["rows"])
-    now = fingerprint(order, cursor)
+    now = fingerprint(rows, cursor)
     differing = {key for key, value in now.items() if state[key] != value}
     # Building the earlier stores is slow, so first rule out all that other cuts can't explain.
     explicable = {"corpus", "mixture"}  # A mixture's default weights are its sources' numbers of rows.
@@ -26,11 +27,10 @@ def fits_first_cuts(order: Order, state: Mapping[str, Any]) -> bool:
         explicable.add("shuffle")
     if "corpus" not in differing or not differing <= explicable:
         return False
-    tables = [layout.table for layout in order.layouts]
-    earlier = [as_first_cut(table) for table in tables]
-    if fingerprint(order, cursor, earlier)["corpus"] != state["corpus"]:
+    earlier = {name: as_first_cut(documents) for name, documents in stored.items()}
+    if fingerprint(rows, cursor, earlier)["corpus"] != state["corpus"]:
         return False
-    for ours, theirs in zip(tables, earlier, strict=True):
+    for ours, theirs in zip(stored.values(), earlier.values(), strict=True):
         if ours.fingerprint == theirs.fingerprint:
             continue
         if not _same_documents(ours, theirs):

@@ -1,266 +1,184 @@
-"""Several sets of rows, interleaved in exact shares."""
+"""Several sources' rows, interleaved in exact shares."""
 
 import bisect
-import sys
-from collections.abc import Callable, Iterable, Mapping
-from fractions import Fraction
-from functools import partial
-from typing import Any, Literal
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from agnostic_data.errors import DataError, check_choice, check_int, check_number, counted, listing, suggest
-from agnostic_data.layouts.layout import Layout
-from agnostic_data.layouts.rows import Exportable, Rows
-from agnostic_data.layouts.streamed import StreamRows
+from agnostic_data.errors import DataError
+from agnostic_data.layouts.frame import Intervals
+from agnostic_data.layouts.layout import Plan
+from agnostic_data.order.description import State
 from agnostic_data.order.interleaving import Interleaving
-from agnostic_data.store.documents import Table
-from agnostic_data.streaming.stream import Stream, needs_whole_corpus
+from agnostic_data.order.ramp import Cursor
+from agnostic_data.order.source import Description, RowSource, Selection, Source
+from agnostic_data.order.stream import StreamPlan
+from agnostic_data.ragged import groups
+from agnostic_data.store.documents import Documents
+from agnostic_data.store.info import CorpusInfo
 
+_MAX_DRAWS = 2**62  # So that the number of a row fits in 64 bits.
+_MAX_REPEATS = 2**20  # The inverse looks into each of a source's own epochs, and more would take many minutes.
 _FEW_TOKENS = 1 << 24
 _NUM_SAMPLES, _SAMPLE_TOKENS = 64, 4096
-_MOST_ROWS = 1 << 60  # Where the search for a mixture's end gives up.
 
 
-class Mix(Exportable):
-    """A mixture of rows, which `Batches` takes in place of `Rows`. An endless one has no `len`.
+@dataclass(frozen=True, eq=False)
+class Mixture:
+    """What is mixed, and in which shares. It has no order until `MixedRows` gives it one."""
 
-    Call `mix` to get one; don't construct this class.
-
-    Args:
-        sources: The rows of each source, in the order of their names.
-        interleaving: Which source gives each row.
-        num_rows: How many rows an epoch has, or None if the mixture is endless.
-        repeats: Whether a source that runs out starts again.
-        by: What the user's weights were shares of.
-        remake: Makes the same mixture of other sources.
-    """
-
-    def __init__(
-        self,
-        sources: dict[str, Rows],
-        interleaving: Interleaving,
-        num_rows: int | None,
-        repeats: bool,
-        by: str,
-        remake: Callable[[Mapping[str, Rows]], "Mix"],
-    ) -> None:
-        self._sources = sources
-        self._interleaving = interleaving
-        self._num_rows = num_rows
-        self._repeats = repeats
-        self._by = by
-        self._remake = remake
+    plans: dict[str, Plan | StreamPlan]  # In the order of their names.
+    interleaving: Interleaving
+    num_rows: int | None  # In an epoch. None if the mixture is endless.
+    repeats: bool  # Whether a source that runs out starts again.
 
     @property
     def names(self) -> list[str]:
-        """The sources' names, which the extra field `source` is an index into.
-
-        They are sorted by the phase in which each first has a weight, and then by name. So adding a source in a later
-        phase changes no number that a run has used.
-        """
-        names = list(self._sources)
-        weighted = [names[source] for phase in self._interleaving.phases for source, _ in phase.weights]
+        """The names by the phase in which each first has a weight. The extra "source" is an index into them."""
+        names = list(self.plans)
+        weighted = [names[source] for phase in self.interleaving.phases for source, _ in phase.weights]
         return list(dict.fromkeys([*weighted, *names]))
 
-    def __len__(self) -> int:
-        if self._num_rows is None:
-            raise TypeError("This mixture is endless, so it has no length. Pass num_rows= to ad.mix.")
-        return self._num_rows
 
-    def __bool__(self) -> bool:
-        return True
+class MixedRows(RowSource):
+    """The children take turns. A *draw* is the number of a row among all that its child has given.
 
-    def __repr__(self) -> str:
-        names = list(self._sources)
-        per_row = [float(_per_row(rows, self._by)) for rows in self._sources.values()]
-        phases = []
-        for first_row, row_weights, _ in self._interleaving.phases:
-            weights = [(source, weight * per_row[source]) for source, weight in row_weights]
-            total = sum(weight for _, weight in weights)
-            shares = ", ".join(f"{names[source]} {weight / total:.1%}" for source, weight in weights)
-            phases.append(f"from row {first_row:,}: {shares}" if first_row else shares)
-        size = "endless" if self._num_rows is None else counted(self._num_rows, "row")
-        unit = ", by tokens" if self._by == "tokens" else ""
-        return f"Mix({size}{unit}; {'; '.join(phases)})"
-
-
-def mix(
-    sources: Mapping[str, Rows],
-    weights: Mapping[str, float] | Mapping[int, Mapping[str, float]] | None = None,
-    *,
-    num_rows: int | None = None,
-    temperature: float = 1.0,
-    when_exhausted: Literal["repeat", "stop"] = "repeat",
-    by: Literal["rows", "tokens"] = "rows",
-) -> Mix:
-    """Interleave the rows of several sources in given shares. Pass the result to `Batches`.
-
-    The sources take turns in a fixed pattern, so each share is met to within a few rows at every point.
-
-    Args:
-        sources: A dict from names to what `blocks`, `pack` or `pad` returns. All must have the same length, tokenizer,
-            pad id and padding side.
-        weights: Each source's share, as ``{name: weight}``. To change the shares partway, give each phase by its first
-            row: ``{0: {name: weight}, 1000: {name: weight}}``. By default a source's weight is its size.
-        num_rows: How many rows an epoch has. Without it, a mixture that repeats its sources is endless.
-        temperature: Weights are raised to the power ``1 / temperature``, so a value above 1 evens them out.
-        when_exhausted: What happens when a source runs out. With "repeat" it starts a new epoch of its own, and with
-            "stop" the mixture ends.
-        by: What the weights are shares of: "rows", or "tokens" other than padding. By tokens, a source whose rows hold
-            more padding gives more rows. The phases' keys and `num_rows` count rows either way.
-
-    >>> import agnostic_data as ad
-    >>> rows = {name: ad.pad(ad.Corpus.from_tokens([[token]]), 1) for name, token in (("a", 1), ("b", 2))}
-    >>> ad.Batches(mix(rows, {"a": 3, "b": 1}), 8)[0]["input_ids"].ravel().tolist()
-    [1, 1, 2, 1, 1, 1, 2, 1]
+    Each child goes through epochs of its own, and is shuffled anew for each.
     """
-    check_choice("when_exhausted", when_exhausted, ("repeat", "stop"))
-    check_choice("by", by, ("rows", "tokens"))
-    if not check_number("temperature", temperature):
-        raise DataError("temperature is 0. Pass a number above 0; 1 leaves the weights as they are.")
-    remake = partial(
-        mix, weights=weights, num_rows=num_rows, temperature=temperature, when_exhausted=when_exhausted, by=by
-    )
-    sorted_sources = _checked_sources(sources)
-    _check_sizes_known(sorted_sources, weights, when_exhausted, by)
-    per_row = {name: _per_row(rows, by) for name, rows in sorted_sources.items()}
-    if weights is None:
-        weights = {name: int(len(rows) * per_row[name]) for name, rows in sorted_sources.items()}
-    phases = _checked_phases(weights, list(sorted_sources), temperature)
-    interleaving = Interleaving({row: _for_rows(phase, per_row.values()) for row, phase in phases.items()})
-    num_rows = None if num_rows is None else check_int("num_rows", num_rows, 1, sys.maxsize)
-    if when_exhausted == "stop":
-        num_rows = _until_exhausted(sorted_sources, interleaving, num_rows)
-    return Mix(sorted_sources, interleaving, num_rows, when_exhausted == "repeat", by, remake)
 
+    resizable = True
 
-def _check_sizes_known(sources: Mapping[str, Rows], weights: Any, when_exhausted: str, by: str) -> None:
-    """Refuse the options that need each source's size, if a source is a stream."""
-    needs = [
-        (weights is None, "Weighing by size", "pass weights="),
-        (by == "tokens", 'by="tokens"', "leave by= out"),
-        (when_exhausted == "stop", 'when_exhausted="stop"', "end the mixture with num_rows= in its place"),
-    ]
-    for name, rows in sources.items():
-        for is_asked_for, what, remedy in needs:
-            if is_asked_for and isinstance(rows, StreamRows):
-                raise DataError(f"The source {name!r} is a stream. {needs_whole_corpus(what)} Or {remedy}.")
+    def __init__(self, mixture: Mixture, sources: Sequence[Source]) -> None:
+        self.children = self.sources = list(sources)
+        self._mixture = mixture
+        self._interleaving = mixture.interleaving
+        # How far an epoch moves each child on. If the mixture stops, each starts a new epoch of its own.
+        own_epochs = [source.num_rows or 0 for source in sources]
+        self._draws_per_epoch = self.counts(mixture.num_rows or 0) if mixture.repeats else own_epochs
+        self._open_ended = [number for number, source in enumerate(sources) if source.open_ended]
+        self._checked_eras: set[tuple[int, int]] = set()  # Each after its child's number.
 
+    @property
+    def num_rows(self) -> int | None:
+        return self._mixture.num_rows
 
-def _per_row(rows: Rows, by: str) -> Fraction:
-    """The mean tokens in a row, or 1 if weights count rows. It is exact, so every machine gets the same order."""
-    if by == "rows":
-        return Fraction(1)
-    num_slots = len(rows) * rows.length * rows._layout.sequences_per_row
-    return Fraction(round(rows.stats.fill * num_slots), len(rows))
+    def counts(self, num_rows: int) -> list[int]:
+        return self._interleaving.counts(num_rows)
 
+    def take(self, epoch: int, places: np.ndarray) -> Selection:
+        numbers, draws = self._interleaving.at(places)
+        parts = []
+        for number, indices in groups(numbers):
+            source, own = self.sources[number], draws[indices] + epoch * self._draws_per_epoch[number]
+            epochs, own_places = np.divmod(own, source.num_rows or source.reach(int(own.max()) + 1) or _MAX_DRAWS)
+            for own_epoch, in_epoch in groups(epochs):
+                parts.append((indices[in_epoch], taken := source.take(own_epoch, own_places[in_epoch])))
+                if source.open_ended:
+                    self._check_eras(number, taken)
+        return Selection.joined(len(places), parts)
 
-def _for_rows(weights: list[float], per_row: Iterable[Fraction]) -> list[Fraction]:
-    """The weights of rows that give these shares. A weight is taken as it is written, so 0.1 is exactly a tenth."""
-    return [Fraction(str(weight)) / amount for weight, amount in zip(weights, per_row, strict=True)]
-
-
-def _checked_phases(weights: Any, names: list[str], temperature: float) -> dict[int, list[float]]:
-    """The user's `weights` in one form: for each phase's first row, a list with each source's weight."""
-    if not isinstance(weights, Mapping) or not weights:
-        raise DataError(f"weights is {weights!r}. Pass {{name: weight}}, or {{first_row: {{name: weight}}}}.")
-    phases = weights if all(isinstance(value, Mapping) for value in weights.values()) else {0: weights}
-    first_rows = [check_int("A phase's first row", row, 0) for row in phases]
-    if 0 not in first_rows:
-        raise DataError(f"The first phase of the weights starts at row {min(phases):,}. Add one for row 0.")
-    if unweighted := [name for name in names if not any(name in phase for phase in phases.values())]:
-        _weights(phases[0], names, temperature)  # If a name is misspelt, this raises a more helpful error.
-        raise DataError(f"The weights say nothing of {listing(unweighted)}. Give each source one, even if it is 0.")
-    return {int(row): _weights(phases[row], names, temperature) for row in phases}
-
-
-def _checked_sources(sources: Mapping[str, Rows]) -> dict[str, Rows]:
-    """The sources sorted by name, so that the order in which the user wrote them doesn't change the batches."""
-    if not isinstance(sources, Mapping) or not sources or not all(isinstance(name, str) for name in sources):
-        raise DataError("The sources of a mixture must be a dict from names to rows, as in {'web': ad.pack(...)}.")
-    for name, rows in sources.items():
-        if not isinstance(rows, Rows):
-            is_empty = hasattr(rows, "__len__") and not isinstance(rows, Mix | Stream) and not len(rows)
-            fault = "empty" if is_empty else "no Rows"
-            raise DataError(f"The source {name!r} is {fault}. Pass what blocks, pack or pad returns, or leave it out.")
-    first_known: dict[str, tuple[str, Any]] = {}  # For each aspect, the first source that has a value, and that value.
-    for name, rows in sources.items():
-        for aspect, value in _must_agree(rows._layout).items():
-            if value is None:
-                continue
-            first_name, expected = first_known.setdefault(aspect, (name, value))
-            if value != expected:
-                raise DataError(
-                    f"The sources {first_name!r} and {name!r} differ in {aspect}: {expected} and {value}. "
-                    "Rows that share a batch must agree in that."
-                )
-    for name, rows in sources.items():
-        if not isinstance(rows, StreamRows):  # A stream's eras are checked as they are reached.
-            check_ids(sources, name, rows._layout.table)
-    return dict(sorted(sources.items()))
-
-
-def check_ids(sources: Mapping[str, Rows], name: str, table: Table) -> None:
-    """Refuse a source that came as ids, with no tokenizer, if they lie beyond the tokenizer of the other sources."""
-    if table.parts.tokenizer_hash:
-        return
-    for other, rows in sources.items():
-        parts = rows._layout.table.parts
-        if parts.tokenizer_hash and (size := parts.vocabulary.size) and (largest := _largest_id(table)) >= size:
+    def places_with(self, source: Source, epoch: int, wanted: Intervals) -> tuple[int, np.ndarray, np.ndarray]:
+        number, num_rows = self.sources.index(source), source.whole_plan("batches.steps_of").num_rows
+        # The epoch takes the source's draws from `first` to `stop`. `earlier` were taken before its first place.
+        if self.num_rows is None:
+            first, stop = epoch * num_rows, min((epoch + 1) * num_rows, self.counts(_MAX_DRAWS)[number])
+            epoch = earlier = 0
+        else:
+            self.check_reach(Cursor(epoch, self.num_rows))
+            first = earlier = epoch * self._draws_per_epoch[number]
+            stop = first + self.counts(self.num_rows)[number]
+        if stop - first > _MAX_REPEATS * num_rows:
             raise DataError(
-                f"{table.parts.name}: the source {name!r} has the id {largest:,}, and the tokenizer of {other!r} ends "
-                f"at {size - 1:,}. Make every source with one tokenizer, or leave one of the two out."
+                f"An epoch of this mixture goes through {source.name!r} {(stop - first) // num_rows:,} times, "
+                "too often to list its steps. Leave out num_rows=, and epoch= will choose one of those times."
             )
+        found = [np.zeros((2, 0), np.int64)]
+        own_epochs = range(first // num_rows, -(-stop // num_rows) if stop > first else 0)
+        for own_epoch, (indices, places) in zip(own_epochs, source.places_by_epoch(own_epochs, wanted), strict=True):
+            start = own_epoch * num_rows
+            is_drawn = (places >= first - start) & (places < stop - start)
+            found.append(np.stack([indices, places + (start - earlier)])[:, is_drawn])
+        indices, draws = np.concatenate(found, axis=1)
+        return epoch, indices, self._interleaving.rows_of(number, draws)
+
+    def ready_until(self, cursor: Cursor) -> int | None:
+        if not self._open_ended:
+            return None
+        if cursor.row >= (self.num_rows or _MAX_DRAWS):
+            return self.num_rows
+        drawn, limits = self.counts(cursor.row), {}
+        for number in self._open_ended:
+            own = self._own_cursor(number, cursor.epoch, drawn)
+            if (end := self.sources[number].ready_until(own)) is not None:
+                limits[number] = drawn[number] + end - own.row
+
+        def is_too_far(num_rows: int) -> bool:
+            counts = self.counts(num_rows)
+            return any(counts[number] > limit for number, limit in limits.items())
+
+        return bisect.bisect_left(range((self.num_rows or _MAX_DRAWS) + 1), True, lo=cursor.row, key=is_too_far) - 1
+
+    def check_reach(self, cursor: Cursor) -> None:
+        if cursor.epoch * (self.num_rows or 0) + cursor.row > _MAX_DRAWS:
+            raise DataError(f"This step lies beyond row {_MAX_DRAWS:,}, where a mixture ends. Take an earlier one.")
+
+    def describe(self, cursor: Cursor) -> Description:
+        reached = np.inf if cursor.epoch else max(cursor.row, 1)  # The first phase always counts.
+        weights = {
+            phase.first_row: dict(phase.weights) for phase in self._interleaving.phases if phase.first_row < reached
+        }
+        begun = sorted(set[int]().union(*weights.values()))
+        phases = [(row, [own.get(number, 0) for number in begun]) for row, own in weights.items()]
+        ending = {"num_rows": self.num_rows, "when_exhausted": "repeat" if self._mixture.repeats else "stop"}
+        sources = [self.sources[number] for number in begun]
+        return Description(sources, {"shuffle": sources[0].shuffle}, phases, ending if cursor.epoch else {})
+
+    def save(self, state: State, cursor: Cursor) -> None:
+        drawn = self.counts(cursor.row) if self._open_ended else []
+        for number in self._open_ended:  # Where the others stand follows from the cursor.
+            self.sources[number].save(state, self._own_cursor(number, cursor.epoch, drawn))
+
+    def _own_cursor(self, number: int, epoch: int, drawn: list[int]) -> Cursor:
+        """Where a child stands once it has given its count in `drawn`. An epoch that just ended is not yet over."""
+        num_draws = epoch * self._draws_per_epoch[number] + drawn[number]
+        num_rows = self.sources[number].reach(num_draws)
+        if num_rows is None or num_draws <= num_rows:
+            return Cursor(0, num_draws)
+        own_epoch, last_row = divmod(num_draws - 1, num_rows)
+        return Cursor(own_epoch, last_row + 1)
+
+    def _check_eras(self, number: int, taken: Selection) -> None:
+        for source, plan, era in taken.editions:
+            if (number, era) not in self._checked_eras:
+                check_ids({one.name: one.info for one in self.sources}, source.name, plan.documents)
+                self._checked_eras.add((number, era))
 
 
-def _largest_id(table: Table) -> int:
+def check_ids(infos: Mapping[str, CorpusInfo], name: str, documents: Documents) -> None:
+    """Refuse a source that came as ids, with no tokenizer, if they lie beyond the tokenizer of the other sources."""
+    if documents.info.tokenizer_hash:
+        return
+    sizes = {other: info.vocabulary.size for other, info in infos.items() if info.tokenizer_hash}
+    other, size = next(((other, size) for other, size in sizes.items() if size), ("", 0))
+    if size and (largest := _largest_id(documents)) >= size:
+        raise DataError(
+            f"{documents.info.name}: the source {name!r} has the id {largest:,}, and the tokenizer of {other!r} ends "
+            f"at {size - 1:,}. Make every source with one tokenizer, or leave one of the two out."
+        )
+
+
+def _largest_id(documents: Documents) -> int:
     """Token files don't say how large their ids are, so they are read. Of large ones, only some stretches are."""
-    vocabulary = table.parts.vocabulary
-    if vocabulary.size or not table.num_tokens:
+    vocabulary = documents.info.vocabulary
+    if vocabulary.size or not documents.num_tokens:
         return (vocabulary.size or 0) - 1
     added = max(vocabulary.special.bos or 0, vocabulary.special.eos or 0)
-    if table.num_tokens <= _FEW_TOKENS:
-        return max(added, *(int(documents.tokens.ids.max(initial=0)) for _, documents in table.scan()))
-    documents = np.linspace(0, table.num_documents - 1, _NUM_SAMPLES, dtype=np.int64)
-    addresses, lengths = table.locate(documents)
+    if documents.num_tokens <= _FEW_TOKENS:
+        return max(added, *(int(some.tokens.ids.max(initial=0)) for _, some in documents.scan()))
+    addresses, lengths = documents.locate(np.linspace(0, documents.num_documents - 1, _NUM_SAMPLES, dtype=np.int64))
     counts = np.minimum(lengths, _SAMPLE_TOKENS)
     addresses = addresses + (lengths - counts) * np.arange(_NUM_SAMPLES) // (_NUM_SAMPLES - 1)
     places = np.arange(_NUM_SAMPLES) * _SAMPLE_TOKENS
-    ids = table.parts.gather(addresses, counts, places, _NUM_SAMPLES * _SAMPLE_TOKENS, scattered=True)
+    ids = documents.gather(addresses, counts, places, _NUM_SAMPLES * _SAMPLE_TOKENS, scattered=True)
     return max(added, int(ids.max()))
-
-
-def _must_agree(layout: Layout) -> dict[str, Any]:
-    """What the sources of one mixture must have in common. A value of None is unknown, and agrees with any."""
-    parts = layout.table.parts
-    return {
-        "length": layout.length,
-        "tokenizer": parts.tokenizer_hash,
-        "pad id": layout.frame.pad,
-        "padding side": "left" if layout.left else "right",
-        "documents per record": parts.corpus_type.sides,
-        "arrays per field": layout.sequences_per_row,
-    }
-
-
-def _weights(given: Mapping[str, float], names: list[str], temperature: float) -> list[float]:
-    """One phase's weights, checked and tempered, in the order of `names`. A source that is left out gets 0."""
-    for name in given:
-        if name not in names:
-            raise DataError(f"There is no source {name!r} to weigh.{suggest(name, names)} They are {listing(names)}.")
-    weights = [check_number(f"The weight of {name!r}", given.get(name, 0)) for name in names]
-    if not any(weights):
-        raise DataError(f"The weights {dict(given)} are all zero. Give at least one source a weight.")
-    return weights if temperature == 1 else [(weight / max(weights)) ** (1 / temperature) for weight in weights]
-
-
-def _until_exhausted(sources: dict[str, Rows], interleaving: Interleaving, limit: int | None) -> int:
-    """How many rows the mixture gives before a source runs out, but at most `limit`."""
-    sizes = [len(rows) for rows in sources.values()]
-
-    def is_overdrawn(num_rows: int) -> bool:
-        return any(count > size for count, size in zip(interleaving.counts(num_rows), sizes, strict=True))
-
-    end = bisect.bisect_left(range(_MOST_ROWS), True, key=is_overdrawn) - 1
-    return end if limit is None else min(limit, end)

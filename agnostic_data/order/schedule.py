@@ -6,8 +6,140 @@ from collections import deque
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from agnostic_data.order.ramp import Cursor, Ramp, StepPlaces
-from agnostic_data.order.skips import Gap, Skips, gaps_of
+from agnostic_data.errors import DataError
+from agnostic_data.order.ramp import Cursor, Ramp, StepPlaces, check_fills_a_batch
+from agnostic_data.order.skips import Gap, Skips, Steps, gaps_of, rows_of
+from agnostic_data.order.source import RowSource
+
+_START = Cursor()
+
+
+class Schedule:
+    """Turns steps into places, and back. Steps are counted with the skipped ones left out.
+
+    It asks its rows how far they reach. Until they are seen to end, it counts as if they were endless. The steps within
+    the first epoch are the same either way, so it doesn't matter when the end is learned.
+
+    Args:
+        rows: What the steps are taken from.
+        ramp: The steps before any skipping, for what was known of the rows' length when it was made.
+        skips: The rows to leave out, as `ramp` counts them.
+        origin: A step and the cursor at which it starts. Later steps follow from there.
+        loaded: The cursor of the state from which `skips` got their rows, if there was one.
+    """
+
+    def __init__(
+        self,
+        rows: RowSource,
+        ramp: Ramp,
+        skips: Skips,
+        origin: tuple[int, Cursor] = (0, _START),
+        loaded: Cursor = _START,
+    ) -> None:
+        self.rows = rows
+        self.ramp = ramp
+        self.skips = skips
+        self.sizes = ramp.sizes
+        self.earliest_step = origin[0]  # It knows nothing of the steps before its origin.
+        self._origin = origin
+        self._loaded = loaded
+        self._route = _Route(ramp, skips, origin)
+        self._lacks_end = rows.open_ended and ramp.num_rows is None
+        self._with_end: Schedule | None = None
+
+    def places_of(self, step: int) -> StepPlaces:
+        """The places that a step takes. This waits until the rows are known to reach them."""
+        places = self._route.places_of(step)
+        if self._lacks_end and self.rows.reach(places.stop) is not None:
+            return self._ended().places_of(step)
+        return places
+
+    def step_at(self, cursor: Cursor) -> int:
+        """The step that takes the row at `cursor`, or the next one if none does."""
+        return self._known_at(cursor)._route.step_at(cursor)
+
+    def cursor_before(self, step: int) -> Cursor:
+        """Where a run stands once it has taken the steps before this one."""
+        return self.places_of(step - 1).after if step else _START
+
+    def epoch_of(self, step: int) -> int:
+        # A loader asks this before it has loaded its state, and must not wait for the first rows.
+        return 0 if self._lacks_end and step == 0 and not self.skips else self.places_of(step).epoch
+
+    def first_step(self, epoch: int) -> int:
+        """The step that opens an epoch. It is also the number of steps in the epochs before."""
+        return self.step_at(Cursor(epoch))
+
+    def length(self, epochs: int | None, up_to: int) -> int | None:
+        """The number of steps in so many epochs. None if they are endless, or no end is in sight by step `up_to`."""
+        if epochs is not None and self._lacks_end and up_to > 0:
+            self.places_of(up_to - 1)
+        return None if epochs is None or self.rows.num_rows is None else self.first_step(epochs)
+
+    def steps(self, first: int, epochs: int | None) -> Iterable[int]:
+        """The steps from `first` to the end of so many epochs, or without end."""
+        if epochs is None:
+            return itertools.count(first)
+        if self.rows.num_rows is None:
+            return itertools.takewhile(lambda step: self.places_of(step).epoch < epochs, itertools.count(first))
+        return range(first, self.first_step(epochs))
+
+    def as_seen_from(self, cursor: Cursor) -> "Schedule":
+        """The schedule whose ramp and skips belong in a state at `cursor`, however far the rows have been read."""
+        return self._ended() if cursor.epoch else self
+
+    def with_skips(self, skips: Skips, loaded: Cursor) -> "Schedule":
+        """This schedule with other skips, which were worked out when a state at the cursor `loaded` was loaded."""
+        return Schedule(self.rows, self.ramp, skips, loaded=loaded)
+
+    def resumed(self, cursor: Cursor) -> tuple["Schedule", int]:
+        """A schedule in which a step starts at `cursor`, and that step.
+
+        It is this schedule, unless the cursor was saved at another batch size and falls inside one of our steps.
+        """
+        if cursor == _START:
+            return self, 0
+        self.rows.reach(cursor.row + 1)  # The cursor may be at the epoch's very end.
+        route = self._known_at(cursor)._route
+        wrapped = route.ramp.wrapped(cursor)
+        step = route.step_at(wrapped)
+        if (step and cursor == route.places_of(step - 1).after) or wrapped == route.places_of(step).before:
+            return self, step
+        known = self.as_seen_from(cursor)
+        return Schedule(self.rows, known.ramp, known.skips, (step, cursor), self._loaded), step
+
+    def _known_at(self, cursor: Cursor) -> "Schedule":
+        return self._ended() if cursor.epoch or self.rows.num_rows is not None else self
+
+    def _ended(self) -> "Schedule":
+        """This schedule with the end of its epochs. The rows are read to there, if they have not been yet."""
+        if not self._lacks_end:
+            return self
+        if self._with_end is None:
+            num_rows = self.rows.reach(2**63)
+            assert num_rows is not None
+            if self.ramp.drop_last:
+                check_fills_a_batch(num_rows, self.sizes)
+            ramp = Ramp(num_rows, self.sizes, self.ramp.drop_last)
+            skips = {steps: self._gap_with_end(steps, gap, ramp) for steps, gap in self.skips.items()}
+            self._with_end = Schedule(self.rows, ramp, skips, self._origin)
+        return self._with_end
+
+    def _gap_with_end(self, steps: Steps, gap: Gap, ramp: Ramp) -> Gap:
+        """A skip's rows, now that epochs end. Only one that reaches past the first epoch gets other rows."""
+        if gap.stop.row <= (ramp.num_rows or 0):
+            return gap
+        for cursor in (_START, self._loaded):
+            if gap == rows_of(steps, self.ramp, cursor):
+                return rows_of(steps, ramp, cursor)
+        # The skip got its rows in a run with another batch size. Dividing its rows by its steps gives that size.
+        size, rest = divmod(gap.stop.row - gap.start.row, steps[1] - steps[0])
+        if rest or gap.start.row != steps[0] * size:
+            raise DataError(
+                f"skip has {steps}, which reaches past the stream's first epoch. Its rows can't be known, since the "
+                "batch sizes have changed. Restore batch_size, or take the range out."
+            )
+        return rows_of(steps, Ramp(None, {0: size}, ramp.drop_last).for_rows(ramp.num_rows), _START)
 
 
 class _Leg(NamedTuple):
@@ -23,22 +155,15 @@ class _Leg(NamedTuple):
     bridge: StepPlaces | None = None
 
 
-class Schedule:
-    """Turns steps into places, and back. Steps are counted with the skipped ones left out.
+class _Route:
+    """The arithmetic of a schedule: a ramp's steps, which go around the gaps that skips leave.
 
     A skip from a run at another batch size may start inside one of our steps. That step is a *bridge*: it takes rows
     from both sides of the gap.
-
-    Args:
-        ramp: The steps before any skipping.
-        skips: The rows to leave out.
-        origin: A step and the cursor at which it starts. Later steps follow from there.
     """
 
-    def __init__(self, ramp: Ramp, skips: Skips, origin: tuple[int, Cursor] = (0, Cursor())) -> None:
+    def __init__(self, ramp: Ramp, skips: Skips, origin: tuple[int, Cursor]) -> None:
         self.ramp = ramp
-        self.skips = skips
-        self.sizes = ramp.sizes
         self._legs: list[_Leg] = []
         step, cursor = origin
         ramp, _ = ramp.resumed(cursor)
@@ -62,58 +187,14 @@ class Schedule:
                     step += 1
                 cursor, ramp = bridge.after, self.ramp
 
-    @property
-    def earliest_step(self) -> int:
-        """0, unless `resumed` made this schedule. Then it knows nothing of the steps before its origin."""
-        return self._legs[0].step
-
     def places_of(self, step: int) -> StepPlaces:
-        """The places that a step takes."""
         leg = self._legs[bisect.bisect_right(self._legs, step, key=lambda leg: leg.step) - 1]
         return leg.bridge or leg.ramp.places_of(leg.planned + step - leg.step)
 
-    def epoch_of(self, step: int) -> int:
-        return self.places_of(step).epoch
-
-    def first_step(self, epoch: int) -> int:
-        """The step that opens an epoch. It is also the number of steps in the epochs before."""
-        return self.step_at(Cursor(epoch))
-
-    def length(self, epochs: int | None, up_to: int) -> int | None:
-        """The number of steps in so many epochs. None if they are endless, or a stream is not over by step `up_to`."""
-        return None if epochs is None else self.first_step(epochs)
-
-    def steps(self, first: int, epochs: int | None) -> Iterable[int]:
-        """The steps from `first` to the end of so many epochs, or without end."""
-        return itertools.count(first) if epochs is None else range(first, self.first_step(epochs))
-
-    def as_seen_from(self, cursor: Cursor) -> "Schedule":
-        """The schedule whose ramp and skips belong in a state at `cursor`. Only a stream's is ever another one."""
-        return self
-
-    def with_skips(self, skips: Skips, loaded: Cursor) -> "Schedule":
-        """This schedule with other skips, which were worked out when a state at the cursor `loaded` was loaded."""
-        return Schedule(self.ramp, skips)
-
-    def cursor_before(self, step: int) -> Cursor:
-        """Where a run stands once it has taken the steps before this one."""
-        return self.places_of(step - 1).after if step else Cursor()
-
-    def resumed(self, cursor: Cursor) -> tuple["Schedule", int]:
-        """A schedule in which a step starts at `cursor`, and that step.
-
-        It is this schedule, unless the cursor was saved at another batch size and falls inside one of our steps.
-        """
-        step = self.step_at(self.ramp.wrapped(cursor))
-        if cursor == self.cursor_before(step) or self.ramp.wrapped(cursor) == self.places_of(step).before:
-            return self, step
-        return Schedule(self.ramp, self.skips, (step, cursor)), step
-
     def step_at(self, cursor: Cursor) -> int:
-        """The step that takes the row at `cursor`, or the next one if none does."""
         num_begun = bisect.bisect_right(self._legs, cursor, key=lambda leg: leg.cursor)
         if not num_begun:
-            return self.earliest_step
+            return self._legs[0].step
         leg = self._legs[num_begun - 1]
         if leg.bridge:
             return leg.step if cursor < leg.bridge.after else leg.step + 1

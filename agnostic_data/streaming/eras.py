@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import threading
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -15,13 +15,14 @@ from agnostic_data.build.source import ScannedSource
 from agnostic_data.build.workers import Workers
 from agnostic_data.errors import DataError, listing
 from agnostic_data.hashing import digest
+from agnostic_data.order.description import Summary
 from agnostic_data.storage.folder import Folder
 from agnostic_data.store.manifest import MANIFEST, VERSION, Manifest
 from agnostic_data.store.reader import Store
 from agnostic_data.streaming.era_build import EraBuild
 from agnostic_data.streaming.identity import identity, stream_options
-from agnostic_data.streaming.listing import ListedFile, Summary, summary
-from agnostic_data.streaming.prototype import Prototype
+from agnostic_data.streaming.info import stream_info
+from agnostic_data.streaming.listing import ListedFile, summary
 from agnostic_data.streaming.slices import Slicing
 from agnostic_data.tokenizers.tokenizer import Tokenizer
 
@@ -34,7 +35,7 @@ class Eras:
         key: Identifies its stores in a cache. It also covers where the files lie.
         facts_key: Names what is remembered of the eras, such as their numbers of rows. It covers `key` and the files'
             versions. If a file or the `map` has no version it is random, since that may have been edited.
-        prototype: A tiny table with the vocabulary, tokenizer, corpus type and column types of every era.
+        info: The vocabulary, tokenizer, corpus type and column types of every era.
     """
 
     def __init__(
@@ -48,10 +49,10 @@ class Eras:
         era_bytes: int,
         skipping: bool,
     ) -> None:
-        self._files, self._workers, self._skipping = files, workers, skipping
-        self._source = source._replace(files=[], scans=[])
-        self._slicing = Slicing(files, source.options, seed, era_bytes)
-        self._seed, self._era_bytes = seed, era_bytes
+        self.listed, self._workers, self._skipping = files, workers, skipping
+        self.source = source._replace(files=[], scans=[])
+        self.slicing = Slicing(files, source.options, seed, era_bytes)
+        self.seed, self.era_bytes = seed, era_bytes
         self.fingerprint = identity(files, source, tokenizer, seed, era_bytes)
         map_key = _map_key(source.mapper) if source.mapper else None
         reading = [source.options, source.encoder, source.columns, source.max_unknown, map_key, skipping]
@@ -59,29 +60,33 @@ class Eras:
         map_is_versioned = source.mapper is None or source.mapper.version is not None
         is_versioned = map_is_versioned and all(file.is_versioned for file in files)
         self.facts_key = digest(self.key, [file.version for file in files]) if is_versioned else os.urandom(16).hex()
-        self.prototype = Prototype(source, tokenizer, skipping, self.fingerprint)
+        self.info = stream_info(source, tokenizer, skipping)
 
     def __len__(self) -> int:
-        return len(self._slicing)
+        return len(self.slicing)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_workers": self._workers.without_executor()}
 
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        return cast("Tokenizer | None", self.info.tokenizer)
+
     def size(self, era: int) -> int:
         """About how many bytes of source an era has."""
-        return self._slicing.era_sizes[era]
+        return self.slicing.era_sizes[era]
 
     def files(self, era: int) -> list[str]:
         """The labels of the files that an era reads."""
-        return list(dict.fromkeys(share.listed.file.label for share in self._slicing.shares(era)))
+        return list(dict.fromkeys(share.listed.file.label for share in self.slicing.shares(era)))
 
     @functools.cached_property
     def description(self) -> tuple[str, Summary, dict[str, str], str]:
         """For saved state: a hash of the files, their summary, the options, and a hash of how the files are sliced."""
-        marks = digest([(file.name, file.mark) for file in self._files])
-        options = stream_options(self._source, self.prototype.tokenizer, self._seed, self._era_bytes)
+        marks = digest([(file.name, file.mark) for file in self.listed])
+        options = stream_options(self.source, self.tokenizer, self.seed, self.era_bytes)
         options |= {"on_error": "skip"} if self._skipping else {}
-        return marks[:16], summary(self._files), options, digest(self._slicing._counts)[:16]
+        return marks[:16], summary(self.listed), options, digest(self.slicing.counts)[:16]
 
     def build(self, era: int, folder: Folder, stop: threading.Event) -> None:
         """Write an era's store, reusing the tasks that an earlier build finished. The caller holds any lock.
@@ -104,7 +109,7 @@ class Eras:
         build = self._build_of(era, folder)
         if (manifest := build.cached()) is None or manifest.sources != build.paths_hash:
             return None
-        store = Store(folder, manifest, folder, READERS, tokenizer=self.prototype.tokenizer)
+        store = Store(folder, manifest, folder, READERS, tokenizer=self.tokenizer)
         if folder.size(self._marker_name(manifest)) is None:
             if not build.is_current(store.lineages[0].origins):
                 return None
@@ -121,7 +126,7 @@ class Eras:
 
     def _settle_columns(self, store: Store, era: int) -> None:
         """Give columns the stream's types, even in an era that has only whole numbers, or no documents."""
-        for name, usual in self.prototype.column_types.items():
+        for name, usual in self.info.column_types.items():
             if np.promote_types(usual, store.column_types.get(name, usual)) != usual:
                 raise DataError(
                     f"{listing(self.files(era), 3)}: the column {name!r} has floats in era {era}, but the stream's "
@@ -132,11 +137,11 @@ class Eras:
     def _build_of(self, era: int, folder: Folder) -> EraBuild:
         return EraBuild(
             folder,
-            self._source,
-            self.prototype.tokenizer,
+            self.source,
+            self.tokenizer,
             self._workers,
-            shares=self._slicing.shares(era),
-            corpus_type=self.prototype.corpus_type,
+            shares=self.slicing.shares(era),
+            corpus_type=self.info.corpus_type,
             key=digest(self.key, era),
         )
 

@@ -21,7 +21,6 @@ from agnostic_data.sources.types import MAX_RECORD_BYTES
 from agnostic_data.streaming.listing import ListedFile
 from agnostic_data.tokenizers.tokenizer import Tokenizer
 
-DETECTED = ("format", "encoding", "delimiter", "header", "quotes")  # Each may be named, or left to be detected.
 _MOST_CHARACTERS = 80  # A longer value, such as a chat template, is kept as a hash.
 
 

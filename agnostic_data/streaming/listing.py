@@ -8,10 +8,9 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import msgspec
-
 from agnostic_data.errors import DataError, counted, listing
 from agnostic_data.hashing import Hasher, digest, random_key
+from agnostic_data.order.description import Summary
 from agnostic_data.sources.decoding import raw_chunks, unreadable
 from agnostic_data.sources.scanning import stamp_file
 from agnostic_data.sources.types import SourceFile
@@ -31,15 +30,6 @@ _MOST_PROBES, _LEAST_PROBE_BYTES = 16, 4096
 _MOST_NAMED = 32  # A summary lists up to this many files in full.
 # More files are summed up in buckets. Each file counts in one bucket of each row, so a changed one stands out.
 _ROWS, _BUCKETS = 3, 32
-
-
-class Summary(msgspec.Struct, array_like=True):
-    """What a saved state keeps of a listing, from which `changes` can tell how a later one differs."""
-
-    num_files: int
-    revision: str  # The commit on the hub, or "".
-    marks: list[tuple[str, int | str]] = []  # By name, if the files are few.
-    buckets: str = ""  # Hashes of the names and marks, if they are many.
 
 
 class ListedFile(NamedTuple):

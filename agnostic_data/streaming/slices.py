@@ -42,11 +42,11 @@ class Slicing:
 
     def __init__(self, files: Sequence[ListedFile], options: ReadOptions, seed: int, era_bytes: int) -> None:
         self._files = files
-        self._counts = np.array([_num_shares(file, options, era_bytes) for file in files], np.int64)
-        self._firsts = offsets_of(self._counts)
+        self.counts = np.array([_num_shares(file, options, era_bytes) for file in files], np.int64)
+        self._firsts = offsets_of(self.counts)
         self._order = random_order(random_key(seed, "slices"), int(self._firsts[-1]))
-        sizes = np.array([file.size for file in files], np.int64) // self._counts
-        bytes_before = offsets_of(sizes.repeat(self._counts)[self._order])
+        sizes = np.array([file.size for file in files], np.int64) // self.counts
+        bytes_before = offsets_of(sizes.repeat(self.counts)[self._order])
         self._era_starts = _era_starts(bytes_before, era_bytes)
         self.era_sizes: list[int] = np.diff(bytes_before[self._era_starts]).tolist()
 
@@ -56,7 +56,7 @@ class Slicing:
     def shares(self, era: int) -> list[Share]:
         drawn = self._order[self._era_starts[era] : self._era_starts[era + 1]]
         files = self._firsts.searchsorted(drawn, "right") - 1
-        places = zip(files.tolist(), (drawn - self._firsts[files]).tolist(), self._counts[files].tolist(), strict=True)
+        places = zip(files.tolist(), (drawn - self._firsts[files]).tolist(), self.counts[files].tolist(), strict=True)
         return [Share(self._files[file], number, count) for file, number, count in places]
 
 

@@ -15,7 +15,7 @@ import time
 
 import agnostic_data as ad
 from agnostic_data import adapting, forks
-from agnostic_data.batches import builder
+from agnostic_data.batches import pipeline as builder
 from agnostic_data.store import documents as table
 from agnostic_data.store import writer
 from helpers import numbered_rows, numbers

@@ -15,7 +15,7 @@ from jax.experimental import multihost_utils
 
 import agnostic_data as ad
 import agnostic_jax
-from agnostic_data.batches.builder import Builder
+from agnostic_data.batches.pipeline import Builder
 
 folder, address, process = Path(sys.argv[1]), sys.argv[2], int(sys.argv[3])
 # JAX gives Gloo no host name, so its listeners would not be on loopback.

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import agnostic_data as ad
 import strategies
-from agnostic_data.batches.steps_of import steps_of_each
+from agnostic_data.batches.tracing import steps_of_each
 from agnostic_data.layouts import cache as plans
 from agnostic_data.order import order
 from agnostic_data.order.interleaving import Interleaving

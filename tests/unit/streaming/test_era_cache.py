@@ -19,8 +19,8 @@ from typer.testing import CliRunner
 import agnostic_data as ad
 from agnostic_data.batches.prefetch import prefetched
 from agnostic_data.storage.folder import Folder
-from agnostic_data.streaming import keeper as keepers
-from agnostic_data.streaming.keeper import Keeper
+from agnostic_data.streaming import era_cache as keepers
+from agnostic_data.streaming.era_cache import Keeper
 from command import app
 from helpers import ROOT, python_command, texts, write_jsonl
 

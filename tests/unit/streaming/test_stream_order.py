@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 import agnostic_data as ad
 from agnostic_data.adapting import Run, batch_spec, for_evaluation
 from agnostic_data.schemas import unused_fields
+from agnostic_data.streaming.era_cache import Keeper
 from agnostic_data.streaming.eras import Eras
-from agnostic_data.streaming.keeper import Keeper
 from contract.streams import test_stream_order as public
 from contract.streams.test_stream_order import FIXTURE, SIZES, numbers, resumed, stream_of, taken
 

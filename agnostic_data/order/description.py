@@ -11,16 +11,11 @@ from typing import Annotated, Any
 import msgspec
 
 from agnostic_data.errors import DataError, counted, listing
-from agnostic_data.hashing import digest
-from agnostic_data.order.order import Order
 from agnostic_data.order.ramp import Cursor
-from agnostic_data.order.shuffle import ORDER_VERSION
-from agnostic_data.streaming.identity import DETECTED
-from agnostic_data.streaming.listing import Summary
 
 STATE_VERSION = 2
 _MOST_SAID = 6
-_MOST_LISTED_STREAMS = 16  # With more, a state only counts each one's files.
+DETECTED = ("format", "encoding", "delimiter", "header", "quotes")  # Each may be named, or left to be detected.
 _LAYOUT_OPTIONS = {
     "blocks": ("stride", "isolate", "tail", "overlap", "reshuffle"),
     "pack": ("overflow", "window", "cut", "max_response", "protected"),
@@ -31,6 +26,15 @@ _LAYOUT_DEFAULTS = {"overlap": "learn", "reshuffle": False, "cut": "end", "prote
 Count = Annotated[int, msgspec.Meta(ge=0)]
 Options = list[str]  # Each is "name=value". One that is unset is left out.
 Note = str | int | float | bool | None
+
+
+class Summary(msgspec.Struct, array_like=True):
+    """What is kept of a stream's files, from which one can tell how they have changed."""
+
+    num_files: int
+    revision: str  # The commit on the hub, or "".
+    marks: list[tuple[str, int | str]] = []  # By name, if the files are few.
+    buckets: str = ""  # Hashes of the names and marks, if they are many.
 
 
 class Anchor(msgspec.Struct, array_like=True):
@@ -72,7 +76,7 @@ class Steps(msgspec.Struct, array_like=True):
     notes: list[tuple[str, Note]] = []
 
 
-class Mixture(msgspec.Struct, array_like=True):
+class Phases(msgspec.Struct, array_like=True):
     phases: list[tuple[Count, list[Count]]]  # Each first row, with a weight for each of the state's sources.
     options: Options
 
@@ -86,7 +90,7 @@ class State(msgspec.Struct):
     order: Steps
     corpus: list[Stored | Streamed]
     layout: list[Options]
-    mixture: Mixture
+    mixture: Phases
 
     def __post_init__(self) -> None:
         if any(source.layout >= len(self.layout) for source in self.corpus):
@@ -94,38 +98,13 @@ class State(msgspec.Struct):
         if any(len(weights) != len(self.corpus) for _, weights in self.mixture.phases):
             raise ValueError("A phase lacks a weight")
 
+    @property
+    def cursor(self) -> Cursor:
+        return Cursor(self.epoch, self.rows)
 
-def described(order: Order, cursor: Cursor) -> State:
-    """All that decided the order up to `cursor`. Phases that have not begun are left out, so that they may change."""
-    begun = order.sources_begun(cursor)
-    layouts: dict[str, int] = {}
-    sources: list[Stored | Streamed] = []
-    is_listed = len(order.streams.keys() & begun) <= _MOST_LISTED_STREAMS
-    for source in begun:
-        name, table = order.names[source], order.layouts[source].table
-        layout = layouts.setdefault(order.layouts[source].description, len(layouts))
-        if source in order.streams:
-            fingerprint, files, options, slices = order.streams[source].rows._stream._eras.description
-            files = files if is_listed else Summary(files.num_files, files.revision)
-            sources.append(Streamed(name, layout, fingerprint, files, _written(options), slices))
-        else:
-            parts = digest(order.neighbourhoods[source][0])[:16] if order.neighbourhoods else ""
-            sources.append(Stored(name, layout, table.fingerprint[:16], table.num_documents, parts))
-    weighed = [(phase.first_row, dict(phase.weights)) for phase in order.phases_begun(cursor)]
-    phases = [(row, [weights.get(source, 0) for source in begun]) for row, weights in weighed]
-    ending = {}
-    if order.mix is not None and cursor.epoch:
-        ending = {"num_rows": order.num_rows, "when_exhausted": "repeat" if order.mix._repeats else "stop"}
-    return State(
-        STATE_VERSION,
-        *cursor,
-        order.seed,
-        _written({"shuffle": order.shuffle, "group_by_length": order.pool}),
-        Steps(ORDER_VERSION),
-        sources,
-        list(map(layout_options, layouts)),
-        Mixture(phases, _written(ending)),
-    )
+    def stream(self, name: str) -> Streamed | None:
+        """The entry of the stream that has this name, if it has begun."""
+        return next((one for one in self.corpus if one.name == name and isinstance(one, Streamed)), None)
 
 
 def layout_options(description: str) -> Options:
@@ -136,10 +115,10 @@ def layout_options(description: str) -> Options:
     values = [value for option in given for value in (option if isinstance(option, list) else [option])]
     named = zip(_LAYOUT_OPTIONS[name][: len(values)], values, strict=True)
     options = {key: value for key, value in named if value != _LAYOUT_DEFAULTS.get(key)}
-    return _written({"layout": name, "length": int(length), **options, **frame, "not added twice": own or None})
+    return written({"layout": name, "length": int(length), **options, **frame, "not added twice": own or None})
 
 
-def _written(options: dict[str, Any]) -> Options:
+def written(options: dict[str, Any]) -> Options:
     return [f"{name}={value}" for name, value in options.items() if value is not None]
 
 
@@ -196,7 +175,7 @@ def _changed_data(old: Stored | Streamed, new: Stored | Streamed, called: str) -
         free.add("map")
     if old.slices != new.slices and old.fingerprint == new.fingerprint:
         free = set()
-    kept = [_written({name: value for name, value in side.items() if name not in free}) for side in (was, now)]
+    kept = [written({name: value for name, value in side.items() if name not in free}) for side in (was, now)]
     found = changed_options(kept[0], kept[1], owner, "the stream's ")
     if old.fingerprint != new.fingerprint:
         found.append(f"{called} has other files, or has them in another order")

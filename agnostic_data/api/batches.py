@@ -1,31 +1,28 @@
-"""A batch is a pure function of the corpus, the layout, the seed and the step."""
+"""`Batches`, and the `Run` that goes through them."""
 
 import copy
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
-from agnostic_data.batches import ranks as agreement
-from agnostic_data.batches import steps_of as locating
+import numpy as np
+
+from agnostic_data.api.layouts import Rows
+from agnostic_data.api.mix import Mix, data_of, unsplit
 from agnostic_data.batches import tracing
-from agnostic_data.batches.builder import Builder
 from agnostic_data.batches.finishing import Finisher
 from agnostic_data.batches.lengths import checked_lengths
-from agnostic_data.batches.run import Run
-from agnostic_data.batches.shards import Shards
-from agnostic_data.batches.unsplit import one_row_each
-from agnostic_data.errors import DataError, check_choice, check_index, check_int, counted
+from agnostic_data.batches.pipeline import Pipeline, Server, ordered
+from agnostic_data.batches.ranks import with_key
+from agnostic_data.batches.run import PipelineRun
+from agnostic_data.batches.state import Checked
+from agnostic_data.errors import DataError, a_type, check_choice, check_index, check_int, counted
 from agnostic_data.formats.transforms import Transform
-from agnostic_data.inspect.extent import checked_extent
-from agnostic_data.layouts.rows import Rows
-from agnostic_data.layouts.streamed import UnknownLengthError
-from agnostic_data.order.mix import Mix
-from agnostic_data.order.open_schedule import OpenSchedule
-from agnostic_data.order.order import Order, Shuffle
-from agnostic_data.order.ramp import Cursor, Ramp, check_fills_a_batch
+from agnostic_data.order.ramp import Cursor, Ramp, StepPlaces, check_fills_a_batch
 from agnostic_data.order.schedule import Schedule
-from agnostic_data.order.skips import Skips, checked_skip, rows_of
-from agnostic_data.streaming.stream import needs_whole_corpus
+from agnostic_data.order.skips import checked_skip, rows_of
+from agnostic_data.order.source import Shuffle, UnknownLengthError, needs_whole_corpus
 
 MAX_BATCH_SIZE = 2**24
 
@@ -87,66 +84,62 @@ class Batches:
         seed = check_int("seed", seed, 0, 2**64 - 1)
         pool = None if group_by_length is None else check_int("group_by_length", group_by_length, 2)
         accumulate = None if accumulate is None else check_int("accumulate", accumulate)
-        self._epochs = None if epochs is None else check_int("epochs", epochs)
-        if format == "classification":
-            rows = one_row_each(rows)
-        order = Order(rows, seed, shuffle, pool, self._epochs)
+        epochs = None if epochs is None else check_int("epochs", epochs)
+        if not isinstance(rows, Rows | Mix):
+            raise DataError(f"rows is {a_type(rows)}. Pass what ad.blocks, ad.pack, ad.pad or ad.mix returns.")
+        self._rows = unsplit(rows) if format == "classification" else rows  # A label is for a whole text.
+        data = data_of(self._rows)
+        source = ordered(data, seed, shuffle, pool, epochs)
         sizes = _checked_sizes(batch_size, accumulate or 1)
-        sources = dict(zip(order.names, order.layouts, strict=True))
-        widths = _checked_widths(width, order.layouts[0].length)
-        lengths = checked_lengths(length, order.layouts, widths)
-        finisher = Finisher(sources, seed, transform, format, accumulate, extras, lengths.distinct)
-        if order.num_rows is None and not order.lone_stream:
-            self._epochs = None
-        elif last == "drop" and order.num_rows is not None:
-            check_fills_a_batch(order.num_rows, sizes)
-        self._builder = Builder(order, finisher, widths, lengths, Shards())
-        ramp = Ramp(order.num_rows, sizes, last == "drop")
-        skipped = checked_skip(skip)
-        known_epochs = None if order.lone_stream else self._epochs
-        self._schedule = schedule_for(order, ramp, {steps: rows_of(steps, ramp, Cursor()) for steps in skipped})
-        self._length = self._schedule.length(known_epochs, 0)
-        if self._length == 0:
+        by_name = {one.name: one.layout for one in source.sources}
+        layouts = list(by_name.values())
+        widths = _checked_widths(width, layouts[0].length)
+        lengths = checked_lengths(length, layouts, widths)
+        finisher = Finisher(by_name, seed, transform, format, accumulate, extras, lengths.distinct)
+        if last == "drop" and source.num_rows is not None:
+            check_fills_a_batch(source.num_rows, sizes)
+        ramp = Ramp(source.num_rows, sizes, last == "drop")
+        schedule = Schedule(source, ramp, {steps: rows_of(steps, ramp, Cursor()) for steps in checked_skip(skip)})
+        pipeline = with_key(Pipeline(data, schedule, None if source.endless else epochs, finisher, widths, lengths))
+        if pipeline.num_steps == 0:
             raise DataError("skip leaves out every step. Skip fewer, or raise epochs.")
-        may_end_short = order.lone_stream is not None and last == "pad" and max(sizes.values()) > 1
-        finisher.format.report_filler(order.layouts, may_end_short or ramp.has_filler(self._epochs))
-        self._key = agreement.new_key(self)
-        self._reader = Run(self)  # It never moves. Through it, steps that are asked for in order share their work.
+        may_end_short = source.open_ended and last == "pad" and max(sizes.values()) > 1
+        finisher.format.report_filler(layouts, may_end_short or ramp.has_filler(pipeline.epochs))
+        self._pipeline, self._server = pipeline, Server(pipeline)
 
     def __len__(self) -> int:
-        if self._builder.order.lone_stream:
+        if self._pipeline.rows.open_ended:
             raise UnknownLengthError(needs_whole_corpus("len(batches)"))
-        if self._length is None:
-            is_endless_mixture = self._builder.order.num_rows is None
-            remedy = "Pass num_rows= to ad.mix." if is_endless_mixture else "Pass a number as epochs=."
+        if (length := self._pipeline.num_steps) is None:
+            remedy = "Pass num_rows= to ad.mix." if self._pipeline.rows.endless else "Pass a number as epochs=."
             raise TypeError(f"These batches are endless, so they have no length. {remedy}")
-        if self._length > sys.maxsize:
-            raise DataError(f"There are {self._length:,} steps, which len can't count. Pass epochs=None for no end.")
-        return self._length
+        if length > sys.maxsize:
+            raise DataError(f"There are {length:,} steps, which len can't count. Pass epochs=None for no end.")
+        return length
 
     def __bool__(self) -> bool:
         return True
 
     def __getitem__(self, step: int) -> Any:
-        return self._reader.batch_at(self._checked_step(step))
+        return self._server.batch(self._pipeline.checked_step(step))
 
     def __iter__(self) -> Iterator[Any]:
         """The iterator is an `adapting.Run`, so it also has `get_state`, `set_state` and `close`."""
         return Run(self)
 
     def __repr__(self) -> str:
-        sizes = self._schedule.sizes
-        indices, count = self._builder.shards
-        no_length = "endless" if self._epochs is None else f"{counted(self._epochs, 'epoch')} of unknown length"
-        steps = no_length if self._length is None else counted(self._length, "step")
+        pipeline = self._pipeline
+        sizes, (indices, count) = pipeline.schedule.sizes, pipeline.shards
+        no_length = "endless" if pipeline.epochs is None else f"{counted(pipeline.epochs, 'epoch')} of unknown length"
+        steps = no_length if pipeline.num_steps is None else counted(pipeline.num_steps, "step")
         shard = f", shard {', '.join(map(str, indices))} of {count}" if count > 1 else ""
         size = sizes[0] if len(sizes) == 1 else sizes
-        return f"Batches({steps}, batch_size={size}, seed={self._builder.order.seed}{shard}, of {self.rows!r})"
+        return f"Batches({steps}, batch_size={size}, seed={pipeline.seed}{shard}, of {self.rows!r})"
 
     @property
     def rows(self) -> Rows | Mix:
         """What the batches are drawn from."""
-        return self._builder.order.rows
+        return self._rows
 
     def shard(self, index: int | Sequence[int], count: int) -> "Batches":
         """The same steps, with only a share of each batch's rows. Only those rows are built.
@@ -160,10 +153,7 @@ class Batches:
         >>> batches.shard(1, 2)[0]["input_ids"].tolist()
         [[3], [4]]
         """
-        shard = copy.copy(self)
-        shard._builder = self._builder.shard(index, count, self._schedule.sizes.values())
-        shard._reader = Run(shard)
-        return shard
+        return with_pipeline(self, self._pipeline.shard(index, count))
 
     def num_targets(self, step: int) -> int:
         """How many targets the step's global batch has, on all ranks and micro-batches together.
@@ -178,7 +168,7 @@ class Batches:
         >>> Batches(ad.pack(ad.Corpus.from_tokens([[1, 2, 3], [4, 5]]), 8), 1).num_targets(0)
         3
         """
-        return self._builder.count_targets(self._schedule.places_of(self._checked_step(step)))
+        return self._pipeline.count_targets(self._places_of(step))
 
     def explain(self, step: int) -> list[tracing.Trace]:
         """Where the tokens of a step came from, with an entry for each piece of this shard's rows.
@@ -195,7 +185,7 @@ class Batches:
         >>> trace.row, trace.start, trace.stop, trace.document, str(trace.origin)
         (0, 0, 3, 0, '<records>:1')
         """
-        return tracing.traces_of(self._builder, self._schedule.places_of(self._checked_step(step)))
+        return tracing.traces_of(self._pipeline, self._places_of(step))
 
     def steps_of(self, document: int, epoch: int = 0, *, source: str | None = None) -> list[int]:
         """The steps of an epoch whose `explain` names a document, in rising order. It doesn't go through the others.
@@ -214,7 +204,7 @@ class Batches:
         >>> batches.steps_of(1), batches.steps_of(1, epoch=1)
         ([1, 2], [4, 5])
         """
-        return locating.steps_of_each(self, [document], epoch, source)[0]
+        return tracing.steps_of_each(self._pipeline, [document], epoch, source)[0]
 
     def show(self, step: int = 0, *, max_rows: int = 3, max_display: int | None = None, sft: bool = False) -> None:
         """Show what a model will see at a step, and where it came from, in a terminal or a notebook.
@@ -225,10 +215,10 @@ class Batches:
             max_display: How many tokens of each row. By default 20 in a terminal, and 1,024 in a notebook.
             sft: Show a few tokens on each side of every place where learning starts or stops.
         """
-        from agnostic_data.inspect.display import show_step  # It loads Rich and Jinja.
+        from agnostic_data.inspect.show import show_step  # It loads Rich and Jinja.
 
-        step, extent = self._checked_step(step), checked_extent(max_display, sft)
-        show_step(self, step, self[step], check_int("max_rows", max_rows, 0), extent)
+        step = self._pipeline.checked_step(step)
+        show_step(self._pipeline, step, self[step], max_rows, max_display, sft)
 
     def usage(self, steps: int) -> dict[str, tracing.Usage]:
         """The `rows`, `tokens` and `epochs` that each source of a mixture has given so far.
@@ -241,10 +231,11 @@ class Batches:
         >>> Batches(ad.mix({"web": rows, "code": rows}, {"web": 3, "code": 1}), 4).usage(2)["web"]
         Usage(rows=6, tokens=12, epochs=1.5)
         """
-        if self._builder.order.streams:
-            raise DataError(needs_whole_corpus("batches.usage"))
-        cursor = self._schedule.cursor_before(check_int("steps", steps, 0, self._length or sys.maxsize))
-        return tracing.usage(self._builder, cursor.epoch, cursor.row)
+        pipeline = self._pipeline
+        for source in pipeline.rows.sources:
+            source.whole_plan("batches.usage")
+        steps = check_int("steps", steps, 0, pipeline.num_steps or sys.maxsize)
+        return tracing.usage(pipeline, pipeline.schedule.cursor_before(steps))
 
     def state_at(self, step: int) -> dict[str, Any]:
         """The state of a run that is about to take this step. Any iterator or adapter can load it.
@@ -262,28 +253,75 @@ class Batches:
         run = Run(self)
         step = check_index("step", step)
         # The step itself need not exist, and we don't wait for its era.
-        is_within = 0 <= step <= (self._schedule.length(self._epochs, step) or step)
-        run.seek(step if is_within else self._checked_step(step))
+        is_within = 0 <= step <= (self._pipeline.schedule.length(self._pipeline.epochs, step) or step)
+        run.seek(step if is_within else self._pipeline.checked_step(step))
         return run.get_state()
 
-    def _checked_step(self, step: int) -> int:
-        """The step, counted from 0. As in a list, a negative one counts from the end."""
-        step = check_index("step", step)
-        if step < 0 and self._builder.order.lone_stream:
-            raise DataError(needs_whole_corpus("Counting steps from the end"))
-        length = self._length or self._schedule.length(self._epochs, step + 1)
-        if length is None:
-            if step < 0:
-                raise IndexError(f"There is no step {step:,}; the steps are counted from 0.")
-            return step
-        if not -length <= step < length:
-            raise IndexError(f"There is no step {step:,}. The last step is {length - 1:,}.")
-        return step % length
+    def _places_of(self, step: int) -> StepPlaces:
+        return self._pipeline.schedule.places_of(self._pipeline.checked_step(step))
 
 
-def schedule_for(order: Order, ramp: Ramp, skips: Skips) -> Schedule:
-    """The steps of a run that starts from the beginning."""
-    return OpenSchedule(order.lone_stream, ramp, skips) if order.lone_stream else Schedule(ramp, skips)
+class Run(PipelineRun):
+    """An iterator over `Batches` that knows its position. ``iter(batches)`` returns one.
+
+    The position counts the batches that were handed out, never those that were built ahead. Most adapters need only
+    `next`, `get_state` and `set_state`.
+
+    A loader that is iterated again and again, as PyTorch's is, calls `take_pass` in place of `next`. A *pass* goes
+    once through the `Batches`, with all their `epochs`. The next pass takes as many new epochs, and its steps go on
+    from the last one's numbers. Endless batches have a single pass.
+
+    A loader with worker processes gets the steps from `begin_pass`, and each worker calls `batch_at` on its own copy of
+    the run. `worker_key` tells when those copies are out of date.
+
+    Args:
+        batches: The `Batches` to go through, or a shard of them.
+        deliver: A function that turns a numpy batch into what `next` returns. With it, `next` prefetches: batches
+            are built and delivered ahead of time, on a thread.
+        id_dtype: The type of token ids and labels, `np.int32` or `np.int64`. A function given as `format` gets its ids
+            in this type, and what it returns is kept.
+        filler: Whether a short last batch is filled up with rows of weight 0. With False, it has only its real rows,
+            and a shard that gets none of them gives None for that step.
+
+    >>> import agnostic_data as ad
+    >>> run = Run(ad.Batches(ad.pad(ad.Corpus.from_tokens([[1], [2], [3]]), 2), 1, shuffle=False))
+    >>> run.seek(1)
+    >>> next(run)["input_ids"].tolist(), run.get_state()["rows"]
+    ([[2, 0]], 2)
+    """
+
+    def __init__(
+        self,
+        batches: Batches,
+        *,
+        deliver: Callable[[Any], Any] | None = None,
+        id_dtype: Any = np.int32,
+        filler: bool = True,
+    ) -> None:
+        pipeline = pipeline_of(batches)
+        if id_dtype not in (np.int32, np.int64):
+            raise DataError(f"id_dtype is {id_dtype!r}. Pass np.int32 or np.int64.")
+        super().__init__(replace(pipeline, id_dtype=id_dtype, filler=filler), _upgraded, deliver)
+
+
+def pipeline_of(batches: Batches) -> Pipeline:
+    """What builds these batches. Anything but `Batches` is refused."""
+    if not isinstance(batches, Batches):
+        raise DataError(f"batches is {a_type(batches)}. Pass ad.Batches(rows, batch_size).")
+    return batches._pipeline
+
+
+def with_pipeline(batches: Batches, pipeline: Pipeline) -> Batches:
+    """Batches of the same rows, which another pipeline builds."""
+    other = copy.copy(batches)
+    other._pipeline, other._server = pipeline, Server(pipeline)
+    return other
+
+
+def _upgraded(schedule: Schedule, state: Mapping[str, Any]) -> Checked:
+    from agnostic_data.migrations.states import upgraded  # It loads all that reads and tokenizes.
+
+    return upgraded(schedule, state)
 
 
 def _checked_sizes(batch_size: int | Mapping[int, int], accumulate: int) -> dict[int, int]:

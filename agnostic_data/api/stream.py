@@ -2,15 +2,12 @@
 
 from typing import Any, NoReturn
 
-from agnostic_data.api.corpus import Corpus
-from agnostic_data.errors import DataError, check_int, counted
-from agnostic_data.storage.folder import Folder
-from agnostic_data.storage.locations import Location, local_cache_location
+from agnostic_data.api.corpus import Corpus, decoded
+from agnostic_data.errors import DataError, counted
+from agnostic_data.order.source import needs_whole_corpus
+from agnostic_data.order.stream import Eras
 from agnostic_data.store.origins import Skipped
-from agnostic_data.store.reader import MAX_CACHE_BYTES
-from agnostic_data.streaming.eras import Eras
-from agnostic_data.streaming.keeper import Keeper
-from agnostic_data.tokenizers.tokenizer import Special
+from agnostic_data.store.tokenized import Special
 
 
 class _NoSuchAttributeError(DataError, AttributeError):
@@ -24,10 +21,8 @@ class _NoSuchOperationError(DataError, TypeError):
 class Stream:
     """A source that is tokenized an era at a time. Get one from `stream`, and pass it to `blocks`, `pack` or `pad`."""
 
-    def __init__(self, eras: Eras, cache_dir: Location | None = None, max_cache_bytes: int = MAX_CACHE_BYTES) -> None:
+    def __init__(self, eras: Eras) -> None:
         self._eras = eras
-        cache = Folder(local_cache_location(cache_dir))
-        self._keeper = Keeper(eras, cache, check_int("max_cache_bytes", max_cache_bytes))
 
     def __repr__(self) -> str:
         return f"Stream({counted(len(self._eras), 'era')})"
@@ -35,12 +30,12 @@ class Stream:
     @property
     def special(self) -> Special:
         """The ids `bos`, `eos`, `pad`, `unk` and `mask`. Each is None if the tokenizer has no such token."""
-        return Corpus(self._eras.prototype).special
+        return self._eras.info.vocabulary.special
 
     @property
     def vocab_size(self) -> int | None:
         """One more than the largest id, added tokens included. None if there is no tokenizer."""
-        return Corpus(self._eras.prototype).vocab_size
+        return self._eras.info.vocabulary.size
 
     @property
     def skipped(self) -> list[Skipped]:
@@ -48,7 +43,7 @@ class Stream:
 
         It covers each era that has been read with this cache, by any process, and lists a record once.
         """
-        return self._keeper.skipped()
+        return self._eras.skipped()
 
     def decode(self, ids: Any) -> str:
         """The text of some ids, special tokens included. It passes over -100.
@@ -56,7 +51,7 @@ class Stream:
         Args:
             ids: A flat list of token ids, or a numpy, torch or JAX array of them.
         """
-        return Corpus(self._eras.prototype).decode(ids)
+        return decoded(self._eras.info, ids)
 
     def __bool__(self) -> bool:
         return True
@@ -79,6 +74,6 @@ class Stream:
         raise AttributeError(f"'Stream' object has no attribute {name!r}")
 
 
-def needs_whole_corpus(what: str) -> str:
-    """The message for something that a stream can't do."""
-    return f"{what} needs the whole corpus, and a stream has only an era at a time. Use ad.tokenize, not ad.stream."
+def eras_of(stream: Stream) -> Eras:
+    """The eras that a stream stands for."""
+    return stream._eras

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
 from typing import Any, Literal
 
+from agnostic_data.api.stream import Stream
 from agnostic_data.build.request import check_request
 from agnostic_data.build.source import check_has_tokenizer, no_documents, settle_source
 from agnostic_data.build.spelling_check import check_spellings
@@ -19,9 +20,9 @@ from agnostic_data.sources.types import MAX_RECORD_BYTES, ReadOptions
 from agnostic_data.storage.folder import Folder
 from agnostic_data.storage.locations import Location, cache_locations, local_cache_location
 from agnostic_data.store.reader import MAX_CACHE_BYTES
+from agnostic_data.streaming.era_cache import EraCache
 from agnostic_data.streaming.eras import Eras
 from agnostic_data.streaming.listing import list_source
-from agnostic_data.streaming.stream import Stream
 from agnostic_data.tokenizers.loading import load_tokenizer
 
 
@@ -121,7 +122,7 @@ def stream(
     (2, 16)
     """
     seed, era_bytes = check_int("seed", seed, 0), check_int("era_bytes", era_bytes, maximum=1 << 60)
-    check_int("max_cache_bytes", max_cache_bytes)
+    max_cache_bytes = check_int("max_cache_bytes", max_cache_bytes)
     if limit is not None:
         raise DataError(
             "A stream reads from all over its source, so it has no first records. For limit=, use ad.tokenize."
@@ -149,7 +150,7 @@ def stream(
     check_has_tokenizer(settled, loaded)
     check_spellings(settled, loaded)
     eras = Eras(listed, settled, loaded, workers, seed=seed, era_bytes=era_bytes, skipping=request.skipping)
-    return Stream(eras, cache_dir, max_cache_bytes)
+    return Stream(EraCache(eras, cache, max_cache_bytes))
 
 
 def _locations(source: Any) -> Any:

@@ -11,6 +11,7 @@ import msgspec
 
 from agnostic_data import forks
 from agnostic_data.errors import counted, users_line
+from agnostic_data.order.description import Summary
 from agnostic_data.sources.rereading import lines_before
 from agnostic_data.storage.folder import Folder
 from agnostic_data.store.documents import Table
@@ -19,18 +20,20 @@ from agnostic_data.store.origins import Origins, Skipped
 from agnostic_data.store.reader import Store
 from agnostic_data.streaming.eras import Eras
 from agnostic_data.streaming.fetching import Fetch
+from agnostic_data.streaming.listing import changes
 from agnostic_data.streaming.room import Room
 
 _SILENT_SECONDS = 2.0  # A longer wait is announced.
 _POLL_SECONDS = 0.02
 
 
-class Keeper:
-    """Gives out a stream's eras, which are kept in the local folder `cache`."""
+class EraCache:
+    """Gives out a stream's eras, which are kept in the local folder `cache`. It is the core's `Eras`."""
 
     def __init__(self, eras: Eras, cache: Folder, max_bytes: int) -> None:
         self._arguments = (eras, cache, max_bytes)
-        self._eras = eras
+        self.eras = eras
+        self.info = eras.info
         self._line = users_line()  # Warnings from the background point at the line that made the stream.
         self._shelf = Shelf.of(cache, eras.key)
         self._room = Room(eras, self._shelf, max_bytes)
@@ -41,7 +44,19 @@ class Keeper:
         weakref.finalize(self, _cancel, self._fetches)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Keeper, self._arguments, {"_line": self._line}
+        return EraCache, self._arguments, {"_line": self._line}
+
+    def __len__(self) -> int:
+        return len(self.eras)
+
+    def files(self, number: int) -> list[str]:
+        return self.eras.files(number)
+
+    def describe(self) -> tuple[str, Summary, dict[str, str], str]:
+        return self.eras.description
+
+    def changes(self, saved: Summary) -> str:
+        return changes(saved, self.eras.listed)
 
     def get(self, number: int) -> Table:
         """Wait for an era, and return its table. The era is not evicted for as long as anything refers to the table.
@@ -76,15 +91,15 @@ class Keeper:
 
     def recall(self, number: int, key: str) -> dict[str, Any] | None:
         """What `remember` was given, by any process. None if it was not, or if the file is damaged."""
-        return self._shelf.recall(number, f"{self._eras.facts_key} {key}")
+        return self._shelf.recall(number, f"{self.eras.facts_key} {key}")
 
     def remember(self, number: int, key: str, facts: dict[str, Any]) -> None:
         """Keep a little JSON about an era, which outlasts the era's eviction."""
-        self._shelf.remember(number, f"{self._eras.facts_key} {key}", facts)
+        self._shelf.remember(number, f"{self.eras.facts_key} {key}", facts)
 
     def skipped(self) -> list[Skipped]:
         """The bad records of each era that `get` has given, in any process."""
-        kept = (self.recall(number, "origins") for number in range(len(self._eras)))
+        kept = (self.recall(number, "origins") for number in range(len(self.eras)))
         eras = (msgspec.json.decode(facts["json"], type=Origins) for facts in kept if facts)
         return [record for origins in eras for record in origins.skipped(lines_before)]
 
@@ -100,10 +115,10 @@ class Keeper:
         return self._fetches
 
     def _start(self, number: int) -> Fetch:
-        if not 0 <= number < len(self._eras):
-            raise IndexError(f"There is no era {number}; this stream has {len(self._eras):,}.")
+        if not 0 <= number < len(self.eras):
+            raise IndexError(f"There is no era {number}; this stream has {len(self.eras):,}.")
         if number not in self._own_fetches():
-            self._fetches[number] = Fetch(self._eras, self._shelf, self._room, number, self._line)
+            self._fetches[number] = Fetch(self.eras, self._shelf, self._room, number, self._line)
         return self._fetches[number]
 
     def _wait(self, number: int, done: threading.Event) -> None:
@@ -113,9 +128,9 @@ class Keeper:
                 raise CancelledError
             if announce_at is not None and time.monotonic() >= announce_at:
                 announce_at = None
-                first, *others = self._eras.files(number)
+                first, *others = self.eras.files(number)
                 files = f"{first} and {counted(len(others), 'more file')}" if others else first
-                era = f"era {number:,} of {len(self._eras):,}, counted from 0,"
+                era = f"era {number:,} of {len(self.eras):,}, counted from 0,"
                 print(f"agnostic-data: waiting for {era} to be tokenized ({files})", file=sys.stderr, flush=True)
 
 
