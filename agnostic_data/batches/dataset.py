@@ -20,10 +20,10 @@ from agnostic_data.order.ramp import Ramp
 from agnostic_data.order.schedule import Schedule
 from agnostic_data.order.source import RowSource
 from agnostic_data.ragged import offsets_of
+from agnostic_data.storage.checked import recall, seal, warn_of_remaking
 from agnostic_data.storage.folder import Folder
 from agnostic_data.storage.locations import local_cache_location
 from agnostic_data.storage.locks import work_lock
-from agnostic_data.storage.sealed import recall, seal, warn_of_remaking
 from agnostic_data.store.cache import SavedPlan
 from agnostic_data.store.tokenized import IGNORED, SIDES
 

@@ -99,7 +99,7 @@ def test_ids_that_hold_bos_or_eos_give_the_batches_of_those_that_dont(records, c
     rows = pickle.loads(pickle.dumps(layout(corpus(True), length, **options)))
     assert_same(ad.Batches(rows, 4, epochs=2), list(ad.Batches(expected, 4, epochs=2)))
     assert rows.stats.tokens_kept + rows.stats.tokens_cut + rows.stats.tokens_dropped == rows.corpus.num_tokens
-    losses = rows._layout.losses(np.arange(len(records)), rows.corpus.lengths).stretches.values()
+    losses = rows._plan.losses(np.arange(len(records)), rows.corpus.lengths).stretches.values()
     assert (
         sum((stops - starts).sum() for _, starts, stops in losses) == rows.stats.tokens_cut + rows.stats.tokens_dropped
     )

@@ -84,7 +84,7 @@ def test_parts_are_fetched_on_demand_and_then_kept(store, relay):
 
 
 def test_a_local_shuffle_fetches_each_part_about_once_through_a_small_cache(store, relay, cache, monkeypatch):
-    monkeypatch.setattr("agnostic_data.batches.pipeline._BURST_STEPS", 1)  # These parts are smaller than a burst.
+    monkeypatch.setattr("agnostic_data.batches.pipeline._STEPS_TOGETHER", 1)  # These parts are smaller than one read.
     fetches = {}
     for shuffle in ("local", True):
         relay.fetched.clear()

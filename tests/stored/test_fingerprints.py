@@ -60,7 +60,7 @@ def described(kind, folder):
         (folder / "source" / name).write_bytes(data)
     corpus = ad.tokenize(folder / "source", "bytes", cache_dir=folder / "cache", **options)
     manifest = json.loads(Path(corpus.path, "manifest.json").read_text())
-    order = ad.Batches(ad.blocks(corpus, 64, isolate=False, tail="drop"), 2)._builder.order
+    order = ad.Batches(ad.blocks(corpus, 64, isolate=False, tail="drop"), 2)._pipeline.rows
     return {
         "documents in each part": [part["num_documents"] for part in manifest["parts"]],
         "state": fingerprint(order, Cursor())["corpus"],

@@ -42,7 +42,7 @@ def test_arguments_that_say_what_is_detected_keep_the_fingerprint(tmp_path):
 def test_a_first_state_resumes_where_the_documents_are_the_same(call, tmp_path):
     corpus = pickle.loads(pickle.dumps(tokenized(call, tmp_path)))
     assert (
-        fingerprint(batches_of(corpus)["plain"]._builder.order, Cursor())["corpus"]
+        fingerprint(batches_of(corpus)["plain"]._pipeline.rows, Cursor())["corpus"]
         != SAVED[call]["plain"]["state"]["corpus"]
     )
     batches = batches_of(corpus)

@@ -15,7 +15,7 @@ import time
 
 import agnostic_data as ad
 from agnostic_data import adapting, forks
-from agnostic_data.batches import pipeline as builder
+from agnostic_data.batches import pipeline
 from agnostic_data.store import documents as table
 from agnostic_data.store import writer
 from helpers import numbered_rows, numbers
@@ -123,7 +123,7 @@ def remote(trap):
     folder = tempfile.mkdtemp(dir=sys.argv[2])
     table._TOKENS_AT_ONCE = writer.PART_TOKENS = 10
     # Bursts grow by the clock. A long one would need the held part before the fork, and wait for it for ever.
-    builder._BURST_STEPS = 1
+    pipeline._STEPS_TOGETHER = 1
     ad.Corpus.from_tokens([[number + 1, 0] for number in range(30)]).save(folder)
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=folder))
     threading.Thread(target=server.serve_forever, daemon=True).start()

@@ -15,7 +15,7 @@ from jax.experimental import multihost_utils
 
 import agnostic_data as ad
 import agnostic_jax
-from agnostic_data.batches.pipeline import Builder
+from agnostic_data.batches.pipeline import Pipeline
 
 folder, address, process = Path(sys.argv[1]), sys.argv[2], int(sys.argv[3])
 # JAX gives Gloo no host name, so its listeners would not be on loopback.
@@ -24,7 +24,7 @@ xla_bridge._jax.make_gloo_tcp_collectives = functools.partial(
 )
 jax.distributed.initialize(address, 2, process, cluster_detection_method="deactivate", coordinator_bind_address=address)
 
-built, places = set(), Builder.places
+built, places = set(), Pipeline.own_places
 
 
 def recording_places(self, span):
@@ -40,7 +40,7 @@ def sharding(devices, names, *spec):
     return jax.NamedSharding(jax.sharding.Mesh(devices, names), jax.P(*spec))
 
 
-Builder.places = recording_places
+Pipeline.own_places = recording_places
 by_process, seen = np.reshape(jax.devices(), (2, 4)), {}
 for name, placed in {
     "default": None,

@@ -12,7 +12,7 @@ import agnostic_data as ad
 import strategies
 from agnostic_data.batches.tracing import steps_of_each
 from agnostic_data.layouts import cache as plans
-from agnostic_data.order import order
+from agnostic_data.order import sorting
 from agnostic_data.order.interleaving import Interleaving
 from agnostic_data.order.ramp import Cursor, StepPlaces
 from agnostic_data.order.shuffle import permute, permute_locally, unpermute, unpermute_locally
@@ -39,12 +39,12 @@ def walked(batches, steps):
 
 
 def assert_inverts(batches, sources, epochs=1):
-    epoch_of = batches._schedule.epoch_of
+    epoch_of = batches._pipeline.schedule.epoch_of
     found = walked(batches, range(len(batches)))
     for (name, rows), epoch in itertools.product(sources.items(), range(epochs)):
         documents = range(len(rows.corpus))
         expected = [sorted(step for step in found[name, one] if epoch_of(step) == epoch) for one in documents]
-        assert steps_of_each(batches, documents, epoch, name) == expected
+        assert steps_of_each(batches._pipeline, documents, epoch, name) == expected
         assert batches.steps_of(documents[-1], epoch, source=name) == expected[-1]
 
 
@@ -137,7 +137,9 @@ def test_the_epochs_of_an_endless_mixtures_source_hold_all_its_steps(drawn, data
     usage = batches.usage(11)  # A pool may bring rows forward from later steps.
     for name, rows in sources.items():
         documents = range(len(rows.corpus))
-        by_epoch = [steps_of_each(batches, documents, epoch, name) for epoch in range(int(usage[name].epochs) + 1)]
+        by_epoch = [
+            steps_of_each(batches._pipeline, documents, epoch, name) for epoch in range(int(usage[name].epochs) + 1)
+        ]
         for document in documents:
             assert {step for steps in by_epoch for step in steps[document] if step < 8} == found[name, document]
 
@@ -176,7 +178,7 @@ def test_a_range_of_tokens_is_found_in_the_steps_whose_inputs_hold_any(lengths, 
     inputs = [batch["input_ids"] for batch in batches]
     wanted = st.tuples(st.integers(0, len(corpus) - 1), st.tuples(st.integers(0, 18), st.integers(0, 34)))
     documents, tokens = zip(*data.draw(st.lists(wanted, min_size=4, max_size=12)), strict=True)
-    assert steps_of_each(batches, documents, tokens=tokens) == [
+    assert steps_of_each(batches._pipeline, documents, tokens=tokens) == [
         [step for step, ids in enumerate(inputs) if np.isin(corpus[document][start:stop], ids).any()]
         for document, (start, stop) in zip(documents, tokens, strict=True)
     ]
@@ -204,14 +206,14 @@ def test_a_cached_plan_is_undone_too(layout, options, cache, monkeypatch):
     "layout", [ad.pack, ad.pad, lambda corpus, length: ad.blocks(corpus, length, reshuffle=True, tail="drop")]
 )
 def test_orders_too_large_to_be_built_are_undone(layout, shuffle, monkeypatch):
-    monkeypatch.setattr(order, "_PLACES_TO_SORT", 1000)
+    monkeypatch.setattr(sorting, "_PLACES_TO_SORT", 1000)
     corpus = numbered(np.random.default_rng(0).integers(1, 9, 6000))
     batches = ad.Batches(layout(corpus, 4), 256, shuffle=shuffle, group_by_length=300)
     step_of_id = np.full(corpus.num_tokens + 10, -1)
     for step, batch in enumerate(batches):
         step_of_id[batch["input_ids"]] = step
     expected = [sorted(set(step_of_id[ids].tolist()) - {-1}) for ids in corpus]
-    assert steps_of_each(batches, range(len(corpus))) == expected
+    assert steps_of_each(batches._pipeline, range(len(corpus))) == expected
 
 
 @given(st.integers(1, 9000) | st.integers(1, 2**61), st.integers(0, 2**64 - 1), st.data())
@@ -240,7 +242,7 @@ def test_a_dropped_an_empty_and_a_skipped_document_have_no_steps():
     rows = ad.pad(numbered([9, 0, 1, 1, 1, 1, 1]), 2, overflow="drop")
     batches = ad.Batches(rows, 2, shuffle=False, skip=[(0, 1)], last="drop")
     assert [batches.steps_of(document) for document in np.arange(7)] == [[], [], [], [], [0], [0], []]
-    assert steps_of_each(batches, []) == steps_of_each(batches, [], tokens=[]) == []
+    assert steps_of_each(batches._pipeline, []) == steps_of_each(batches._pipeline, [], tokens=[]) == []
 
 
 @pytest.mark.parametrize(

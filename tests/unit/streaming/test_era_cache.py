@@ -20,7 +20,7 @@ import agnostic_data as ad
 from agnostic_data.batches.prefetch import prefetched
 from agnostic_data.storage.folder import Folder
 from agnostic_data.streaming import era_cache as keepers
-from agnostic_data.streaming.era_cache import Keeper
+from agnostic_data.streaming.era_cache import EraCache
 from command import app
 from helpers import ROOT, python_command, texts, write_jsonl
 
@@ -66,8 +66,8 @@ def source(tmp_path):
 @pytest.fixture
 def keep(source, tmp_path):
     def keep(max_bytes=1 << 30):
-        eras = ad.stream(source, "bytes", era_bytes=ERA_BYTES)._eras
-        return Keeper(Watched(eras, tmp_path), Folder(str(tmp_path / "shelf")), max_bytes)
+        eras = ad.stream(source, "bytes", era_bytes=ERA_BYTES)._eras.eras
+        return EraCache(Watched(eras, tmp_path), Folder(str(tmp_path / "shelf")), max_bytes)
 
     return keep
 
@@ -166,15 +166,15 @@ def test_the_disk_stays_within_the_limit_and_facts_outlast_eviction(keep, tmp_pa
             sizes.append(disk(tmp_path / "shelf"))
 
     threading.Thread(target=watch, daemon=True).start()
-    for number in range(len(keeper._eras)):
+    for number in range(len(keeper)):
         table = keeper.get(number)
-        keeper.prepare(min(number + 1, len(keeper._eras) - 1))
+        keeper.prepare(min(number + 1, len(keeper) - 1))
         keeper.remember(number, "rows", {"count": number})
         found += texts(ad.Corpus(table))
     done.set()
     assert sorted(found) == sorted(text for file in range(FILES) for text in lines_of(file))
     assert TWO_ERAS // 2 < max(sizes) <= TWO_ERAS
-    assert builds(tmp_path) == list(range(len(keeper._eras)))
+    assert builds(tmp_path) == list(range(len(keeper)))
     assert not is_ready(keeper, 0)
     assert (keep().recall(0, "rows"), keep().recall(0, "other")) == ({"count": 0}, None)
     if os.path.exists("/proc/self/maps"):  # A deleted file takes room, and memory, for as long as it is mapped.
@@ -183,10 +183,10 @@ def test_the_disk_stays_within_the_limit_and_facts_outlast_eviction(keep, tmp_pa
 
 def test_a_limit_that_is_too_small_is_refused_with_one_that_works(source):
     with pytest.raises(ad.DataError, match="max_cache_bytes is 60,000") as caught:
-        ad.stream(source, "bytes", era_bytes=ERA_BYTES, max_cache_bytes=60_000)._keeper.get(0)
+        ad.stream(source, "bytes", era_bytes=ERA_BYTES, max_cache_bytes=60_000)._eras.get(0)
     advice = int(re.search(r"max_cache_bytes=([\d_]+)", str(caught.value))[1])
     stream = ad.stream(source, "bytes", era_bytes=ERA_BYTES, max_cache_bytes=advice)
-    assert sum(stream._keeper.get(number).num_documents for number in range(len(stream._eras))) == FILES * 20
+    assert sum(stream._eras.get(number).num_documents for number in range(len(stream._eras))) == FILES * 20
 
 
 def test_eras_in_use_beyond_the_limit_stay_and_are_told_of(keep):
@@ -201,7 +201,7 @@ def test_warnings_from_the_background_point_at_the_line_that_made_the_stream(sou
     options = {"era_bytes": ERA_BYTES, "max_cache_bytes": TWO_ERAS, "cache_dir": tmp_path}
     stream, line = ad.stream(source, "bytes", **options), sys._getframe().f_lineno
     with pytest.warns(ad.DataWarning, match="none can be evicted") as told:
-        list(map(pickle.loads(pickle.dumps(stream))._keeper.get, range(5)))
+        list(map(pickle.loads(pickle.dumps(stream))._eras.get, range(5)))
     assert [(warning.filename, warning.lineno) for warning in told] == [(__file__, line)]
 
 
@@ -219,7 +219,7 @@ def test_an_era_that_waits_for_room_does_not_hold_up_one_who_needs_it(keep, tmp_
 
 def test_streams_that_differ_only_in_their_map_leave_each_other_s_eras_alone(source):
     streams = [ad.stream(source, "bytes", map=lambda record, mark=mark: {"text": mark}) for mark in "ab"]
-    tables = [stream._keeper.get(0) for stream in streams]
+    tables = [stream._eras.get(0) for stream in streams]
     assert [set(texts(ad.Corpus(table))) for table in tables] == [{"a"}, {"b"}]
 
 
@@ -289,7 +289,7 @@ def slowly(record):
 
 working = threading.Event()
 stream = ad.stream(sys.argv[1], "bytes", map=slowly, map_version=1, threads=1, cache_dir=sys.argv[2])
-stream._keeper.prepare(0)
+stream._eras.prepare(0)
 assert working.wait(60)
 """
     with subprocess.Popen(python_command(code, source, tmp_path / "shelf"), stdout=subprocess.PIPE) as process:

@@ -40,7 +40,7 @@ def described(corpus):
 
 
 def tables(stream):
-    return [stream._keeper.get(era) for era in range(len(stream._eras))]
+    return [stream._eras.get(era) for era in range(len(stream._eras))]
 
 
 def documents(stream):
@@ -54,7 +54,7 @@ def assert_as_tokenize(source, tokenizer="bytes", era_bytes=400, **options):
     )
     assert documents(stream) == sorted(described(corpus))
     assert {table.corpus_type for table in tables(stream)} == {corpus._table.parts.corpus_type}
-    assert stream._eras.prototype.tokenizer_hash == corpus._table.parts.tokenizer_hash
+    assert stream._eras.info.tokenizer_hash == corpus._table.parts.tokenizer_hash
     return stream
 
 
@@ -151,7 +151,7 @@ def test_eras_depend_on_neither_workers_nor_place(tmp_path):
         copy = pickle.loads(pickle.dumps(there))
         first, *others = ([table.fingerprint for table in tables(stream)] for stream in (here, there, copy))
     assert others == [first, first]
-    assert here._eras.fingerprint == there._eras.fingerprint
+    assert here._eras.eras.fingerprint == there._eras.eras.fingerprint
 
 
 def test_a_stream_with_a_real_tokenizer_can_be_pickled(tmp_path):
@@ -162,10 +162,10 @@ def test_a_stream_with_a_real_tokenizer_can_be_pickled(tmp_path):
 
 def test_an_edited_file_is_refused_in_a_run_and_read_afresh_in_the_next(tmp_path):
     stream = ad.stream(path := write(tmp_path / "a.jsonl"), "bytes", era_bytes=400)
-    stream._keeper.get(0)
+    stream._eras.get(0)
     write(path, word="RECORD")
     with pytest.raises(ad.DataError, match=r"a\.jsonl: this file has changed"):
-        stream._keeper.get(1)
+        stream._eras.get(1)
     assert_as_tokenize(path)
 
 
@@ -178,9 +178,9 @@ ENDING = "!"
 
 def test_a_map_whose_edit_does_not_show_leaves_no_old_tokens(tmp_path, monkeypatch):
     path = write(tmp_path / "a.jsonl", 20)
-    first = assert_as_tokenize(path, map=add_ending)._eras
+    first = assert_as_tokenize(path, map=add_ending)._eras.eras
     monkeypatch.setitem(globals(), "ENDING", "?!")
-    second = assert_as_tokenize(path, map=add_ending)._eras
+    second = assert_as_tokenize(path, map=add_ending)._eras.eras
     assert first.key == second.key
     assert first.facts_key != second.facts_key
 
@@ -188,7 +188,7 @@ def test_a_map_whose_edit_does_not_show_leaves_no_old_tokens(tmp_path, monkeypat
 def test_a_stopped_build_keeps_its_finished_tasks(tmp_path):
     seen, stop, folder = [], threading.Event(), Folder(str(tmp_path / "era"))
     path = write(tmp_path / "a.jsonl")
-    eras = ad.stream(path, "bytes", map=lambda one: seen.append(one) or one, map_version=1)._eras
+    eras = ad.stream(path, "bytes", map=lambda one: seen.append(one) or one, map_version=1)._eras.eras
     eras.build(0, folder, stop)
     stop.set()
     with pytest.raises(CancelledError):
@@ -242,11 +242,11 @@ def test_remote_shards_are_listed_at_once_and_an_era_is_fetched_about_once(monke
     stream = ad.stream("counting://data", "bytes")
     assert Counting.looked_up == {"data/0.jsonl"}
     Counting.sent.clear()
-    stream._keeper.get(0)
-    assert 0.99 < sum(Counting.sent) / stream._eras.size(0) < 1.1
+    stream._eras.get(0)
+    assert 0.99 < sum(Counting.sent) / stream._eras.eras.size(0) < 1.1
     Counting.files.update({name: data.replace(b"x", b"y") for name, data in Counting.files.items()})
     with pytest.raises(ad.DataError, match="this file has changed"):
-        stream._keeper.get(1)
+        stream._eras.get(1)
 
 
 def test_a_hub_source_keeps_to_the_commit_that_was_listed(tmp_path):
@@ -258,11 +258,11 @@ def test_a_hub_source_keeps_to_the_commit_that_was_listed(tmp_path):
         assert sorted(stream.decode(ids) for _, ids in documents(stream)) == sorted(
             [f"record {n}" for n in range(20)] * 2
         )
-        later = ad.stream("hf://o/d", "bytes", split="train", era_bytes=400)._eras
-        assert later.fingerprint != stream._eras.fingerprint
-        assert f"""train-1.jsonl'; revision="{commit}\"""" in changes(stream._eras.description[1], later._files)
-        pinned = ad.stream("hf://o/d", "bytes", split="train", era_bytes=400, revision=commit)._eras
-        assert pinned.fingerprint == stream._eras.fingerprint
+        later = ad.stream("hf://o/d", "bytes", split="train", era_bytes=400)._eras.eras
+        assert later.fingerprint != stream._eras.eras.fingerprint
+        assert f"""train-1.jsonl'; revision="{commit}\"""" in changes(stream._eras.eras.description[1], later.listed)
+        pinned = ad.stream("hf://o/d", "bytes", split="train", era_bytes=400, revision=commit)._eras.eras
+        assert pinned.fingerprint == stream._eras.eras.fingerprint
 
 
 def test_what_can_not_be_streamed_points_to_tokenize(tmp_path):

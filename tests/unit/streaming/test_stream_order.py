@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import agnostic_data as ad
 from agnostic_data.adapting import Run, batch_spec, for_evaluation
 from agnostic_data.schemas import unused_fields
-from agnostic_data.streaming.era_cache import Keeper
+from agnostic_data.streaming.era_cache import EraCache
 from agnostic_data.streaming.eras import Eras
 from contract.streams import test_stream_order as public
 from contract.streams.test_stream_order import FIXTURE, SIZES, numbers, resumed, stream_of, taken
@@ -34,8 +34,8 @@ def asked(monkeypatch):
     """The eras that are waited for or prepared, in order."""
     asked = []
     for name in ("get", "prepare"):
-        method = getattr(Keeper, name)
-        monkeypatch.setattr(Keeper, name, lambda self, era, method=method: asked.append(era) or method(self, era))
+        method = getattr(EraCache, name)
+        monkeypatch.setattr(EraCache, name, lambda self, era, method=method: asked.append(era) or method(self, era))
     return asked
 
 
@@ -51,7 +51,7 @@ def mixture(stream, **options):
 def test_each_row_comes_once_an_epoch_and_later_epochs_take_the_eras_in_a_new_order(stream):
     steps = taken(ad.Batches(ad.pad(stream, 4), 5, epochs=3, extras="document"))
     assert [len(step) for step in steps] == ([5] * 8 + [3]) * 3
-    era_of = {ids[0] - 100: era for era in range(len(stream._eras)) for ids in ad.Corpus(stream._keeper.get(era))}
+    era_of = {ids[0] - 100: era for era in range(len(stream._eras)) for ids in ad.Corpus(stream._eras.get(era))}
     visits = []
     for epoch in np.reshape(joined(steps), (3, -1)).tolist():
         assert sorted(epoch) == list(range(NUM_ROWS))
@@ -62,7 +62,7 @@ def test_each_row_comes_once_an_epoch_and_later_epochs_take_the_eras_in_a_new_or
 
 @pytest.mark.parametrize("layout", [ad.pack, lambda *given: ad.blocks(*given, tail="pad", isolate=True)])
 def test_a_streams_rows_are_its_eras_rows_end_to_end(stream, layout):
-    eras = (ad.Corpus(stream._keeper.get(era)) for era in range(len(stream._eras)))
+    eras = (ad.Corpus(stream._eras.get(era)) for era in range(len(stream._eras)))
     expected = [batch for era in eras if len(era) for batch in ad.Batches(layout(era, 6), 1, shuffle=False)]
     found = list(ad.Batches(layout(stream, 6), 1, shuffle=False))
     np.testing.assert_equal(found, expected)
@@ -140,7 +140,7 @@ def test_resuming_on_an_empty_cache_builds_no_earlier_era(source, tmp_path, aske
     state = first.state_at(step)
     epoch, turns, era, *_ = state["corpus"][-1][-1]
     assert epoch == (step > 10) and turns > 0
-    eras = first._builder.order.streams[int(mixed)]
+    eras = first._pipeline.rows.sources[int(mixed)]
     behind = {eras.era_at(epoch, turn) for turn in range(turns)}
     asked.clear()
     second = batches(tmp_path, 2)
@@ -177,9 +177,9 @@ def test_passes_end_with_the_stream_and_take_new_epochs(stream):
 
 
 def test_a_failure_comes_at_the_step_that_needs_its_era(stream, monkeypatch):
-    rows_before = sum(stream._keeper.get(era).num_documents for era in range(3))
-    get = Keeper.get
-    monkeypatch.setattr(Keeper, "get", lambda self, era: 1 / 0 if era == 3 else get(self, era))
+    rows_before = sum(stream._eras.get(era).num_documents for era in range(3))
+    get = EraCache.get
+    monkeypatch.setattr(EraCache, "get", lambda self, era: 1 / 0 if era == 3 else get(self, era))
     run = iter(ad.Batches(ad.pad(stream, 5), 1))
     assert len(list(itertools.islice(run, rows_before))) == run.get_state()["rows"] == rows_before
     with pytest.raises(ZeroDivisionError):
