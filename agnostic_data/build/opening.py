@@ -14,7 +14,14 @@ from agnostic_data.store.manifest import MANIFEST, Manifest, read_manifest
 from agnostic_data.store.origins import Readers
 from agnostic_data.tokenizers.loading import from_definition, load_tokenizer
 
-READERS = Readers(from_definition, RecordReader, lines_before)
+
+class _Readers:
+    tokenizer = staticmethod(from_definition)
+    records = RecordReader
+    lines_before = staticmethod(lines_before)
+
+
+READERS: Readers = _Readers()
 
 
 def find_stores(locations: list[str]) -> list[tuple[Folder, Manifest]]:

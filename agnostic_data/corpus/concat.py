@@ -200,10 +200,10 @@ class JoinedParts(Parts):
     def lineages(self) -> list[Lineage]:
         return [lineage for member in self.members for lineage in member.lineages]
 
-    def origin(self, document: int, address: int) -> Origin:
+    def origin_at(self, document: int, address: int) -> Origin:
         member = self._member_of_part[self.part_of(document)[0]]
         own_document = int(document - self._member_documents[member])
-        return self.members[member].origin(own_document, int(address - self._member_tokens[member]))
+        return self.members[member].origin_at(own_document, int(address - self._member_tokens[member]))
 
     def record(self, document: int) -> Any:
         member = self._member_of_part[self.part_of(document)[0]]

@@ -248,7 +248,7 @@ def _inherit(corpus: Documents, written: list[Part], folder: Folder) -> Inherite
 def _whereabouts(corpus: Documents, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray, list[tuple[int, int]]]:
     """The records that these documents came from, the lines on which they start, and their marks.
 
-    A mark is a token's offset and the number of newlines before it. `origin` finds a token's line from the nearest one.
+    A mark is a token's offset and the number of newlines before it. A token's line is found from the nearest one.
     """
     parts = corpus.parts
     roots = corpus.roots(numbers)
@@ -261,7 +261,7 @@ def _whereabouts(corpus: Documents, numbers: np.ndarray) -> tuple[np.ndarray, np
     lines = root_lines.copy()
     is_plain_text = np.array([lineage.has_plain_text for lineage in parts.lineages])[records // RECORDS_PER_MEMBER]
     for chunk in np.flatnonzero(is_plain_text & (tokens_before > 0)):
-        lines[chunk] = parts.origin(int(roots[chunk]), int(addresses[chunk])).line
+        lines[chunk] = parts.origin_at(int(roots[chunk]), int(addresses[chunk])).line
     return records, lines, _marks(parts, roots, tokens_before, lengths, lines - root_lines)
 
 

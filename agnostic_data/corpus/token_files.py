@@ -1,6 +1,5 @@
 """Other tools' token files: map Megatron's, llm.c's, `.npy` and raw ones in place, and write the first two."""
 
-import dataclasses
 import math
 import os
 import re
@@ -76,15 +75,15 @@ class Foreign(Parts):
         check_choice("dtype", dtype, _RAW_TYPES)
         self._arguments = (paths, dtype, separator, special, cache, tokenizer)
         self.plan_cache = cache.child("plans")
-        info = CorpusInfo(paths[0], CorpusType("text"), given_vocabulary(None, **special), np.dtype(dtype))
-        if tokenizer:
-            info = _with_tokenizer(info, *tokenizer, special)
         try:
             self._files = [_describe(path, dtype) for path in paths]
             self._stamps = [stamp(path) for path in paths]
         except OSError as error:
             raise DataError(f"{error.filename}: can't be read ({error.strerror}). Check the path.") from None
         own = self._files[0].dtype
+        info = CorpusInfo(paths[0], CorpusType("text"), given_vocabulary(None, **special), own)
+        if tokenizer:
+            info = _with_tokenizer(info, *tokenizer, special)
         self.trusted_ids = tokenizer is None and np.can_cast(own, np.uint16)
         for file in self._files:
             if file.dtype != np.dtype(dtype or own):
@@ -94,7 +93,7 @@ class Foreign(Parts):
             self._files = [self._cut_at(part, separator) for part in range(len(paths))]
         documents_per_part = [len(file.offsets) - 1 for file in self._files]
         tokens_per_part = [file.offsets[-1] for file in self._files]
-        super().__init__(dataclasses.replace(info, dtype=own), documents_per_part, tokens_per_part)
+        super().__init__(info, documents_per_part, tokens_per_part)
         if not self.num_tokens:
             raise DataError(f"{self.info.name}: the corpus is empty, as this file has no tokens. Check the path.")
         self.fingerprint = digest([self._fingerprint_of(part) for part in range(len(paths))])
@@ -114,7 +113,7 @@ class Foreign(Parts):
     def index(self, part: int) -> Index:
         return plain_index(self._files[part].offsets)
 
-    def origin(self, document: int, address: int) -> Origin:
+    def origin_at(self, document: int, address: int) -> Origin:
         part, number = self.part_of(document)
         return Origin(self._files[part].path, number + 1)
 

@@ -115,7 +115,7 @@ class Documents(ABC):
     def origin_of(self, document: int, token: int = 0) -> Origin:
         """The file and line of a document. In plain text, the line is that of the document's `token`."""
         numbers = np.array([document])
-        return self.parts.origin(int(self.roots(numbers)[0]), int(self.locate(numbers)[0][0]) + token)
+        return self.parts.origin_at(int(self.roots(numbers)[0]), int(self.locate(numbers)[0][0]) + token)
 
     def record(self, document: int) -> Any:
         """The source record that a document was made from."""
@@ -230,7 +230,7 @@ class Parts(Documents):
         """A function like `buffer`, which first checks these runs of tokens for damage. Only a store can."""
         return lambda part: self.buffer(part, scattered)
 
-    def origin(self, document: int, address: int) -> Origin:
+    def origin_at(self, document: int, address: int) -> Origin:
         """The file and line of the token at `address` in `document`. With no source, documents count as lines."""
         return Origin(self.info.name, document + 1)
 
@@ -251,7 +251,7 @@ class Parts(Documents):
         """Where the records came from. There is one lineage, unless corpora were joined."""
         firsts = np.unique(self._first_documents)[:-1]
         places = zip(firsts.tolist(), self.locate(firsts)[0].tolist(), strict=True)
-        token_files = [(self.origin(first, address).path, first) for first, address in places]
+        token_files = [(self.origin_at(first, address).path, first) for first, address in places]
         return [Lineage(self.info.name, Member(None, None, token_files))]
 
     def read_ahead(self, documents: np.ndarray) -> None:
@@ -378,7 +378,7 @@ class Parts(Documents):
         ids = tokens[ranges(places, counts)].astype(np.int64)  # The padding between the runs may be any id.
         if len(wrong := np.flatnonzero((ids < 0) | (ids > largest))):
             part = parts.repeat(counts)[wrong[0]]
-            path = self.origin(int(self._first_documents[part]), int(self._first_tokens[part])).path
+            path = self.origin_at(int(self._first_documents[part]), int(self._first_tokens[part])).path
             more = "" if self.info.tokenizer_hash is None else " Check too that this tokenizer made it."
             raise DataError(
                 f"{path}: some ids are not from 0 to {largest:,}, such as {ids[wrong[0]]:,}. "

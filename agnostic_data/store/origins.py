@@ -7,7 +7,7 @@ JSON are frozen. To rename one in Python, keep the old name with `msgspec.field(
 import bisect
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 import msgspec
 from msgspec.structs import replace
@@ -135,12 +135,16 @@ class Origins(msgspec.Struct, frozen=True):
         return [Skipped(self.files[one.file].label, one.line + before.get(one.file, 0), one.text) for one in chosen]
 
 
-class Readers(NamedTuple):
-    """The means to make sense of what a store keeps of its tokenizer and its source. They can be pickled."""
+class Readers(Protocol):
+    """The means to make sense of what a store keeps of its tokenizer and its source. They must pickle."""
 
-    tokenizer: Callable[[Definition], Decoder]
-    records: Callable[[Origins], Callable[[int], Any]]  # Gives a function that reads the record with a number.
-    lines_before: Callable[[SourceFile, Slice], int]  # What to add to the lines that were noted for a slice.
+    def tokenizer(self, definition: Definition) -> Decoder: ...
+
+    def records(self, origins: Origins) -> Callable[[int], Any]:
+        """A function that reads the record with a number from the source again."""
+
+    def lines_before(self, file: SourceFile, slice: Slice) -> int:
+        """What to add to the lines that were noted for a slice."""
 
 
 class Lineage:

@@ -188,7 +188,7 @@ class Store(Parts):
             return np.frombuffer(self.folder.read_whole(inherited.keys), "<u8")
         return self.records_and_lines(np.arange(self.num_documents))[0]
 
-    def origin(self, document: int, address: int) -> Origin:
+    def origin_at(self, document: int, address: int) -> Origin:
         lineage, record, line = self._trace(document)
         path, line, is_plain_text = lineage.place(record, line)
         return Origin(path, line + (self._newlines_before(document, address) if is_plain_text else 0))

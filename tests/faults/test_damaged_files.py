@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 
 import agnostic_data as ad
 from agnostic_data.cli.stores import verify
+from agnostic_data.sources import scanning
 from agnostic_data.storage.checked import BrokenSealError, CheckedArray, CheckedFile, seal, unseal
 from agnostic_data.storage.folder import Folder, Summer
 from helpers import ROOT, write_jsonl
@@ -68,7 +69,7 @@ def use_every_kind_of_file(source, remote):
 
 
 def test_a_flipped_bit_in_any_kind_of_file_is_found_and_never_served(tmp_path, cache, large, capsys, monkeypatch):
-    monkeypatch.setattr("agnostic_data.sources.scanning.stamp", settled(ad.records.scanning.stamp))
+    monkeypatch.setattr("agnostic_data.sources.scanning.stamp", settled(scanning.stamp))
     source = write_jsonl(tmp_path / "a.jsonl", [{"text": f"text {number} " * 3} for number in range(600)])
     remote = f"memory://{tmp_path.name}"
     ad.Corpus.from_tokens([[number, 1, 2, 3, 4] for number in range(600)]).save(remote)

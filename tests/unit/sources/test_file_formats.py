@@ -93,7 +93,7 @@ def test_the_record_loop_sorts_results_from_bad_records_and_notes(tmp_path):
     options = ReadOptions(columns=("text",))
     notes = {}
     results = map_records(
-        shout, file, first_four, options, on_bad=lambda _, error: str(error)[:8], on_note=notes.__setitem__
+        shout, file, first_four, options, on_bad=lambda _, error: str(error)[:8], on_notice=notes.__setitem__
     )
     assert list(results) == [(3, "A"), (4, "refused."), (5, "this row"), (6, "B")]
     assert list(notes) == [1]
