@@ -104,6 +104,10 @@ class Documents(ABC):
         """
         return self.parts.gather(addresses, counts, places, size, fill, scattered, checked)
 
+    def peek(self, addresses: np.ndarray) -> np.ndarray:
+        """The token at each address, as int64. This is quick but unchecked, so none of them may reach a batch."""
+        return self.parts.peek(addresses)
+
     def read(self, address: int, count: int) -> np.ndarray:
         """A copy of the `count` tokens that start at `address`."""
         return self.gather(np.array([address]), np.array([count]), np.array([0]), count)
@@ -368,6 +372,15 @@ class Parts(Documents):
                 ) from None
             if not self.trusted_ids:
                 self._check_ids(tokens, parts, places, counts)
+        return tokens
+
+    def peek(self, addresses: np.ndarray) -> np.ndarray:
+        tokens = np.empty(len(addresses), np.int64)
+        for part, places in groups(self._first_tokens.searchsorted(addresses, "right") - 1):
+            buffer, first_byte = self.buffer(part, True)
+            dtype = self.info.dtype if self.part_types is None else self.part_types[part]
+            stored = np.frombuffer(buffer, dtype, (len(buffer) - first_byte) // dtype.itemsize, first_byte)
+            tokens[places] = stored.take(addresses[places] - self._first_tokens[part], mode="clip")
         return tokens
 
     def _check_ids(self, tokens: np.ndarray, parts: np.ndarray, places: np.ndarray, counts: np.ndarray) -> None:
