@@ -8,7 +8,6 @@ from typing import Any, Literal, overload
 
 import numpy as np
 
-from agnostic_data.corpus import search as searching
 from agnostic_data.corpus.dedup import without_repeats
 from agnostic_data.corpus.memory import InMemory
 from agnostic_data.corpus.save import save
@@ -25,6 +24,7 @@ from agnostic_data.errors import (
     listing,
     suggest,
 )
+from agnostic_data.inspect import search as searching
 from agnostic_data.storage.folder import Folder
 from agnostic_data.storage.locations import Location, absolute
 from agnostic_data.store.documents import Documents

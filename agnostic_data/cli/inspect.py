@@ -1,28 +1,27 @@
 """The command that shows batches."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any, get_args
 
 from typer import Option
 
 from agnostic_data.api.batches import Batches
+from agnostic_data.batches.pipeline import Pipeline
 from agnostic_data.cli import options
-from agnostic_data.cli.document import documents_numbered, show_documents
-from agnostic_data.cli.dropped import show_dropped
-from agnostic_data.cli.find import print_found
-from agnostic_data.errors import DataError, check_choice
+from agnostic_data.cli.advice import respelled
+from agnostic_data.config import pipeline as configs
+from agnostic_data.errors import DataError, check_choice, listing, suggest
 from agnostic_data.formats.masks import Kind
-from agnostic_data.inspect import steps as report
-from agnostic_data.inspect.display import print_lines
-from agnostic_data.inspect.extent import GLANCE, Extent
-from agnostic_data.inspect.page import check_page_path, steps_html, write_page
-from agnostic_data.inspect.report import Step, summary
-from agnostic_data.inspect.runs import build_nothing_ahead, sources_of, step_from_start
-from agnostic_data.inspect.steps import mask_picture
-from agnostic_data.inspect.terminal import step_lines
-from agnostic_data.inspect.text import print_json
+from agnostic_data.inspect.documents import documents_report
+from agnostic_data.inspect.dropped import dropped_report
+from agnostic_data.inspect.find import SplitSource, find_report
+from agnostic_data.inspect.page import check_page_path, write_page
+from agnostic_data.inspect.report import GLANCE, DocumentsReport, Extent, Report, StepsReport
+from agnostic_data.inspect.steps import steps_report
 
+_KEYS_THAT_LEAVE_OUT = ("select", "unique", "chunk", "concat")  # Items of a concat may have the others.
 # The options that do nothing with another option, or without it.
 _IDLE = (
     ("with", "dropped", "step num-samples rank device backend sft html document world-size"),
@@ -116,29 +115,46 @@ def inspect(
     }
     if extras:
         for_data["batches"]["extras"] = [name.strip() for given_names in extras for name in given_names.split(",")]
-    pipeline = options.pipeline_for(target, tokenizer, given, for_data, schema, settings)
+    config = options.pipeline_for(target, tokenizer, given, for_data, schema, settings)
+    in_config = options.is_config(target, tokenizer)
+    report: Report
     if document is not None:
-        documents = documents_numbered(pipeline, split, source, document, first_token, extent)
-        return show_documents(documents, extent, html, as_json)
-    batches = pipeline.batches(split).shard(rank, world_size)
-    build_nothing_ahead(batches)
-    if dropped:
-        return show_dropped(batches, options.is_config(target, tokenizer), max_rows, max_display or GLANCE, as_json)
-    if find is not None:
-        return print_found(pipeline, batches, split, find, num_samples, world_size > 1, as_json)
-    shown = _steps_to_show(batches, step, num_samples)
-    draw = _drawer(batches, backend, device)
-    steps = [report.inspect_step(batches, number, draw(number), max_rows) for number in shown]
-    sources = sources_of(batches, steps[-1].step)
-    heading = report.heading(pipeline.shown_settings(), batches, sources)
-    if html is not None:
-        lengths = [one.corpus.lengths for one in sources if one.corpus is not None]
-        view = steps_html(heading, steps, extent, lengths, lambda row: mask_picture(batches, row, mask_kind, block))
-        write_page(html, view)
-    if as_json:
-        plain_steps = [_step_as_json(one, max_display or GLANCE) for one in steps]
-        return print_json({**heading, "batches": plain_steps, "summary": summary(steps)})
-    return print_lines(lambda paint: step_lines(heading, steps, extent, paint))
+        data = {name: options.core_of(config.data(own, split)) for name, own in _sources(config, split, source).items()}
+        report = documents_report(data, split, document, first_token, extent)
+    else:
+        batches = config.batches(split).shard(rank, world_size)
+        pipeline = options.on_demand(batches)
+        if dropped:
+            respell = functools.partial(respelled, in_config=in_config)
+            report = dropped_report(pipeline, max_rows, max_display or GLANCE, respell)
+        elif find is not None:
+            report = find_report(pipeline, split, _all_sources(config, split), find, num_samples, world_size > 1)
+        else:
+            draw = _drawer(batches, backend, device)
+            drawn = ((number, draw(number)) for number in _steps_to_show(pipeline, step, num_samples))
+            report = steps_report(
+                pipeline, drawn, max_rows, config.shown_settings(), html is not None, mask_kind, block
+            )
+    if html is not None and isinstance(report, StepsReport | DocumentsReport):
+        write_page(html, report, extent)
+    options.print_report(report, extent, in_config, as_json)
+
+
+def _sources(config: configs.Pipeline, split: str, only: str | None) -> dict[str, Any]:
+    """The settings of a split's sources, or of the one that `only` names."""
+    sources = config.sources(split)
+    names = sorted(name for name in sources if name)
+    if only is not None and only not in names:
+        remedy = f"Pass one of {listing(names)}." if names else "It is no mixture: leave --source out."
+        raise DataError(f"The split {split!r} has no source {only!r}.{suggest(only, names)} {remedy}")
+    return sources if only is None else {only: sources[only]}
+
+
+def _all_sources(config: configs.Pipeline, first: str) -> Iterator[SplitSource]:
+    for split in dict.fromkeys([first, *config.splits()]):
+        for name, source in config.sources(split).items():
+            data = None if split == first else options.core_of(config.data(source, split))
+            yield SplitSource(split, name, data, any(source.get(key) for key in _KEYS_THAT_LEAVE_OUT))
 
 
 def _refuse_idle(is_given: dict[str, bool]) -> None:
@@ -157,15 +173,15 @@ def _checked_mask(mask: Any, block: int | None, html: str | None) -> Kind | None
     return mask
 
 
-def _steps_to_show(batches: Batches, step: int, count: int) -> Iterator[int]:
+def _steps_to_show(pipeline: Pipeline, step: int, count: int) -> Iterator[int]:
     """They come one at a time, since a stream has to build a step's era to know that the step exists."""
     try:
-        first = step_from_start(batches, step)
+        first = pipeline.checked_step(step)
     except IndexError as error:
         raise DataError(f"{error} Pass a lower --step, or raise epochs.") from None
     with contextlib.suppress(IndexError):
         for number in range(first, first + count):
-            yield step_from_start(batches, number)
+            yield pipeline.checked_step(number)
 
 
 def _drawer(batches: Batches, backend: str, device: str | None) -> Callable[[int], Any]:
@@ -204,25 +220,3 @@ def _jax_dataset(batches: Batches, device: str | None) -> Any:
     except (RuntimeError, IndexError, ValueError):
         raise DataError(f"--device is {device!r}, but JAX has {jax.devices()}. Pass one, such as cpu:0.") from None
     return agnostic_jax.dataset(batches, jax.sharding.SingleDeviceSharding(found))
-
-
-def _step_as_json(step: Step, max_display: int) -> dict[str, Any]:
-    rows = [
-        {
-            "row": row.number,
-            **({"side": row.side} if row.side else {}),
-            "predicts": row.seen.predicts,
-            "input_ids": row.seen.ids[:max_display].tolist(),
-            "labels": row.seen.labels[:max_display].tolist(),
-            "weights": row.seen.weights[:max_display].tolist(),
-            "roles": row.roles[:max_display],
-            "learned_spans": row.learned,
-            "text": "".join(row.texts[:max_display]),
-            **({"label_text": "".join(row.label_texts[:max_display])} if row.label_texts else {}),
-            **row.counts,
-            "segments": [{**trace._asdict(), "origin": str(trace.origin)} for trace in row.traces],
-        }
-        for row in step.rows
-    ]
-    fields = [field._asdict() for field in step.fields]
-    return {"step": step.step, "epoch": step.epoch, "fields": fields, **step.counts, "first_rows": rows}

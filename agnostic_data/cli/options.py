@@ -1,4 +1,4 @@
-"""The options that several commands share, and the pipeline that they describe."""
+"""The options that several commands share, the pipeline that they describe, and the output that they ask for."""
 
 import functools
 import json
@@ -8,12 +8,22 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from agnostic_data.api.batches import Batches, pipeline_of
+from agnostic_data.api.corpus import Corpus, documents_of
+from agnostic_data.api.stream import Stream, eras_of
+from agnostic_data.batches import pipeline as core
+from agnostic_data.cli.advice import as_settings
 from agnostic_data.config.checking import Checker
 from agnostic_data.config.parsing import Section, parse_text
 from agnostic_data.config.pipeline import Pipeline, load_pipeline
 from agnostic_data.errors import DataError
+from agnostic_data.inspect.as_json import print_json
+from agnostic_data.inspect.report import Extent, Report
+from agnostic_data.inspect.terminal import Terminal
+from agnostic_data.order.stream import Eras
 from agnostic_data.storage.folder import Folder
 from agnostic_data.storage.locations import absolute
+from agnostic_data.store.documents import Documents
 from agnostic_data.store.manifest import MANIFEST
 
 TOKENIZER_HELP = 'The tokenizer: a hub name, a folder, a file, "bytes", or "none" for records that hold ids.'
@@ -147,3 +157,22 @@ def pipeline_for(
     else:
         raise DataError(f"{target}: this is no config and no store. To read it as data, pass --tokenizer.")
     return pipeline_from_options(data | given | for_data, schema, settings)
+
+
+def core_of(data: Corpus | Stream) -> Documents | Eras:
+    return documents_of(data) if isinstance(data, Corpus) else eras_of(data)
+
+
+def on_demand(batches: Batches) -> core.Pipeline:
+    """The batches' pipeline, whose streams build no era before a step needs it."""
+    pipeline = pipeline_of(batches)
+    for source in pipeline.rows.sources:
+        source.builds_ahead = False
+    return pipeline
+
+
+def print_report(report: Report, extent: Extent, in_config: bool, as_json: bool) -> None:
+    if as_json:
+        print_json(report, extent.max_display)
+    else:
+        Terminal(extent, as_settings=functools.partial(as_settings, in_config=in_config)).print(report)

@@ -12,7 +12,8 @@ from agnostic_data.api.corpus import fingerprint_of
 from agnostic_data.cli import options
 from agnostic_data.config.shaping import VIEW_KEYS, stream_options
 from agnostic_data.errors import DataError, counted, require
-from agnostic_data.inspect.text import in_units, print_json, print_table, visible
+from agnostic_data.inspect.as_json import print_json
+from agnostic_data.inspect.text import in_units, print_table, visible
 from agnostic_data.migrations.cross_checks import cross_check
 from agnostic_data.storage.folder import Folder
 from agnostic_data.storage.locations import absolute, cache_location, local_cache_location

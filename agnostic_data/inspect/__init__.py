@@ -1,4 +1,6 @@
-"""The inspector's views, for a terminal, a page or a notebook. They take plain data, and read no corpus.
+"""The inspector: what a model will see, where it came from, and what is left out.
 
-Start reading at facts.py, which has that data. terminal.py and page.py draw it, and display.py chooses between the two.
+Start reading at report.py, which has the five kinds of report. Each is gathered from core objects by one file:
+steps.py, documents.py, find.py, dropped.py and stats.py. terminal.py, page.py and as_json.py draw them, and read no
+corpus. show.py is what the `show` methods call.
 """

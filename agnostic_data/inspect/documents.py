@@ -1,70 +1,121 @@
-"""Gather what the inspector shows of a document. Only the tokens that are shown are read."""
+"""Gather the report of a document. Only the tokens that are shown are read."""
 
+from collections.abc import Mapping
+
+import msgspec
 import numpy as np
 
-from agnostic_data.errors import DataError
-from agnostic_data.inspect.extent import PAGEFUL, Extent, Span
-from agnostic_data.inspect.report import CONDITION, CONTEXT, LEARNED, Document, Stretch
+from agnostic_data.errors import DataError, counted
+from agnostic_data.inspect.report import (
+    CONDITION,
+    CONTEXT,
+    LEARNED,
+    PAGEFUL,
+    Document,
+    DocumentsReport,
+    Extent,
+    Span,
+    Stretch,
+)
 from agnostic_data.inspect.text import token_texts
-from agnostic_data.store.documents import Table
+from agnostic_data.order.stream import Eras
+from agnostic_data.store.documents import Documents
 from agnostic_data.store.tokenized import SIDES
 
 _MARGIN = 3  # A character has at most four bytes, so this many tokens on each side complete any that a window cuts.
 
 
-def described(table: Table, document: int, first_token: int, extent: Extent) -> list[Document]:
+def documents_report(
+    sources: Mapping[str, Documents | Eras], split: str, number: int, first_token: int, extent: Extent
+) -> DocumentsReport:
+    """The document of each source that has one with this number, as a step's report gives it."""
+    found, lacking = [], []
+    for name, data in sources.items():
+        try:
+            documents, index = _locate(data, number)
+        except IndexError as error:
+            lacking.append(f"{name!r} {error}" if name else f"the split {split!r} {error}")
+            continue
+        shift = number - index if number >= 0 else 0  # A stream's numbers differ from those within its eras.
+        for one in described(documents, index, first_token, extent):
+            found.append(msgspec.structs.replace(one, source=name, number=one.number + shift))
+    if not found:
+        raise DataError(f"There is no document {number}: {', and '.join(lacking)}. Pass another --document.")
+    return DocumentsReport(found)
+
+
+def _locate(data: Documents | Eras, number: int) -> tuple[Documents, int]:
+    """The corpus or the era that holds a document, and its index there. If none does, an `IndexError` says why.
+
+    A stream deals its numbers to its eras in turn, so only the one era is built.
+    """
+    if isinstance(data, Documents):
+        if not -data.num_documents <= number < data.num_documents:
+            raise IndexError(f"has {counted(data.num_documents, 'document')}")
+        return data, number % data.num_documents
+    if number < 0:
+        raise IndexError("is a stream, whose end is not known")
+    sides = data.info.corpus_type.sides
+    record, era = divmod(number // sides, len(data))
+    documents, index = data.get(era), record * sides + number % sides
+    if index >= documents.num_documents:
+        raise IndexError(f"would have it in era {era:,}, which has only {counted(documents.num_documents, 'document')}")
+    return documents, index
+
+
+def described(documents: Documents, document: int, first_token: int, extent: Extent) -> list[Document]:
     """A document, or both sides of the preference that it belongs to. `first_token` may count from the end."""
-    sides = table.parts.corpus_type.sides
+    sides = documents.info.corpus_type.sides
     first = document - document % sides
-    longest = int(table.lengths(first, first + sides).max())
+    longest = int(documents.lengths(first, first + sides).max())
     if first_token >= max(longest, 1):
         raise DataError(
             f"Document {document} has no token {first_token:,}, since its length is {longest:,}. "
             f"Pass a lower {extent.option('first_token')} to see it."
         )
-    return [_described(table, number, first_token, extent) for number in range(first, first + sides)]
+    return [_described(documents, number, first_token, extent) for number in range(first, first + sides)]
 
 
-def ids_and_texts(table: Table, document: int, window: range) -> tuple[list[int], list[str]]:
+def ids_and_texts(documents: Documents, document: int, window: range) -> tuple[list[int], list[str]]:
     """Some of a document's tokens. A character that the window cuts is shown whole if its last token is inside."""
-    address, length = (int(values[0]) for values in table.locate(np.array([document])))
+    address, length = (int(values[0]) for values in documents.locate(np.array([document])))
     start, stop = max(window.start - _MARGIN, 0), min(window.stop + _MARGIN, length)
-    ids = table.parts.read(address + start, stop - start).tolist()
+    ids = documents.read(address + start, stop - start).tolist()
     inner = slice(window.start - start, window.stop - start)
-    return ids[inner], token_texts(ids, table.parts.tokenizer)[inner]
+    return ids[inner], token_texts(ids, documents.info)[inner]
 
 
-def _described(table: Table, document: int, first_token: int, extent: Extent) -> Document:
-    parts, numbers = table.parts, np.array([document])
-    address, length = (int(values[0]) for values in table.locate(numbers))
-    condition, learned = _condition_and_learned(table, numbers, length)
+def _described(documents: Documents, document: int, first_token: int, extent: Extent) -> Document:
+    info, numbers = documents.info, np.array([document])
+    length = int(documents.locate(numbers)[1][0])
+    condition, learned = _condition_and_learned(documents, numbers, length)
     first = first_token if first_token >= 0 else max(length + first_token, 0)
 
     def stretch(window: range) -> Stretch:
-        ids, texts = ids_and_texts(table, document, window)
+        ids, texts = ids_and_texts(documents, document, window)
         return Stretch(window.start, ids, _roles(window, condition, learned), texts)
 
     num_learned = sum(stop - start for start, stop in learned)
     num_condition = condition - sum(max(min(stop, condition) - start, 0) for start, stop in learned)
-    has_sides = parts.corpus_type.sides == 2
+    has_sides = info.corpus_type.sides == 2
     return Document(
         number=document,
         source="",
-        kind="preference" if has_sides else parts.corpus_type.kind,
+        kind="preference" if has_sides else info.corpus_type.kind,
         side=SIDES[document % 2] if has_sides else "",
-        origin=parts.origin(int(table.roots(numbers)[0]), address + min(first, max(length - 1, 0))),
+        origin=documents.origin_of(document, min(first, max(length - 1, 0))),
         num_tokens=length,
         counts={LEARNED: num_learned, CONDITION: num_condition, CONTEXT: length - num_learned - num_condition},
         learned=learned,
-        columns={name: table.column(name, numbers).tolist()[0] for name in parts.column_types},
-        has_text=parts.tokenizer is not None,
+        columns={name: documents.column(name, numbers).tolist()[0] for name in info.column_types},
+        has_text=info.tokenizer is not None,
         stretches=[stretch(window) for window in extent.windows(length, learned, first, PAGEFUL)],
     )
 
 
-def _condition_and_learned(table: Table, numbers: np.ndarray, length: int) -> tuple[int, list[Span]]:
+def _condition_and_learned(documents: Documents, numbers: np.ndarray, length: int) -> tuple[int, list[Span]]:
     """How many tokens the condition has, and the learned spans. Spans that touch are joined."""
-    masks = table.masks(numbers)
+    masks = documents.masks(numbers)
     learned: list[Span] = []
     for start, stop in [(0, length)] if masks is None else masks.spans.tolist():
         if learned and start == learned[-1][1]:

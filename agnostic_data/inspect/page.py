@@ -1,42 +1,55 @@
-"""The inspector's views as HTML, for a notebook or a file. They have no script and nothing to fetch."""
+"""Draw a report as HTML, for a notebook or a file. It has no script and nothing to fetch."""
 
+import itertools
 import os
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple, TypeVar
 
 import jinja2
 import numpy as np
 
 from agnostic_data.errors import DataError, counted
+from agnostic_data.formats.masks import pair_by_pair, rule
 from agnostic_data.inspect import words
-from agnostic_data.inspect.extent import PAGEFUL, Extent
-from agnostic_data.inspect.report import LEARNED, PADDING, Document, MaskPicture, Row, Step, histogram, summary
+from agnostic_data.inspect.report import (
+    CONTEXT,
+    LEARNED,
+    PADDING,
+    PAGEFUL,
+    Document,
+    DocumentsReport,
+    Extent,
+    Row,
+    StepsReport,
+)
 from agnostic_data.inspect.text import near, setting, visible
 
-
-def steps_html(
-    heading: dict[str, Any],
-    steps: list[Step],
-    extent: Extent,
-    lengths: list[np.ndarray],
-    mask_picture: Callable[[Row], MaskPicture],
-) -> str:
-    """`lengths` has the lengths of each source's documents. If it is empty, no histogram is drawn."""
-    return _render(
-        "steps.html",
-        heading=heading,
-        config={key: setting(value) for key, value in heading["config"].items()},
-        steps=steps,
-        extent=extent,
-        most_labels=(extent.max_display or PAGEFUL) if extent.in_python else None,
-        totals=summary(steps),
-        histogram=histogram(np.concatenate(lengths)) if lengths else [],
-        mask_picture=mask_picture,
-    )
+_PICTURE_SIDE = 256
+_T = TypeVar("_T")
 
 
-def documents_html(documents: list[Document], extent: Extent) -> str:
-    return _render("documents.html", documents=documents, extent=extent)
+class _Token(NamedTuple):
+    """A token as it is drawn, or else a run of padding or a gap."""
+
+    role: str
+    text: str
+    hover: str
+    label: str | None = None
+    first: bool = False  # Whether it starts a document.
+
+
+class _MaskPicture(NamedTuple):
+    """A band of colour for each run of keys with one role, and the cells to blank out."""
+
+    side: int
+    bands: list[tuple[str, int, int]]  # The role, the first key and the width.
+    hidden: list[tuple[int, int, int]]  # The query, the first key and the width.
+
+
+def html_of(report: StepsReport | DocumentsReport, extent: Extent) -> str:
+    template = "steps.html" if isinstance(report, StepsReport) else "documents.html"
+    most_labels = (extent.max_display or PAGEFUL) if extent.in_python else None
+    return _render(template, report=report, extent=extent, most_labels=most_labels)
 
 
 def check_page_path(path: str) -> None:
@@ -51,9 +64,9 @@ def check_page_path(path: str) -> None:
                 )
 
 
-def write_page(path: str, view: str) -> None:
-    """Write the HTML of a view as a file that stands alone."""
-    page = _render("page.html", view=view)
+def write_page(path: str, report: StepsReport | DocumentsReport, extent: Extent) -> None:
+    """Write a file that stands alone."""
+    page = _render("page.html", view=html_of(report, extent))
     try:
         with open(os.path.expanduser(path), "w", encoding="utf-8") as file:
             file.write(page)
@@ -61,12 +74,14 @@ def write_page(path: str, view: str) -> None:
         raise DataError(f"{path}: the page can't be written ({error.strerror}). Choose another --html.") from None
 
 
-def _render(template: str, **values: Any) -> str:
+def _render(template: str, **values: object) -> str:
     loader = jinja2.PackageLoader(__name__.rpartition(".")[0], "templates")
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters.update(
         visible=visible,
         near=near,
+        setting=setting,
+        mask_picture=_mask_picture,
         counted=counted,
         counts=words.describe_counts,
         source=words.describe_source,
@@ -79,17 +94,17 @@ def _render(template: str, **values: Any) -> str:
     return environment.get_template(template).render(values)
 
 
-def _document_tokens(document: Document) -> Iterator[dict[str, Any]]:
+def _document_tokens(document: Document) -> Iterator[_Token]:
     expected = 0
     for start, ids, roles, texts in document.stretches:
         yield from _gap(start - expected)
         for place, (token, role, text) in enumerate(zip(ids, roles, texts, strict=True), start):
-            yield {"role": role, "text": text, "hover": f"id {token}, token {place}, {role}"}
+            yield _Token(role, text, f"id {token}, token {place}, {role}")
         expected = start + len(ids)
     yield from _gap(document.num_tokens - expected)
 
 
-def _row_tokens(row: Row, extent: Extent) -> Iterator[dict[str, Any]]:
+def _row_tokens(row: Row, extent: Extent) -> Iterator[_Token]:
     """A file has whole rows. A notebook keeps its outputs, so a long row is cut there."""
     length = len(row.roles)
     expected = 0
@@ -100,37 +115,66 @@ def _row_tokens(row: Row, extent: Extent) -> Iterator[dict[str, Any]]:
     yield from _left_out(row, range(expected, length), extent)
 
 
-def _left_out(row: Row, columns: range, extent: Extent) -> Iterator[dict[str, Any]]:
+def _left_out(row: Row, columns: range, extent: Extent) -> Iterator[_Token]:
     if set(row.roles[columns.start : columns.stop]) <= {PADDING}:
         return _tokens(row, columns)
     return _gap(len(columns), "" if extent.sft else f"; raise {extent.option('max_display')} to see them")
 
 
-def _gap(count: int, advice: str = "") -> Iterator[dict[str, Any]]:
+def _gap(count: int, advice: str = "") -> Iterator[_Token]:
     if count > 0:
-        yield {"role": "gap", "text": f"… {counted(count, 'token')}{advice} …", "hover": "not shown"}
+        yield _Token("gap", f"… {counted(count, 'token')}{advice} …", "not shown")
 
 
-def _tokens(row: Row, columns: range) -> Iterator[dict[str, Any]]:
+def _tokens(row: Row, columns: range) -> Iterator[_Token]:
     """Each token with what its hover shows. A run of padding is one item."""
-    traces = [] if row.seen.moved else row.traces
+    traces = [] if row.moved else row.traces
     origins = {at: one for one in traces for at in range(max(one.start, columns.start), min(one.stop, columns.stop))}
-    ids, positions = row.seen.ids, row.seen.positions
+    ids, positions = row.arrays.ids, row.arrays.positions
     is_weighted = row.is_weighted
     for column in columns:
         role, text, trace = row.roles[column], row.texts[column], origins.get(column)
         if role != PADDING:
             hover = f"id {ids[column]}, position {positions[column]}, column {column}, {role}"
             label = None
-            if role == LEARNED and row.seen.predicts == "in_place":
+            if role == LEARNED and row.predicts == "in_place":
                 label = row.label_texts[column]
-                hover += f", label {row.seen.labels[column]}"
+                hover += f", label {row.arrays.labels[column]}"
             if role == LEARNED and is_weighted:
-                hover += f", weight {row.seen.weights[column]:.3g}"
+                hover += f", weight {row.arrays.weights[column]:.3g}"
             if trace:
-                source = f"{trace.source}: " if trace.source else ""
-                hover += f"\n{visible(source + near(trace.origin))}"
-            is_first = trace and trace.start == column
-            yield {"role": role, "text": text, "label": label, "hover": hover, "first": is_first}
+                hover += f"\n{visible(words.named(trace.source) + near(trace.origin))}"
+            yield _Token(role, text, hover, label, first=trace is not None and trace.start == column)
         elif not column or row.roles[column - 1] != PADDING:
-            yield {"role": role, "text": f"padding × {row.roles.count(PADDING)}", "hover": f"id {ids[column]}"}
+            yield _Token(role, f"padding × {row.roles.count(PADDING)}", f"id {ids[column]}")
+
+
+def _mask_picture(row: Row, block: int | None) -> _MaskPicture:
+    """A long row is sampled, so that its whole attention mask is never built."""
+    length, arrays = len(row.roles), row.arrays
+    side = min(length, _PICTURE_SIDE)
+    columns = np.linspace(0, length - 1, side).round().astype(np.int64)
+    fields = {
+        "segment_ids": arrays.segments[None],
+        "condition_mask": arrays.conditions[None],
+        "positions": arrays.positions[None],
+    }
+    allowed = pair_by_pair(rule(row.mask, block=block), fields)(0, columns[:, None], columns[None, :])
+    is_learned = np.array(row.roles)[columns] == LEARNED
+    roles = np.select([arrays.segments[columns] == 0, is_learned], [PADDING, LEARNED], CONTEXT)
+    hidden = [
+        (query, key, width)
+        for query, keys in enumerate(allowed.tolist())
+        for is_allowed, key, width in _runs(keys)
+        if not is_allowed
+    ]
+    return _MaskPicture(side, list(_runs(roles.tolist())), hidden)
+
+
+def _runs(values: Iterable[_T]) -> Iterator[tuple[_T, int, int]]:
+    """The value, start and length of each run of equal values."""
+    start = 0
+    for value, run in itertools.groupby(values):
+        length = len(list(run))
+        yield value, start, length
+        start += length

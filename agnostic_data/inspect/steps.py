@@ -1,89 +1,199 @@
-"""Gather what the inspector shows of a run and of its steps."""
+"""Gather the report of some steps. Whatever the transforms returned is read as inputs and what to predict."""
 
-import itertools
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 
-from agnostic_data.formats.masks import Kind, pair_by_pair, rule
-from agnostic_data.inspect import runs as inspection
-from agnostic_data.inspect.corpora import shaping
-from agnostic_data.inspect.report import CONTEXT, LEARNED, PADDING, Field, MaskPicture, Row, Seen, Step, added
-from agnostic_data.inspect.runs import Inspectable, mask_kind_of
+from agnostic_data.batches.pipeline import Pipeline
+from agnostic_data.batches.tracing import traces_of, usage
+from agnostic_data.formats.masks import Kind
+from agnostic_data.inspect.report import (
+    CONTEXT,
+    LEARNED,
+    PADDING,
+    Arrays,
+    Counts,
+    Field,
+    Predicts,
+    Row,
+    Sample,
+    Source,
+    Step,
+    StepsReport,
+    Summary,
+)
+from agnostic_data.inspect.sources import contents_of, histogram
 from agnostic_data.inspect.text import token_texts
-from agnostic_data.schemas.token_masks import IGNORED
-from agnostic_data.store.tokenized import SIDES
-from agnostic_data.tokenizers.tokenizer import Tokenizer
-
-_PICTURE_SIDE = 256
+from agnostic_data.layouts.layout import Plan
+from agnostic_data.store.info import CorpusInfo
+from agnostic_data.store.tokenized import IGNORED, SIDES
 
 
-def mask_picture(batches: Inspectable, row: Row, kind: Kind | None = None, block: int | None = None) -> MaskPicture:
-    """By default, the kind of mask is the one that the format or the noise is meant for.
+class _Side(NamedTuple):
+    """A step's rows after the transforms and before the format. Padded preferences have two."""
 
-    A long row is sampled, so that its whole mask is never built.
+    arrays: Arrays
+    predicts: Predicts
+    moved: bool
+
+
+def steps_report(
+    pipeline: Pipeline,
+    batches: Iterable[tuple[int, object]],
+    max_rows: int,
+    config: Mapping[str, object] | None = None,
+    with_histogram: bool = False,
+    mask: Kind | None = None,
+    block: int | None = None,
+) -> StepsReport:
+    """Describe some steps, and the first rows of each.
+
+    Args:
+        pipeline: The run, or one shard of it.
+        batches: Each step's number, and its batch as the model gets it.
+        max_rows: How many rows of each step to trace and decode.
+        config: The settings to show.
+        with_histogram: Whether to read the length of every document.
+        mask: The attention mask to picture. By default, the one that the format or the noise is meant for.
+        block: The tokens in a block of that mask.
     """
-    kind = kind or (mask_kind_of(batches) if row.seen.predicts == "next" else "bidirectional")
-    length = len(row.roles)
-    side = min(length, _PICTURE_SIDE)
-    columns = np.linspace(0, length - 1, side).round().astype(np.int64)
-    segments, conditions, positions = row.seen.segments, row.seen.conditions, row.seen.positions
-    fields = {"segment_ids": segments[None], "condition_mask": conditions[None], "positions": positions[None]}
-    allowed = pair_by_pair(rule(kind, block=block), fields)(0, columns[:, None], columns[None, :])
-    is_learned = np.array(row.roles)[columns] == LEARNED
-    roles = np.select([segments[columns] == 0, is_learned], [PADDING, LEARNED], CONTEXT)
-    hidden = [
-        (query, key, width)
-        for query, seen in enumerate(allowed.tolist())
-        for is_allowed, key, width in _runs(seen)
-        if not is_allowed
+    first = pipeline.rows.sources[0]
+    special = msgspec.structs.asdict(first.info.vocabulary.special)
+    steps = [_step(pipeline, step, batch, max_rows, special, mask) for step, batch in batches]
+    sources, plans = zip(*_sources(pipeline, steps[-1].step), strict=True)
+    lengths = [plan.documents.lengths(0, plan.documents.num_documents) for plan in plans if plan and with_histogram]
+    rows, filler_rows = sum(step.rows for step in steps), sum(step.filler_rows for step in steps)
+    counts = sum((step.counts for step in steps), Counts())
+    return StepsReport(
+        config=config or {},
+        sources=list(sources),
+        special=special,
+        pad_id=first.layout.frame.pad,
+        steps="unknown" if pipeline.rows.open_ended and pipeline.epochs else pipeline.num_steps,
+        batches=steps,
+        summary=Summary(len(steps), rows, filler_rows, counts, round(counts.tokens / max(rows - filler_rows, 1), 1)),
+        histogram=histogram(np.concatenate(lengths)) if lengths else [],
+        block=block,
+    )
+
+
+def _sources(pipeline: Pipeline, step: int) -> Iterator[tuple[Source, Plan | None]]:
+    """Each source as it stands once this step is taken, and the plan that its figures are from."""
+    drawn = usage(pipeline, pipeline.schedule.cursor_before(step + 1))
+    places = pipeline.schedule.places_of(step)
+    own = pipeline.own_places(places)
+    selection = pipeline.rows.take(places.epoch, own[own < places.stop])
+    in_step = {edition.source.name: edition for edition, _, _ in selection.groups()}
+    for source in pipeline.rows.sources:
+        edition = in_step.get(source.name)
+        plan = source.plan or (edition.plan if edition else None)
+        sample = Sample(edition.era if edition else None, source.num_eras) if source.num_eras else None
+        figures = (contents_of(plan.documents), plan.num_rows, plan.stats.fill, drawn.get(source.name)) if plan else ()
+        yield Source(source.name, sample, *figures), plan
+
+
+def _step(
+    pipeline: Pipeline, step: int, batch: object, max_rows: int, special: dict[str, int | None], mask: Kind | None
+) -> Step:
+    places = pipeline.schedule.places_of(step)
+    fields, numbers = pipeline.fields(places)
+    before = {name: fields[name].copy() for name in fields}  # A transform may write to the arrays that it gets.
+    after = pipeline.finisher_of(places).transformed(fields, places.epoch, numbers)
+    sides = [
+        _side({name: array[number :: len(after)] for name, array in before.items()}, side)
+        for number, side in enumerate(after)
     ]
-    return MaskPicture(kind, side, list(_runs(roles.tolist())), hidden)
+    infos = [source.info for source in pipeline.rows.sources]
+    info = next((one for one in infos if one.tokenizer), infos[0])  # Some sources may have come as ids.
+    traces = traces_of(pipeline, places, max_rows)
+    rows = []
+    for number in range(min(max_rows, len(sides[0].arrays.ids))):
+        for side, (arrays, predicts, moved) in enumerate(sides):
+            row = Arrays(*(array[number] for array in arrays))
+            learned = np.zeros(row.ids.shape, bool) if predicts == "decoder" else row.weights != 0
+            rows.append(
+                Row(
+                    number=number,
+                    side=SIDES[side] if len(sides) == 2 else "",
+                    arrays=row,
+                    predicts=predicts,
+                    moved=moved,
+                    mask=mask or (pipeline.finisher.format.mask_kind if predicts == "next" else "bidirectional"),
+                    roles=np.select([learned, row.segments > 0], [LEARNED, CONTEXT], PADDING).tolist(),
+                    texts=token_texts(row.ids.tolist(), info),
+                    label_texts=_label_texts(row, predicts, info),
+                    # A preference's chosen document is even, and its rejected one is odd.
+                    traces=[one for one in traces if one.row == number and one.document % len(sides) == side],
+                    counts=_counts(row, special),
+                )
+            )
+    filler_places = int(np.count_nonzero(pipeline.own_places(places) >= places.stop))
+    filler_rows = filler_places * pipeline.lengths.rows_per_place(places.planned)
+    counts = sum((_counts(side.arrays, special) for side in sides), Counts())
+    return Step(step, places.epoch, _fields(batch), len(numbers), filler_rows, counts, rows)
 
 
-def _runs(values: Iterable[Any]) -> Iterator[tuple[Any, int, int]]:
-    """The value, start and length of each run of equal values."""
-    start = 0
-    for value, run in itertools.groupby(values):
-        length = len(list(run))
-        yield value, start, length
-        start += length
+def _side(before: Mapping[str, np.ndarray], after: Mapping[str, Any]) -> _Side:
+    """Describe a batch, given its fields before the transforms and after them.
+
+    Fields that a transform dropped are taken from `before`, if they still fit.
+    """
+    ids = np.asarray(after.get("input_ids", before["input_ids"]))
+    if not _are_tokens(ids):
+        return _side(before, before)
+
+    def field(name: str, otherwise: Any, *other_names: str) -> np.ndarray:
+        found: tuple[Any, ...] = (*(after.get(one) for one in (name, *other_names)), before.get(name))
+        return np.asarray(next((one for one in found if np.shape(one) == ids.shape), np.full(ids.shape, otherwise)))
+
+    segments = field("segment_ids", 1, "attention_mask").astype(np.int32)
+    if len(ids) == len(before["input_ids"]):  # A filler row's attention_mask has a 1, for the kernels' sake.
+        segments = segments * before["segment_ids"].any(axis=1, keepdims=True)
+    predicts: Predicts
+    labels = np.asarray(after.get("labels", ()))
+    if _are_tokens(labels) and len(labels) == len(ids):
+        all_weights = weights = (labels != IGNORED).astype(np.float32)
+        if _agree(labels, ids, weights) and "noise_mask" not in after:
+            predicts = "next"
+        else:
+            is_aligned = "noise_mask" in after or _agree(labels, before["input_ids"], weights)
+            predicts = "in_place" if is_aligned and labels.shape == ids.shape else "decoder"
+    else:
+        labels = field("targets", IGNORED)
+        all_weights = weights = field("loss_weights", 0.0)
+        is_unshifted = _agree(labels, before["input_ids"], weights) and not _agree(labels, before["targets"], weights)
+        predicts = "in_place" if "noise_mask" in after or is_unshifted else "next"
+        if predicts == "next":
+            labels, weights = (np.pad(array[:, :-1], ((0, 0), (1, 0))) for array in (labels, weights))
+    arrays = Arrays(
+        ids=ids,
+        segments=segments,
+        positions=field("positions", np.arange(ids.shape[1]), "position_ids"),
+        conditions=field("condition_mask", False) != 0,
+        labels=np.where(weights != 0, labels, np.int64(IGNORED)),
+        weights=weights,
+        num_trained=np.count_nonzero(all_weights, axis=1),
+    )
+    return _Side(arrays, predicts, moved=predicts == "decoder" or ids.shape != before["input_ids"].shape)
 
 
-def heading(settings: dict[str, Any], batches: Inspectable, sources: list[inspection.Source]) -> dict[str, Any]:
-    """The facts about the whole run and its sources."""
-    return {
-        "config": settings,
-        "sources": [_source_facts(source) for source in sources],
-        "special": _special_ids(batches),
-        "pad_id": inspection.pad_id_of(batches),
-        "steps": inspection.num_steps(batches),
-    }
+def _are_tokens(array: np.ndarray) -> bool:
+    return array.ndim == 2 and array.dtype.kind in "iu"
 
 
-def _source_facts(source: inspection.Source) -> dict[str, Any]:
-    facts: dict[str, Any] = {"name": source.name}
-    if source.num_eras is not None:
-        facts |= {"era": source.era, "eras": source.num_eras}
-    if source.corpus is not None:
-        facts |= {"documents": len(source.corpus), "tokens": source.corpus.num_tokens}
-        facts |= {"rows": source.num_rows, "fill": source.fill, **shaping(source.corpus)}
-    if source.drawn is not None:
-        facts["drawn"] = source.drawn._asdict()
-    return facts
+def _agree(labels: np.ndarray, ids: np.ndarray, weights: np.ndarray) -> bool:
+    """Whether every label that has a weight is the id in the same column."""
+    return labels.shape == ids.shape and bool(((labels == ids) | (weights == 0)).all())
 
 
-def _special_ids(batches: Inspectable) -> dict[str, int | None]:
-    return msgspec.structs.asdict(inspection.special_of(batches))
-
-
-def describe_fields(batch: Any, name: str = "") -> list[Field]:
+def _fields(batch: Any, name: str = "") -> list[Field]:
     """The shape, type and device of each array in a batch, however it is nested."""
     if isinstance(batch, Mapping | tuple | list):
         members = batch.items() if isinstance(batch, Mapping) else enumerate(batch)
-        return [field for key, value in members for field in describe_fields(value, f"{name}.{key}".lstrip("."))]
+        return [field for key, value in members for field in _fields(value, f"{name}.{key}".lstrip("."))]
     if not hasattr(batch, "shape"):
         return [Field(name, None, f"{type(batch).__name__} {batch}", "")]
     if hasattr(batch, "devices"):
@@ -93,42 +203,17 @@ def describe_fields(batch: Any, name: str = "") -> list[Field]:
     return [Field(name, list(batch.shape), str(batch.dtype), device)]
 
 
-def inspect_step(batches: Inspectable, step: int, drawn: Any, max_rows: int) -> Step:
-    """Describe a step and its first rows. `drawn` is its batch as the model gets it, in the user's format."""
-    contents = inspection.step_contents(batches, step, max_rows)
-    special = _special_ids(batches)
-    tokenizer = inspection.tokenizer_of(batches)
-    side_names = SIDES if len(contents.sides) == 2 else ("",)
-    rows = []
-    for number in range(min(max_rows, len(contents.sides[0].ids))):
-        for side_number, side in enumerate(contents.sides):
-            one = side.row(number)
-            traces = [trace for trace in contents.traces if trace.row == number]
-            if len(contents.sides) == 2:  # A preference's chosen document is even, and its rejected one is odd.
-                traces = [trace for trace in traces if trace.document % 2 == side_number]
-            texts = token_texts(one.ids.tolist(), tokenizer), _label_texts(one, tokenizer)
-            rows.append(Row(number, side_names[side_number], one, _roles(one), *texts, traces, _count(one, special)))
-    token_counts = added([_count(side, special) for side in contents.sides])
-    counts = {"rows": contents.num_rows, "filler_rows": contents.num_filler_rows, **token_counts}
-    return Step(step, contents.epoch, describe_fields(drawn), rows, counts)
-
-
-def _roles(row: Seen) -> list[str]:
-    learned = np.zeros(row.ids.shape, bool) if row.predicts == "decoder" else row.weights != 0
-    return np.select([learned, row.segments > 0], [LEARNED, CONTEXT], PADDING).tolist()
-
-
-def _label_texts(row: Seen, tokenizer: Tokenizer | None) -> list[str]:
-    if row.predicts == "next":
+def _label_texts(row: Arrays, predicts: Predicts, info: CorpusInfo) -> list[str]:
+    if predicts == "next":
         return []
-    if row.predicts == "decoder":
-        texts = iter(token_texts(row.labels[row.labels != IGNORED].tolist(), tokenizer))
+    if predicts == "decoder":
+        texts = iter(token_texts(row.labels[row.labels != IGNORED].tolist(), info))
         return ["" if label == IGNORED else next(texts) for label in row.labels.tolist()]
     # The other tokens are decoded too, since a label may be only part of a character.
-    return token_texts(np.where(row.labels == IGNORED, row.ids, row.labels).tolist(), tokenizer)
+    return token_texts(np.where(row.labels == IGNORED, row.ids, row.labels).tolist(), info)
 
 
-def _count(rows: Seen, special: dict[str, int | None]) -> dict[str, Any]:
+def _counts(rows: Arrays, special: dict[str, int | None]) -> Counts:
     """Count tokens by kind. Padding is found from the segments, since the pad id is often the EOS id too."""
     real = rows.ids[rows.segments > 0]
     num_padding = rows.ids.size - real.size
@@ -139,9 +224,4 @@ def _count(rows: Seen, special: dict[str, int | None]) -> dict[str, Any]:
         for role, token in special.items()
         if token is not None
     }
-    return {
-        "tokens": real.size,
-        "padding_tokens": num_padding,
-        "trained_tokens": int(rows.num_trained.sum()),
-        "special_tokens": {**special_counts, "pad": num_padding},
-    }
+    return Counts(real.size, num_padding, int(rows.num_trained.sum()), Counter({**special_counts, "pad": num_padding}))

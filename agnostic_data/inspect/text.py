@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from agnostic_data.tokenizers.tokenizer import Tokenizer
+from agnostic_data.store.info import CorpusInfo
 
 # Control characters, line separators, those that turn the direction of writing, and those that take no room.
 # The two joiners, U+200C and U+200D, stay as they are, because Persian words and many emoji are spelled with them.
@@ -39,29 +39,25 @@ def near(location: Any) -> str:
 
 def setting(value: Any) -> str:
     """A config's value on one line."""
-    return near(value) if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=_name)
+    return near(value) if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=name_of)
 
 
-def _name(value: Any) -> str:
+def name_of(value: Any) -> str:
     """What stands for a value that JSON can't hold, such as the function of `map`."""
     return getattr(value, "__name__", None) or str(value)
 
 
-def token_texts(ids: Iterable[int], tokenizer: Tokenizer | None) -> list[str]:
+def token_texts(ids: Iterable[int], info: CorpusInfo) -> list[str]:
     """The text of each token. A character whose bytes are spread over several tokens is shown at the last of them."""
-    if tokenizer is None:
+    if (tokenizer := info.tokenizer) is None:
         return [f" {token}" for token in ids]
     decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
-    vocab_size = tokenizer.vocabulary.size or 0
+    vocab_size = info.vocabulary.size or 0
     pieces = (tokenizer.token_bytes(token) if 0 <= token < vocab_size else b"<%d>" % token for token in ids)
     texts = list(map(decoder.decode, pieces))
     if texts:  # The ids may end in the middle of a character.
         texts[-1] += decoder.decode(b"", final=True)
     return texts
-
-
-def print_json(value: Any) -> None:
-    print(json.dumps(value, indent=1, default=_name))
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]], indent: str = "") -> None:

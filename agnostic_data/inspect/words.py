@@ -1,43 +1,72 @@
-"""The phrases that the terminal and the page share."""
-
-from typing import Any
+"""The phrases that reports and their drawings share."""
 
 from agnostic_data.errors import counted, excerpt
-from agnostic_data.inspect.extent import Extent
-from agnostic_data.inspect.report import Document
+from agnostic_data.inspect.report import Contents, Counts, Document, Extent, Sample, Source
 from agnostic_data.inspect.text import near
 
+# Each cause's short name, and what it means.
+CAUSES = {
+    "too_long": ("too long", "They don't fit in a row, and overflow is set to drop them."),
+    "no_target_left": ("no target left", "Once they were cut to fit, nothing was left to learn, so they were dropped."),
+    "no_target": ("nothing to learn", "They have no token to learn, however long the rows are."),
+    "other_side": ("other side lost", "Each is one side of a preference whose other side is dropped or empty."),
+    "truncated": ("truncated", "They don't fit in a row, so their ends were cut off."),
+    "cut_start": ("start of prompt cut", "They don't fit in a row, and cut is set to take the start of the prompt."),
+    "max_prompt": ("over max_prompt", "Their prompts are longer than max_prompt allows."),
+    "max_response": ("over max_response", "Their responses are longer than max_response allows."),
+    "stride": ("between rows", "The stride is longer than a row, so some tokens fall between rows."),
+    "tail": ("tail of blocks", "These tokens come after the last row, and are too few for another."),
+    "empty": ("empty", "They have no tokens."),
+}
+BEFORE_LAYOUT = {
+    "on_error": ("record", "skipped as bad"),
+    "filters": ("record", "dropped by filters"),
+    "map": ("record", "dropped by map"),
+    "no_reply": ("record", "left out for having no reply to learn"),
+    "max_tokens": ("record", "cut to the latest turns by max_tokens"),
+    "view": ("stored document", "left out by select, unique or splits"),
+}
+WHY_IN_NO_STEP = {
+    "cut": "The document is in these batches, but the match was cut off or is in rows that they don't take.",
+    "dropped": "The layout dropped the document, or it is in rows that these batches don't take.",
+    "held out": "It is held out, in another split.",
+    "left out": "select or unique left the document out, or chunk cut through the match.",
+}
 _MOST_SPANS = 12
 
 
-def describe_source(source: dict[str, Any]) -> str:
-    name = f"{source['name']}: " if source["name"] else ""
-    if "documents" not in source:
-        return f"{name}a stream of {counted(source['eras'], 'era')}, which has no row in the last step shown"
-    sizes = ", ".join(counted(source[f"{noun}s"], noun) for noun in ("document", "token", "row"))
-    sizes += f" ({source['fill']:.1%} full){describe_shaping(source)}"
-    if name and "drawn" in source:
-        sizes += "; {rows:,} rows ({epochs:.2f} epochs) drawn by the last step shown".format(**source["drawn"])
-    return f"{name}{describe_era(source)}{sizes}"
+def named(source: str | None, sample: Sample | None = None) -> str:
+    """Words to go before a source's figures: its name in a mixture, and for a stream the era that they describe."""
+    era = f"a stream of {counted(sample.eras, 'era')}, whose era {sample.era:,} has " if sample else ""
+    return f"{source}: {era}" if source else era
 
 
-def describe_counts(counts: dict[str, Any]) -> str:
-    special = ", ".join(f"{role} {count:,}" for role, count in counts["special_tokens"].items() if role != "pad")
-    tokens = counted(counts["tokens"], "token")
-    tokens += ", {trained_tokens:,} learned, {padding_tokens:,} padding".format(**counts)
+def place(split: str | None, source: str | None) -> str:
+    return ", ".join(filter(None, [split or "no split", source and f"source {source}"]))
+
+
+def describe_source(source: Source) -> str:
+    if (contents := source.contents) is None:
+        eras = counted(source.sample.eras if source.sample else 0, "era")
+        return f"{named(source.name)}a stream of {eras}, which has no row in the last step shown"
+    sizes = f"{counted(contents.documents, 'document')}, {counted(contents.tokens, 'token')}, "
+    sizes += f"{counted(source.rows or 0, 'row')} ({source.fill:.1%} full){describe_shaping(contents)}"
+    if source.name and source.drawn:
+        sizes += f"; {source.drawn.rows:,} rows ({source.drawn.epochs:.2f} epochs) drawn by the last step shown"
+    return named(source.name, source.sample) + sizes
+
+
+def describe_counts(counts: Counts) -> str:
+    special = ", ".join(f"{role} {count:,}" for role, count in counts.special_tokens.items() if role != "pad")
+    tokens = f"{counted(counts.tokens, 'token')}, {counts.trained_tokens:,} learned, {counts.padding_tokens:,} padding"
     return f"{tokens}; {special}" if special else tokens
 
 
-def describe_shaping(source: dict[str, Any]) -> str:
-    """What `shaping` found, as words to follow a source's size. It is empty if there is nothing to say."""
-    columns = ", ".join(f"{name} ({kind})" for name, kind in source["columns"].items())
-    dropped = [f"; {counted(count, 'record')} dropped by {cause}" for cause, count in source["dropped_records"].items()]
+def describe_shaping(contents: Contents) -> str:
+    """Words to follow a source's size. They are empty if there is nothing to say."""
+    columns = ", ".join(f"{name} ({kind})" for name, kind in contents.columns.items())
+    dropped = [f"; {counted(count, 'record')} dropped by {cause}" for cause, count in contents.dropped_records.items()]
     return (f"; columns: {columns}" if columns else "") + "".join(dropped)
-
-
-def describe_era(source: dict[str, Any]) -> str:
-    """Words to go before a stream's figures, which are those of one era. They are empty for a corpus."""
-    return f"a stream of {counted(source['eras'], 'era')}, whose era {source['era']:,} has " if "era" in source else ""
 
 
 def document_title(document: Document) -> str:

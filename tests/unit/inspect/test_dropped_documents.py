@@ -9,8 +9,10 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import agnostic_data as ad
-from agnostic_data.inspect.dropped import dropped
-from agnostic_data.layouts import cache as plans
+from agnostic_data.api.batches import pipeline_of
+from agnostic_data.inspect.as_json import plain
+from agnostic_data.inspect.dropped import dropped_report
+from agnostic_data.layouts import plans
 from contract.inspecting.test_dropped_documents import listed
 from strategies import chat_corpora, preference_corpora, prompt_corpora
 
@@ -28,6 +30,10 @@ def numbered(draw, pairs):
     assume(any(documents))
     special = {"bos": draw(st.sampled_from([None, 1])), "eos": draw(st.sampled_from([None, 2]))}
     return ad.Corpus.from_tokens(documents, conditions=conditions if pairs else None, **special)
+
+
+def dropped(batches, max_listed, max_ids):
+    return plain(dropped_report(pipeline_of(batches), max_listed, max_ids))
 
 
 def laid_out(layout, corpus, options):

@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import agnostic_data as ad
-from agnostic_data.corpus import search as searching
+from agnostic_data.inspect import search as searching
 from contract.inspecting.test_finding_text import EXACT, LOSSY, WORDS, corpus_of, tokenizer
 
 pytestmark = pytest.mark.usefixtures("cache")

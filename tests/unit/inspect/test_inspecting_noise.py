@@ -8,13 +8,11 @@ import pytest
 from typer.testing import CliRunner
 
 import agnostic_data as ad
-from agnostic_data.inspect import steps as report
-from agnostic_data.inspect import terminal
-from agnostic_data.inspect.display import print_lines
-from agnostic_data.inspect.extent import Extent
-from agnostic_data.inspect.page import steps_html, write_page
-from agnostic_data.inspect.runs import sources_of
-from agnostic_data.inspect.steps import mask_picture
+from agnostic_data.api.batches import pipeline_of
+from agnostic_data.inspect.page import write_page
+from agnostic_data.inspect.report import Extent
+from agnostic_data.inspect.steps import steps_report
+from agnostic_data.inspect.terminal import Terminal
 from command import app
 from helpers import write_jsonl
 
@@ -32,14 +30,12 @@ def look(capsys, tmp_path):
     """Gives the first step, the lines of the terminal and the page."""
 
     def look(batches, sft=False, step=0, block=None):
-        steps, sources = [report.inspect_step(batches, step, batches[step], 8)], sources_of(batches, step)
-        heading = report.heading({}, batches, sources)
-        print_lines(lambda paint: terminal.step_lines(heading, steps, Extent(64, sft), paint))
         mask = "block_causal" if block else None
-        view = steps_html(heading, steps, Extent(), [], lambda row: mask_picture(batches, row, mask, block))
-        write_page(str(tmp_path / "a.html"), view)
+        report = steps_report(pipeline_of(batches), [(step, batches[step])], 8, mask=mask, block=block)
+        Terminal(Extent(64, sft)).print(report)
+        write_page(str(tmp_path / "a.html"), report, Extent())
         lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
-        return steps[0], lines, (tmp_path / "a.html").read_text("utf-8")
+        return report.batches[0], lines, (tmp_path / "a.html").read_text("utf-8")
 
     return look
 
@@ -76,7 +72,7 @@ def test_a_users_noise_is_shown_with_its_answers(corpus, look, transform):
     step, lines, page = look(ad.Batches(ad.pad(corpus, 32), 1, transform=transform))
     assert f"text a«_»{TEXT[2:]}<eos>" in lines and f"predict a«b»{TEXT[2:]}<eos>" in lines
     assert "_<ins>b</ins>" in page and "bidirectional mask" in page and pictured_mask(page).all()
-    assert step.counts["trained_tokens"] == 1
+    assert step.counts.trained_tokens == 1
     is_weighted = transform is not hide_b_in_place
     assert ("weights 0 2.5" + " 0" * 30 in lines) == ("label 98, weight 2.5" in page) == is_weighted
 
@@ -91,7 +87,7 @@ def test_a_causal_label_is_the_target_even_where_the_input_is_noised(corpus, loo
         return {**batch, "input_ids": hide_b(batch, random)["input_ids"]}
 
     step, _, page = look(ad.Batches(ad.pad(corpus, 32), 1, transform=drop_b))
-    assert step.rows[0].seen.labels[:3].tolist() == [-100, 98, 99] and "causal mask" in page
+    assert step.first_rows[0].arrays.labels[:3].tolist() == [-100, 98, 99] and "causal mask" in page
 
 
 def test_rows_that_a_transform_doubles_are_shown_whole(corpus, look):
@@ -110,7 +106,7 @@ def test_diffusion_is_shown_with_its_weights_and_its_mask(look, block):
     batches = ad.Batches(ad.pack(pairs, 36), 1, transform=ad.MaskedDiffusion(MASK, block=block))
     batch, (step, lines, page) = batches[0], look(batches, block=block)
     assert "weights " + " ".join(f"{weight:.3g}" for weight in batch["loss_weights"][0]) in lines
-    assert [role == "learned" for role in step.rows[0].roles] == (batch["input_ids"][0] == MASK).tolist()
+    assert [role == "learned" for role in step.first_rows[0].roles] == (batch["input_ids"][0] == MASK).tolist()
     assert "".join(re.findall("<ins>(.)</ins>", page)) == "".join(
         chr(token) for token in batch["targets"][batch["noise_mask"]] if token < 256
     )
@@ -125,7 +121,7 @@ def test_span_corruption_is_shown_as_inputs_and_labels(corpus, look):
     inputs, labels = (bytes(batch[name][0, :-1].tolist()).decode() for name in ("input_ids", "labels"))
     assert f"text {inputs}<eos>" in lines and f"predict «{labels}<eos>»" in lines
     assert "".join(re.findall(r'title="label .*?">(.)<', page)).startswith(labels)
-    assert step.counts["trained_tokens"] == np.count_nonzero(batch["labels"] != -100) and pictured_mask(page).all()
+    assert step.counts.trained_tokens == np.count_nonzero(batch["labels"] != -100) and pictured_mask(page).all()
 
 
 def test_an_overlap_is_shown_as_context(corpus, look):
@@ -137,8 +133,8 @@ def test_a_length_schedules_short_rows_are_shown_with_their_own_origins(look):
     corpus = ad.tokenize([{"text": text} for text in ("abcde", "fghijklmnopqrstuvwxyz")], "bytes")
     step, lines, _ = look(ad.Batches(ad.blocks(corpus, 8, tail="drop"), 1, shuffle=False, length={0: 4, 1: 8}))
     assert [line for line in lines if line.startswith("text")] == ["text a«bcd»", "text e«<eos>fg»"]
-    traces = [[(trace.start, trace.stop, trace.document) for trace in row.traces] for row in step.rows]
-    assert traces == [[(0, 4, 0)], [(0, 2, 0), (2, 4, 1)]] and step.counts["rows"] == 2
+    traces = [[(trace.start, trace.stop, trace.document) for trace in row.traces] for row in step.first_rows]
+    assert traces == [[(0, 4, 0)], [(0, 2, 0), (2, 4, 1)]] and step.rows == 2
 
 
 def test_the_json_of_a_masked_lm_has_the_batchs_own_inputs_and_labels(tmp_path):

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import agnostic_data as ad
-from agnostic_data.inspect.extent import Extent
+from agnostic_data.inspect.report import Extent
 from agnostic_data.store.documents import Parts
 from contract.inspecting import test_showing_documents as public
 

@@ -18,7 +18,7 @@ from tokenizers import Tokenizer, models
 import agnostic_data as ad
 from agnostic_data.build.workers import Workers
 from agnostic_data.errors import warn
-from agnostic_data.inspect.corpora import notes_of
+from agnostic_data.inspect.sources import tallies_of
 from agnostic_data.sources.finding import source_file
 from agnostic_data.sources.types import ReadOptions
 from agnostic_data.storage.folder import Folder
@@ -129,8 +129,8 @@ def test_a_bad_record_is_named_by_its_line_in_the_file(tmp_path):
         tables(ad.stream(path, "bytes", era_bytes=400))
     stream = ad.stream(path, "bytes", era_bytes=400, on_error="skip")
     assert len(documents(stream)) == 59
-    (note,) = (note for table in tables(stream) for note in notes_of(ad.Corpus(table)))
-    assert (note["cause"], note["count"], note["first"]) == ("on_error", 1, f"{path}:48")
+    (note,) = (note for table in tables(stream) for note in tallies_of(table))
+    assert (note.cause, note.count, note.first) == ("on_error", 1, f"{path}:48")
 
 
 def test_warnings_from_a_worker_thread_point_at_the_line_that_asked_for_the_work():

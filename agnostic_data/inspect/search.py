@@ -1,6 +1,7 @@
 """Search documents for a text, by spelling out their tokens a window at a time."""
 
 from collections.abc import Iterator
+from typing import cast
 
 import numpy as np
 
@@ -8,12 +9,13 @@ from agnostic_data.errors import DataError, counted, excerpt, warn
 from agnostic_data.ragged import offsets_of
 from agnostic_data.store.documents import SMALL, Documents
 from agnostic_data.tokenizers.spelling import BORDER, Sought
+from agnostic_data.tokenizers.tokenizer import Tokenizer
 
 _WINDOW = 1 << 17  # How many tokens are spelled at a time. They should fit in the processor's cache.
 
 
-def sought_in(table: Documents, text: str) -> Sought:
-    """Check a user's text, and prepare it for a search of any table with this one's tokenizer."""
+def sought_in(documents: Documents, text: str) -> Sought:
+    """Check a user's text, and prepare it for a search of any documents that share this tokenizer."""
     if not isinstance(text, str):
         raise DataError(f"find takes one string, not {excerpt(text)}. To search for ids, decode them first.")
     if not text:
@@ -22,20 +24,20 @@ def sought_in(table: Documents, text: str) -> Sought:
         text.encode()
     except UnicodeEncodeError:
         raise DataError(f"find: {text[:60]!a} is not valid Unicode, so no document holds it. Pass UTF-8.") from None
-    if (tokenizer := table.parts.tokenizer) is None:
+    if (tokenizer := documents.info.tokenizer) is None:
         raise DataError(
             "find needs a tokenizer, and this corpus was made from ids without one. "
             "Pass tokenizer= to ad.tokenize, or to ad.open_corpus for token files."
         )
-    return Sought(text, tokenizer)
+    return Sought(text, cast(Tokenizer, tokenizer))  # The core knows it only as a `Decoder`.
 
 
-def documents_with(table: Documents, sought: Sought, warns: bool = True) -> np.ndarray:
+def documents_with(documents: Documents, sought: Sought, warns: bool = True) -> np.ndarray:
     """The numbers of the documents that hold the text. A warning counts others in which it could be hidden."""
     spellings = sought.spellings
     found, num_doubtful = [np.zeros(0, np.int64)], 0
-    for first in range(0, table.num_documents, SMALL):
-        block = _Block(table, np.arange(first, min(first + SMALL, table.num_documents)))
+    for first in range(0, documents.num_documents, SMALL):
+        block = _Block(documents, np.arange(first, min(first + SMALL, documents.num_documents)))
         holds, has_unknown = np.zeros((2, len(block.lengths)), bool)
         for ids, places in block.windows(sought):
             holds[block.owners(places[_matches(sought, ids, every=False)[:, 0]])] = True
@@ -51,9 +53,9 @@ def documents_with(table: Documents, sought: Sought, warns: bool = True) -> np.n
     return np.concatenate(found)
 
 
-def matches_in(table: Documents, document: int, sought: Sought) -> np.ndarray:
+def matches_in(documents: Documents, document: int, sought: Sought) -> np.ndarray:
     """``[matches, 2]``: the first and the last token of each match in one document, in order."""
-    block = _Block(table, np.array([document]))
+    block = _Block(documents, np.array([document]))
     found = [places[_matches(sought, ids, every=True)] for ids, places in block.windows(sought)]
     return np.unique(np.concatenate(found), axis=0) - block.starts[0]
 
@@ -61,9 +63,9 @@ def matches_in(table: Documents, document: int, sought: Sought) -> np.ndarray:
 class _Block:
     """Some documents end to end, with a border before and after each. A *place* is an index into that."""
 
-    def __init__(self, table: Documents, documents: np.ndarray) -> None:
-        self._parts = table.parts
-        self._addresses, self.lengths = table.locate(documents)
+    def __init__(self, documents: Documents, numbers: np.ndarray) -> None:
+        self._documents = documents
+        self._addresses, self.lengths = documents.locate(numbers)
         offsets = offsets_of(self.lengths + 1) + 1
         self.starts, self._size = offsets[:-1], int(offsets[-1])
 
@@ -91,7 +93,7 @@ class _Block:
         starts, ends = self.starts[near], self.starts[near] + self.lengths[near]
         firsts = np.maximum(starts, start)
         counts = np.maximum(np.minimum(ends, stop) - firsts, 0)
-        read = self._parts.gather(self._addresses[near] + firsts - starts, counts, firsts - start, stop - start)
+        read = self._documents.gather(self._addresses[near] + firsts - starts, counts, firsts - start, stop - start)
         ids = read.astype(np.int64)  # The border's id may not fit the type of the tokens.
         borders = np.append(0, ends)
         ids[borders[(start <= borders) & (borders < stop)] - start] = border
