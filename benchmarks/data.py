@@ -11,8 +11,7 @@ import numpy as np
 import agnostic_data as ad
 from agnostic_data.hashing import Hasher, digest
 from agnostic_data.ragged import offsets_of
-from agnostic_data.storage.checksums import Summer, sums_name
-from agnostic_data.storage.folder import Blob, Folder
+from agnostic_data.storage.folder import Blob, Folder, Summer, sums_name
 from agnostic_data.store.manifest import Manifest, Part
 from agnostic_data.store.tokenized import CorpusType
 from agnostic_data.tokenizers.tokenizer import Special, Vocabulary

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 import agnostic_data as ad
-from agnostic_data.api.corpus import fingerprint_of
+from agnostic_data.api.corpus import documents_of
 from benchmarks import data
 from benchmarks.measuring import OURS, Run, check_target, figure, in_new_process, print_speeds, print_table, race, timed
 from benchmarks.tokenizing import with_hash_of
@@ -107,7 +107,7 @@ def making_views(folder: Path, count: int) -> None:
     def use(make: Callable[[], ad.Corpus]) -> int:
         """Ask for all that a layout would, so that no work is put off until after the timing."""
         view = make()
-        assert fingerprint_of(view) and len(view[-1])
+        assert documents_of(view).fingerprint and len(view[-1])
         return view.num_tokens
 
     rows = []

@@ -386,11 +386,6 @@ def documents_of(corpus: Corpus) -> Documents:
     return corpus._documents
 
 
-def fingerprint_of(corpus: Corpus) -> str:
-    """A hash of everything in the corpus that its batches depend on."""
-    return corpus._documents.fingerprint
-
-
 def left_out_of(corpus: Corpus) -> dict[str, dict[str, int]]:
     """How many documents and tokens `select` (or a slice) and `unique` left out on the way to this view, if any.
 

@@ -6,8 +6,10 @@ from functools import partial
 from typing import Any, Literal
 
 from agnostic_data.api.corpus import Corpus, documents_of
+from agnostic_data.api.stream import Stream
 from agnostic_data.corpus.concat import join
 from agnostic_data.errors import DataError, a_type, check_int
+from agnostic_data.order.source import needs_whole_corpus
 from agnostic_data.schemas.schema import Schema
 from agnostic_data.sources.types import MAX_RECORD_BYTES, ReadOptions
 from agnostic_data.storage.folder import Folder
@@ -192,9 +194,9 @@ def concat(corpora: Iterable[Corpus]) -> Corpus:
         raise DataError(f"corpora is {a_type(corpora)}. Pass a list of corpora, as in ad.concat([a, b]).")
     members = []
     for number, corpus in enumerate(corpora):
+        if isinstance(corpus, Stream):
+            raise DataError(needs_whole_corpus("ad.concat"))
         if not isinstance(corpus, Corpus):
-            if hasattr(corpus, "_refusal"):  # It is a `Stream`, which this package may not import.
-                raise corpus._refusal("ad.concat")
             raise DataError(
                 f"Item {number} of corpora is {a_type(corpus)}. "
                 "Pass what tokenize or open_corpus returns. Rows are joined with ad.mix."

@@ -16,7 +16,7 @@ from agnostic_data.cli.advice import respelled
 from agnostic_data.cli.conformance import conformance
 from agnostic_data.errors import DataError, DataWarning
 from agnostic_data.inspect.text import visible
-from agnostic_data.storage.credentials import without_secrets
+from agnostic_data.storage.urls import without_secrets
 
 _USER_CODE_FAILED = re.compile(r"\bmap (raised|names the module)")  # Only then is a traceback of use to the user.
 

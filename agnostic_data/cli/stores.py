@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from agnostic_data.api.corpus import fingerprint_of
+from agnostic_data.api.corpus import documents_of
 from agnostic_data.cli import options
 from agnostic_data.config.shaping import VIEW_KEYS, stream_options
 from agnostic_data.errors import DataError, counted, require
@@ -19,7 +19,7 @@ from agnostic_data.storage.folder import Folder
 from agnostic_data.storage.locations import absolute, cache_location, local_cache_location
 from agnostic_data.store import cache as caches
 from agnostic_data.store import verify as verifying
-from agnostic_data.store.era_folder import InUseError
+from agnostic_data.store.cache import InUseError
 
 
 def prepare(
@@ -101,7 +101,7 @@ def prepare(
         "documents": len(corpus),
         "tokens": corpus.num_tokens,
         "skipped": [record._asdict() for record in corpus.skipped],
-        "fingerprint": fingerprint_of(corpus),
+        "fingerprint": documents_of(corpus).fingerprint,
         "seconds": round(time.perf_counter() - started, 3),
     }
     if as_json:

@@ -29,8 +29,8 @@ from agnostic_data.objectives.masked_diffusion import MaskedDiffusion
 from agnostic_data.objectives.masked_lm import MaskedLM
 from agnostic_data.objectives.span_corruption import SpanCorruption
 from agnostic_data.schemas.detection import SCHEMAS
-from agnostic_data.storage.credentials import revealed, without_secrets
 from agnostic_data.storage.locations import absolute
+from agnostic_data.storage.urls import revealed, without_secrets
 
 LAYOUTS: dict[str, Callable[..., Any]] = {"blocks": blocks, "pack": pack, "pad": pad}
 TRANSFORMS: dict[str, Callable[..., Any]] = {

@@ -21,8 +21,8 @@ from agnostic_data.config.parsing import parse
 from agnostic_data.config.shaping import CONDITIONS, VIEW_KEYS, check_streamable, shaped, stream_options
 from agnostic_data.errors import DataError, listing, marked, suggest, warn
 from agnostic_data.schemas.detection import SCHEMAS
-from agnostic_data.storage.credentials import without_secrets
 from agnostic_data.storage.locations import Location, check_location, is_remote
+from agnostic_data.storage.urls import without_secrets
 
 _NOT_FOR_TOKENIZE = (*VIEW_KEYS, "layout", "batches", "mix", "validation", "tokenizer", "schema", "stream")
 _KEYS_THAT_CHOOSE_DATA = {*DATA_KEYS, "split"}

@@ -28,7 +28,7 @@ class InUseError(DataError):
     """A store or an era can't be removed, since a process is reading or building it."""
 
 
-class Shelf(NamedTuple):
+class EraFolder(NamedTuple):
     """The eras of one stream, as all the processes of a machine see them.
 
     An era's *place* names its folder, and is usually its number. If a stream with another `map` is using that
@@ -38,7 +38,7 @@ class Shelf(NamedTuple):
     folder: Folder
 
     @classmethod
-    def of(cls, cache: Folder, key: str) -> "Shelf":
+    def of(cls, cache: Folder, key: str) -> "EraFolder":
         folder = cache.child(f"stream-{digest(key)[:16]}")
         if os.path.exists(folder.location) and not os.access(folder.location, os.W_OK):
             return cls(cache.child(f"stream-{digest(key, os.geteuid())[:16]}"))  # The usual one is another user's.
@@ -187,7 +187,7 @@ def _pattern_of_our_files(cache: Folder, name: str) -> re.Pattern[str] | None:
 
 def _entry(folder: Folder, name: str) -> Entry:
     if STREAM_NAME.fullmatch(name):
-        return _stream_entry(Shelf(folder), name)
+        return _stream_entry(EraFolder(folder), name)
     size = sum(folder.sizes().values())
     if name in DERIVED_FOLDERS:
         return Entry(name, "derived", size)
@@ -201,13 +201,13 @@ def _entry(folder: Folder, name: str) -> Entry:
         return Entry(name, "unreadable", size)
 
 
-def _stream_entry(shelf: Shelf, name: str) -> Entry:
-    eras = [_entry(shelf.era(place), "") for place in shelf.places()]
-    finished = [era for era in eras if era.status == "finished"]
+def _stream_entry(eras: EraFolder, name: str) -> Entry:
+    at_hand = [_entry(eras.era(place), "") for place in eras.places()]
+    finished = [era for era in at_hand if era.status == "finished"]
     num_documents = sum(era.num_documents or 0 for era in finished)
     num_tokens = sum(era.num_tokens or 0 for era in finished)
     source = f"{counted(len(finished), 'era')}, the first from {finished[0].source}" if finished else None
-    return Entry(name, "stream", shelf.num_bytes(), num_documents, num_tokens, source)
+    return Entry(name, "stream", eras.num_bytes(), num_documents, num_tokens, source)
 
 
 def _describe_source(folder: Folder, manifest: Manifest) -> str | None:
@@ -252,7 +252,7 @@ def remove(cache: Folder, name: str) -> list[str]:
             for file in sorted(filter(our_files.fullmatch, folder.names()), key=lambda file: file != MANIFEST):
                 folder.remove(file)
         else:
-            Shelf(folder).clear()
+            EraFolder(folder).clear()
     except OSError as error:
         refusal = DataError(f"{error.filename}: can't be removed ({error.strerror}). Check its permissions.")
         raise obstacle(folder.location, error) or refusal from None

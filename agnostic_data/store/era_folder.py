@@ -1,3 +1,5 @@
 """Until its callers have moved."""
 
-from agnostic_data.store.cache import *  # noqa: F403
+from agnostic_data.store.cache import EraFolder
+
+Shelf = EraFolder

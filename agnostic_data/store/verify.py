@@ -11,7 +11,7 @@ from agnostic_data.errors import DataError
 from agnostic_data.storage.checked import BrokenSealError, unseal
 from agnostic_data.storage.folder import Blob, Folder, Summer, hash_file, read_chunks, sums_name
 from agnostic_data.storage.mirror import COPY_NAME
-from agnostic_data.store.cache import DERIVED_FOLDERS, STREAM_NAME, SavedPlan, Shelf, entries
+from agnostic_data.store.cache import DERIVED_FOLDERS, STREAM_NAME, EraFolder, SavedPlan, entries
 from agnostic_data.store.manifest import MANIFEST, Manifest, read_manifest
 
 _SEALED_NAME = re.compile(r"[0-9a-f]{32}\.json")
@@ -33,7 +33,7 @@ def verify_stores(stores: list[Folder], cache: Folder, check: Check) -> list[Fin
     stores = [store for store in stores if store not in streams]
     manifests = [_manifest_of(store, check) for store in stores]
     findings = [finding for pair in zip(stores, manifests, strict=True) for finding in _verify_store(*pair)]
-    findings += [finding for stream in streams for finding in _verify_stream(Shelf(stream), check)]
+    findings += [finding for stream in streams for finding in _verify_stream(EraFolder(stream), check)]
     hashes = {blob.hash for manifest in manifests for blob in manifest.blobs()}
     fingerprints = {manifest.fingerprint for manifest in manifests}
     copies = cache.child("copies")
@@ -53,7 +53,7 @@ def verify_cache(cache: Folder, local_cache: Folder, check: Check) -> list[Findi
         elif entry.status == "unfinished":
             findings += _derived(folder, _sealed(folder))
     for name in filter(STREAM_NAME.fullmatch, local_cache.names()):
-        findings += _verify_stream(Shelf(local_cache.child(name)), check)
+        findings += _verify_stream(EraFolder(local_cache.child(name)), check)
     for folder in dict.fromkeys(root.child(name) for root in (cache, local_cache) for name in DERIVED_FOLDERS):
         findings += _derived(folder, _sealed(folder) | _copies(folder, folder.names()) | _plans(folder))
     return findings
@@ -66,15 +66,13 @@ def _verify_cached_store(store: Folder, check: Check) -> list[Finding]:
         return [Finding(store.location, "manifests", 1, [str(error)])]
 
 
-def _verify_stream(shelf: Shelf, check: Check) -> list[Finding]:
-    findings = _derived(shelf.facts, _sealed(shelf.facts))
-    for place in shelf.places():
-        with shelf.use_lock(place) as lock:  # So that a running job does not evict the era while it is being read.
+def _verify_stream(eras: EraFolder, check: Check) -> list[Finding]:
+    findings = _derived(eras.facts, _sealed(eras.facts))
+    for place in eras.places():
+        with eras.use_lock(place) as lock:  # So that a running job does not evict the era while it is being read.
             if lock.take(shared=True):
-                era, plans = shelf.era(place), shelf.plans(place)
-                findings += (
-                    _verify_cached_store(era, check) if shelf.is_finished(place) else _derived(era, _sealed(era))
-                )
+                era, plans = eras.era(place), eras.plans(place)
+                findings += _verify_cached_store(era, check) if eras.is_finished(place) else _derived(era, _sealed(era))
                 findings += _derived(plans, _plans(plans))
     return findings
 

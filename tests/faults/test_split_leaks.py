@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import agnostic_data as ad
-from agnostic_data.api.corpus import left_out_of
+from agnostic_data.api.corpus import documents_of
 from helpers import MARKERS, chat, documents, texts
 
 HALVES = {"a": 1, "b": 1}
@@ -127,6 +127,14 @@ def test_fillers_document_is_refused():
 def test_what_views_leave_out_is_counted_in_silence():
     corpus = ad.Corpus.from_tokens([[1, 2], [3], [1, 2], [4, 5, 6], [7]])
     view = corpus.select(np.array([0, 0, 2, 3, 1])).unique().shuffle().chunk(2)
-    assert left_out_of(view) == {"select": {"documents": 1, "tokens": 1}, "unique": {"documents": 2, "tokens": 4}}
-    assert left_out_of(ad.concat([corpus[1:], corpus[:3]])) == {"select": {"documents": 3, "tokens": 6}}
-    assert left_out_of(corpus[::-1].split(HALVES, by="record")["a"]) == {}
+    assert documents_of(view).left_out() == {
+        ("select", "documents"): 1,
+        ("select", "tokens"): 1,
+        ("unique", "documents"): 2,
+        ("unique", "tokens"): 4,
+    }
+    assert documents_of(ad.concat([corpus[1:], corpus[:3]])).left_out() == {
+        ("select", "documents"): 3,
+        ("select", "tokens"): 6,
+    }
+    assert documents_of(corpus[::-1].split(HALVES, by="record")["a"]).left_out() == {}

@@ -12,6 +12,7 @@ import pytest
 from moto.server import ThreadedMotoServer
 
 import agnostic_data as ad
+from agnostic_data.api.corpus import documents_of
 from agnostic_data.storage.folder import Folder
 from agnostic_data.storage.mirror import Mirror
 from helpers import assert_same, cli, documents, files_in, random_corpus, texts
@@ -80,7 +81,7 @@ def test_parts_are_fetched_on_demand_and_then_kept(store, relay):
     assert not relay.fetched
     assert corpus[300].tolist() == CORPUS[300].tolist() and len(relay.fetched) == 1
     assert_same(ad.Batches(ad.pack(corpus, 64), 16, epochs=2), ad.Batches(ad.pack(CORPUS, 64), 16, epochs=2))
-    assert len(relay.fetched) == len(corpus._table.manifest.parts) > 20
+    assert len(relay.fetched) == len(documents_of(corpus).manifest.parts) > 20
 
 
 def test_a_local_shuffle_fetches_each_part_about_once_through_a_small_cache(store, relay, cache, monkeypatch):

@@ -15,6 +15,7 @@ import time
 
 import agnostic_data as ad
 from agnostic_data import adapting, forks
+from agnostic_data.api.corpus import documents_of
 from agnostic_data.batches import pipeline
 from agnostic_data.store import documents as table
 from agnostic_data.store import writer
@@ -102,7 +103,7 @@ def numpy_cases():
 
     trap = Trap()  # This thread is held inside a cached property, whose lock all corpora share.
     held = ad.Corpus.from_tokens([[1]])
-    held._table.lengths = lambda *_: trap.hold() or held[0]
+    documents_of(held).lengths = lambda *_: trap.hold() or held[0]
     threading.Thread(target=lambda: held.lengths).start()
     yield "property", trap.in_both(lambda: [int(ad.Corpus.from_tokens([[1, 2]]).lengths[0])])
     yield "remote", remote(Trap())

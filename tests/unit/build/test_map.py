@@ -2,7 +2,7 @@
 
 import re
 
-from agnostic_data.api.corpus import fingerprint_of
+from agnostic_data.api.corpus import documents_of
 from agnostic_data.build import workers
 from contract.shaping import test_map as public
 from contract.shaping.test_map import RECORDS, body
@@ -58,6 +58,6 @@ def test_a_version_lets_a_cache_hit_skip_the_function(build, tmp_path):
     assert seen == list(range(40))
     build(note, map_version=2)
     assert len(seen) == 80
-    assert fingerprint_of(corpus) == fingerprint_of(build(note))
+    assert documents_of(corpus).fingerprint == documents_of(build(note)).fingerprint
     assert texts(build(lambda record: {"text": "other"}, map_version=1))[0] == "other"
     assert not any(b"the record number" in path.read_bytes() for path in tmp_path.glob("cache/*/*"))

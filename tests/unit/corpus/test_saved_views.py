@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import agnostic_data as ad
+from agnostic_data.api.corpus import documents_of
 from contract.shaping.test_saved_views import HALVES, reopened
 from helpers import MARKERS, assert_same, chat, documents, random_corpus, write_jsonl
 
@@ -37,7 +38,7 @@ def corpora(tmp_path_factory):
             paths = [write_jsonl(folder / f"{kind}{at}.jsonl", map(record, words[at::2])) for at in range(2)]
             schema = ad.Chat(template=MARKERS) if kind == "chats" else None
             found[kind] = ad.tokenize(paths, "bytes", schema=schema, cache_dir=folder / "cache")
-            assert len(found[kind]._table.manifest.parts) > 4
+            assert len(documents_of(found[kind]).manifest.parts) > 4
     (folder / "plain.txt").write_text("".join(word + "\n" * (1 + len(word) % 2) for word in words))
     found["plain"] = ad.tokenize(folder / "plain.txt", "bytes", cache_dir=folder / "cache")
     found["records"] = ad.tokenize([{"text": word} for word in words], "bytes", cache_dir=folder / "cache")
@@ -139,4 +140,4 @@ def test_one_huge_file_among_small_ones_is_enough_to_go_by_the_saved_parts(tmp_p
     monkeypatch.setattr("agnostic_data.store.documents._TOKENS_AT_ONCE", 10)
     monkeypatch.setattr("agnostic_data.store.writer.PART_TOKENS", 10)
     joined = ad.concat([ad.Corpus.from_tokens([[number] for number in range(count)]) for count in (size, 10, 10)])
-    assert reopened(joined, tmp_path)._table.part_starts().tolist() == expected
+    assert documents_of(reopened(joined, tmp_path)).part_starts().tolist() == expected

@@ -3,6 +3,7 @@
 import numpy as np
 
 import agnostic_data as ad
+from agnostic_data.api.corpus import documents_of
 from contract.cache.test_token_files import megatron_index
 from helpers import documents
 
@@ -13,7 +14,7 @@ def test_a_megatron_file_is_read_at_offsets_beyond_32_bits(tmp_path):
         file.seek(2**32)
         file.write(np.arange(1, 6, dtype=np.uint16).tobytes())
     corpus = ad.open_corpus(tmp_path / "a")
-    assert (corpus._table.locate(np.arange(3))[0] * 2).tolist() == [0, 2**31, 2**32]
+    assert (documents_of(corpus).locate(np.arange(3))[0] * 2).tolist() == [0, 2**31, 2**32]
     assert corpus[2].tolist() == [1, 2, 3, 4, 5]
     assert ad.Batches(ad.blocks(corpus, 4), 1, shuffle=False)[-1]["targets"].tolist() == [[2, 3, 4, 5]]
 

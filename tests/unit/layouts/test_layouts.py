@@ -9,6 +9,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import agnostic_data as ad
+from agnostic_data.api.corpus import documents_of
 from agnostic_data.conformance import reference
 from agnostic_data.layouts import cache as plans
 from agnostic_data.layouts.best_fit import best_fit
@@ -52,7 +53,7 @@ def test_a_large_plan_is_written_once_and_mapped(layout, tmp_path, cache, monkey
     for module in ("layouts.cache", "store.documents"):
         monkeypatch.setattr(f"agnostic_data.{module}.SMALL", 10)
     rows = layout(ad.open_corpus(tmp_path / "store"), 16)
-    assert len(rows.corpus._table.manifest.parts) > 5
+    assert len(documents_of(rows.corpus).manifest.parts) > 5
     assert_same(ad.Batches(rows, 64), expected)
     plan = next((cache / "plans").glob("*.plan"))
     plan.write_bytes(plan.read_bytes()[:-8])

@@ -3,6 +3,7 @@
 import numpy as np
 
 import agnostic_data as ad
+from agnostic_data.api.corpus import documents_of
 from agnostic_data.layouts import cache as plans
 from agnostic_data.order import reshuffling
 from contract.layouts import test_overlap_and_reshuffle as public
@@ -24,7 +25,7 @@ def test_a_large_corpus_keeps_each_epochs_plan_in_the_cache(files, tmp_path, mon
 
 def test_a_local_shuffle_keeps_documents_within_their_part(files, tmp_path, monkeypatch):
     corpus = ad.tokenize(files, None, cache_dir=tmp_path / "cache")
-    monkeypatch.setattr(type(corpus._table), "part_starts", lambda _: np.array([0, 10, 20]))
+    monkeypatch.setattr(type(documents_of(corpus)), "part_starts", lambda _: np.array([0, 10, 20]))
     orders = []
     for batch in ad.Batches(reshuffled_rows(corpus), 16, shuffle="local", epochs=3):
         following = dict(zip(*(batch[key][batch["loss_weights"] > 0] for key in ("input_ids", "targets")), strict=True))

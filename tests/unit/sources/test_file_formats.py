@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import agnostic_data as ad
+from agnostic_data.api.corpus import documents_of
 from agnostic_data.errors import RecordError
 from agnostic_data.sources import cutting, decoding, splitting
 from agnostic_data.sources import file_formats as formats
@@ -70,7 +71,7 @@ def test_splitting_chunks_is_splitting_the_whole(chunks, marker, limit):
 def test_a_big_file_is_read_in_pieces_with_the_right_lines(tmp_path, newline):
     lines = [json.dumps({"text": f"{number} " + "x" * 500}) for number in range(8000)]
     corpus = read(tmp_path, "a.jsonl", newline.join(lines))
-    assert len(corpus._table.manifest.parts) > 2
+    assert len(documents_of(corpus).manifest.parts) > 2
     assert texts(corpus) == [json.loads(line)["text"] for line in lines]
     assert [(corpus.origin(at).line, corpus.record(at)["text"].split()[0]) for at in (0, 4321, 7999)] == [
         (1, "0"),

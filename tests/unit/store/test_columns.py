@@ -6,7 +6,7 @@ import pyarrow.parquet
 import pytest
 
 import agnostic_data as ad
-from agnostic_data.api.corpus import fingerprint_of, unused_keys_of
+from agnostic_data.api.corpus import documents_of
 from agnostic_data.tokenizers.long_text import LONG
 from contract.schemas.test_columns import EXPECTED, NAMES, RECORDS, columns, jsonl
 from helpers import MARKERS, chat
@@ -24,10 +24,10 @@ def parquet(path, records):
 def test_columns_are_kept_and_never_stale_and_leave_the_fingerprint(tmp_path, write, limit):
     corpus = ad.tokenize(write(tmp_path / "a", RECORDS), "bytes", columns=NAMES, limit=limit)
     assert columns(corpus) == EXPECTED
-    assert unused_keys_of(corpus) == []
+    assert documents_of(corpus).unused_keys() == []
     edited = write(tmp_path / "a", [record | {"id": 7} for record in RECORDS])
     assert ad.tokenize(edited, "bytes", columns=NAMES, limit=limit).column("id").tolist() == [7, 7, 7]
-    assert fingerprint_of(ad.tokenize(edited, "bytes", limit=limit)) == fingerprint_of(corpus)
+    assert documents_of(ad.tokenize(edited, "bytes", limit=limit)).fingerprint == documents_of(corpus).fingerprint
 
 
 @pytest.mark.parametrize("small", [0, 100])
@@ -36,9 +36,9 @@ def test_a_fraction_in_a_later_part_makes_the_whole_column_float(monkeypatch, sm
     monkeypatch.setattr("agnostic_data.build.running.BATCH_EXAMPLES", 1)
     monkeypatch.setattr("agnostic_data.store.reader.SMALL", small)
     corpus = ad.tokenize(RECORDS, "bytes", columns=NAMES)
-    assert len(corpus._table.manifest.parts) == 3
+    assert len(documents_of(corpus).manifest.parts) == 3
     assert columns(corpus) == EXPECTED
-    assert corpus._table.column("score", np.array([2, 0, 1, 2])).tolist() == [3.0, 1.0, 2.5, 3.0]
+    assert documents_of(corpus).column("score", np.array([2, 0, 1, 2])).tolist() == [3.0, 1.0, 2.5, 3.0]
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import shutil
 
 import agnostic_data as ad
+from agnostic_data.api.corpus import documents_of
 from agnostic_data.storage import maps
 from helpers import assert_same, files_in, random_corpus, write_jsonl
 
@@ -40,4 +41,4 @@ def test_few_parts_are_mapped_at_once(tmp_path, monkeypatch):
     opened = ad.open_corpus(tmp_path / "store")
     assert not maps._open
     assert_same(ad.Batches(ad.pack(opened, 32), 8), ad.Batches(ad.pack(corpus, 32), 8))
-    assert len(maps._open) == 4 < len(opened._table.manifest.parts)
+    assert len(maps._open) == 4 < len(documents_of(opened).manifest.parts)

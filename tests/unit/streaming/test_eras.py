@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, models
 
 import agnostic_data as ad
+from agnostic_data.api.corpus import documents_of
 from agnostic_data.build.workers import Workers
 from agnostic_data.errors import warn
 from agnostic_data.inspect.sources import tallies_of
@@ -53,8 +54,8 @@ def assert_as_tokenize(source, tokenizer="bytes", era_bytes=400, **options):
         ad.tokenize(source, tokenizer, **options),
     )
     assert documents(stream) == sorted(described(corpus))
-    assert {table.corpus_type for table in tables(stream)} == {corpus._table.parts.corpus_type}
-    assert stream._eras.info.tokenizer_hash == corpus._table.parts.tokenizer_hash
+    assert {table.info.corpus_type for table in tables(stream)} == {documents_of(corpus).info.corpus_type}
+    assert stream._eras.info.tokenizer_hash == documents_of(corpus).info.tokenizer_hash
     return stream
 
 
