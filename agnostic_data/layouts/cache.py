@@ -1,6 +1,7 @@
 """Plans are made a window of documents at a time. A large one is written once and mapped by every process."""
 
 import contextlib
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -34,13 +35,16 @@ def windows(documents: Documents, size: int = WINDOW) -> Iterator[tuple[np.ndarr
         yield np.arange(start, stop), documents.lengths(start, stop)
 
 
-def planned(documents: Documents, description: str, make: Callable[[], Iterator[PlanArrays]]) -> PlanArrays:
+def planned(
+    documents: Documents, description: str, make: Callable[[], Iterator[PlanArrays]], small: int = sys.maxsize
+) -> PlanArrays:
     """A whole corpus's plan: the arrays that `make` yields for each window, joined, and their counts added up.
 
-    A large corpus's plan is cached under `description`, which must name every option that changes it.
+    A large corpus's plan is cached under `description`, which must name every option that changes it. Large is
+    more than `SMALL` documents, or more than `small` if that is less.
     """
     folder = documents.plan_cache
-    if folder is not None and documents.num_documents > SMALL:
+    if folder is not None and documents.num_documents > min(small, SMALL):
         key = digest(_PLAN_VERSION, documents.fingerprint, description)
 
         def save() -> None:
@@ -55,6 +59,8 @@ def planned(documents: Documents, description: str, make: Callable[[], Iterator[
         if plan := _load(folder, key, save):
             return plan
     window_plans = list(make())
+    if len(window_plans) == 1:
+        return window_plans[0]
     arrays = {name: np.concatenate([plan.arrays[name] for plan in window_plans]) for name in window_plans[0].arrays}
     return PlanArrays(arrays, sum((plan.counts for plan in window_plans), Counter()))
 

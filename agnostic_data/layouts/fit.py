@@ -126,7 +126,8 @@ class Fit:
         self._fitting = self._after_overflow(self._capped)
         self._learns = self._has_a_target(self._framed, self._fitting)
         # A document with nothing to learn is dropped, and so is a preference that has lost one side.
-        self._sizes = self._fitting * self._over_sides(np.logical_and, self._learns)
+        is_text = self._framed.masks is None
+        self._sizes = self._fitting if is_text else self._fitting * self._over_sides(np.logical_and, self._learns)
 
     def pieces(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The document, start and size of each piece, in the order of the documents.
