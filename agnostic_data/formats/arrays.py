@@ -9,6 +9,7 @@ import numpy as np
 
 from agnostic_data.errors import DataError, a_type, excerpt, listing
 
+MAX_BYTES = 16 * 2**30  # The limit on arrays that grow faster than the batch that they are made from.
 _ENDINGS_WITHOUT_IDS = (
     "segment_ids",
     "seq_idx",
@@ -19,50 +20,6 @@ _ENDINGS_WITHOUT_IDS = (
     "_mask",
 )
 _PARTS_WITHOUT_IDS = ("seqlen", "seq_len")  # Attention kernels want these lengths as int32.
-
-
-def holds_ids(name: str) -> bool:
-    """Whether an integer field holds token ids or labels, which some frameworks want as int64.
-
-    It goes by the name. Positions, segment numbers, masks and lengths hold no ids. Any other field is taken to hold
-    them, even one that a transform adds.
-
-    Args:
-        name: The field's name, as `map_arrays` gives it.
-
-    >>> holds_ids("chosen_input_ids"), holds_ids("position_ids"), holds_ids("cu_seqlens")
-    (True, False, False)
-    """
-    return not name.endswith(_ENDINGS_WITHOUT_IDS) and not any(part in name for part in _PARTS_WITHOUT_IDS)
-
-
-def with_id_dtype(batch: Any, dtype: Any) -> Any:
-    """The batch with its int32 ids as `dtype`."""
-    if dtype == np.int32:
-        return batch
-    # "i" is int32.
-    return map_arrays(lambda name, one: one.astype(dtype) if one.dtype.char == "i" and holds_ids(name) else one, batch)
-
-
-MAX_BYTES = 16 * 2**30
-
-
-def check_fits(like: Any, name: str, shape: tuple[int, ...], item_size: int, remedy: str) -> None:
-    """Refuse to make an array that is too large. One on an accelerator, or under `jax.jit`, is up to its library.
-
-    Args:
-        like: An array on the device where the new one would be.
-        name: What the message calls the new array.
-        shape: Its shape.
-        item_size: The number of bytes in each of its values.
-        remedy: What the user can do.
-    """
-    size = math.prod(shape) * item_size
-    if size > MAX_BYTES and "cpu" in str(getattr(like, "device", "")).lower():
-        raise DataError(
-            f"The {name} would have the shape {shape} and take {-(-size // 2**30):,} GiB, and the limit is "
-            f"{MAX_BYTES // 2**30} GiB. {remedy}"
-        )
 
 
 def field_of(batch: Mapping[str, Any], *names: str) -> Any:
@@ -148,3 +105,44 @@ def _mapped(change: Callable[[str, Any], Any], node: Any, name: str, array_type:
     if isinstance(node, Mapping):
         return {key: _mapped(change, value, str(key), array_type) for key, value in node.items()}
     return node
+
+
+def holds_ids(name: str) -> bool:
+    """Whether an integer field holds token ids or labels, which some frameworks want as int64.
+
+    It goes by the name. Positions, segment numbers, masks and lengths hold no ids. Any other field is taken to hold
+    them, even one that a transform adds.
+
+    Args:
+        name: The field's name, as `map_arrays` gives it.
+
+    >>> holds_ids("chosen_input_ids"), holds_ids("position_ids"), holds_ids("cu_seqlens")
+    (True, False, False)
+    """
+    return not name.endswith(_ENDINGS_WITHOUT_IDS) and not any(part in name for part in _PARTS_WITHOUT_IDS)
+
+
+def with_id_dtype(batch: Any, dtype: Any) -> Any:
+    """The batch with its int32 ids as `dtype`."""
+    if dtype == np.int32:
+        return batch
+    # "i" is int32.
+    return map_arrays(lambda name, one: one.astype(dtype) if one.dtype.char == "i" and holds_ids(name) else one, batch)
+
+
+def check_fits(like: Any, name: str, shape: tuple[int, ...], item_size: int, remedy: str) -> None:
+    """Refuse to make an array that is too large. One on an accelerator, or under `jax.jit`, is up to its library.
+
+    Args:
+        like: An array on the device where the new one would be.
+        name: What the message calls the new array.
+        shape: Its shape.
+        item_size: The number of bytes in each of its values.
+        remedy: What the user can do.
+    """
+    size = math.prod(shape) * item_size
+    if size > MAX_BYTES and "cpu" in str(getattr(like, "device", "")).lower():
+        raise DataError(
+            f"The {name} would have the shape {shape} and take {-(-size // 2**30):,} GiB, and the limit is "
+            f"{MAX_BYTES // 2**30} GiB. {remedy}"
+        )

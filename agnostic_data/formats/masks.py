@@ -1,4 +1,8 @@
-"""Attention masks and per-segment sums, in whichever array library holds the batch."""
+"""Attention masks and per-segment sums, in whichever array library holds the batch.
+
+A *rule* says whether a query may attend to a key. Rules use only operators, so the same line runs in numpy, in torch,
+under jax.jit and in FlexAttention.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
@@ -128,7 +132,7 @@ def pair_by_pair(allowed: Predicate, fields: dict[str, Any]) -> Callable[[Any, A
     return allows
 
 
-def with_a_key_for_each_query(allows: Callable[..., Any], segments: Any) -> Callable[[Any, Any, Any], Any]:
+def _with_a_key_for_each_query(allows: Callable[..., Any], segments: Any) -> Callable[[Any, Any, Any], Any]:
     """The same function, except that a query with no key sees itself. It finds those without the whole mask."""
     rows, columns = arange(segments, segments.shape[0]), arange(segments, segments.shape[1])
     stretches = (columns[start : start + _QUERIES_AT_ONCE] for start in range(0, len(columns), _QUERIES_AT_ONCE))
@@ -215,7 +219,7 @@ def mask_rule(
         raise DataError(f"The batch's shape is {tuple(segments.shape)}. Pass one micro-batch, [rows, length].")
     allows = pair_by_pair(allowed, fields)
     if callable(kind):
-        allows = with_a_key_for_each_query(allows, segments)
+        allows = _with_a_key_for_each_query(allows, segments)
     return allows, segments
 
 

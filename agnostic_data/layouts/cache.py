@@ -29,7 +29,7 @@ class PlanArrays(NamedTuple):
 
 
 def windows(documents: Documents, size: int = WINDOW) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """The numbers and lengths of each window's documents. An era with no documents has one empty window."""
+    """The numbers and lengths of each window's documents. With no documents, there is one empty window."""
     for start in range(0, documents.num_documents or 1, size):
         stop = min(start + size, documents.num_documents)
         yield np.arange(start, stop), documents.lengths(start, stop)
