@@ -23,7 +23,7 @@ class Contents:
     ) -> None:
         self.plan = plan
         self.layout = layout = plan.layout
-        self._numbering = numbering or plan.document_numbers  # TRANSITION
+        self._numbering = numbering
         self._sequences = sequences
         self.pieces = plan.pieces(sequences)
         piece_offsets = offsets_of(self.pieces.sizes)

@@ -201,21 +201,3 @@ class Plan(ABC):
     @abstractmethod
     def describe_loss(self) -> str:
         """For a warning: what the default for `overflow` or `tail` leaves out, and the remedy. "" if it needs none."""
-
-    # TRANSITION
-    era, num_eras = 0, 1
-
-    def __getattr__(self, name: str) -> Any:
-        return self.documents if name == "table" else getattr(self.__dict__["layout"], name)
-
-    def document_numbers(self, documents: np.ndarray) -> np.ndarray:
-        """The numbers that users see for these documents.
-
-        In a stream of three eras, the first era's records are 0, 3, 6 and so on. That makes each number unique without
-        knowing how large the other eras are. A preference's two sides get consecutive numbers.
-        """
-        if self.num_eras == 1:
-            return documents
-        sides = self.table.parts.corpus_type.sides
-        records, side = np.divmod(documents, sides)
-        return (records * self.num_eras + self.era) * sides + side

@@ -32,7 +32,6 @@ class Reshuffled(BlocksPlan):
         self._edges = documents.part_starts() if within_parts else np.array([0, documents.num_documents])
         self._unshuffled_starts = blocks.starts
         super().__init__(blocks.layout, documents, blocks.held)
-        self.era, self.num_eras = blocks.era, blocks.num_eras  # TRANSITION
 
     def documents_at(self, places: np.ndarray) -> np.ndarray:
         """The documents at these places of the new order. None crosses an edge."""
