@@ -29,7 +29,7 @@ from agnostic_data.storage.folder import Folder
 from agnostic_data.storage.locations import Location, absolute
 from agnostic_data.store.documents import Documents
 from agnostic_data.store.info import CorpusInfo
-from agnostic_data.store.origins import Origin, Origins, Skipped
+from agnostic_data.store.origins import Origin, Skipped
 from agnostic_data.store.reader import Store
 from agnostic_data.store.tokenized import IGNORED, Special, checked_ids
 
@@ -47,10 +47,6 @@ class Corpus:
 
     def __init__(self, documents: Documents) -> None:
         self._documents = documents
-
-    @property
-    def _table(self) -> Documents:  # Until its callers have moved.
-        return self._documents
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Corpus, (self._documents,)
@@ -384,26 +380,6 @@ class Corpus:
 def documents_of(corpus: Corpus) -> Documents:
     """The core's object behind a corpus."""
     return corpus._documents
-
-
-def left_out_of(corpus: Corpus) -> dict[str, dict[str, int]]:
-    """How many documents and tokens `select` (or a slice) and `unique` left out on the way to this view, if any.
-
-    >>> left_out_of(Corpus.from_tokens([[1, 2], [3], [1, 2]]).unique())
-    {'unique': {'documents': 1, 'tokens': 2}}
-    """
-    counts = corpus._documents.left_out()
-    return {method: {unit: counts[method, unit] for unit in ("documents", "tokens")} for method, _ in counts}
-
-
-def unused_keys_of(corpus: Corpus) -> list[str]:
-    """The keys of the source's records that played no part in the tokens."""
-    return corpus._documents.unused_keys()
-
-
-def origins_of(corpus: Corpus) -> list[Origins]:
-    """The origins of each store that a corpus reads from. A store that was joined more than once is listed once."""
-    return corpus._documents.origins()
 
 
 def decoded(info: CorpusInfo, ids: Any) -> str:
