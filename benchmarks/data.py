@@ -13,8 +13,7 @@ from agnostic_data.hashing import Hasher, digest
 from agnostic_data.ragged import offsets_of
 from agnostic_data.storage.folder import Blob, Folder, Summer, sums_name
 from agnostic_data.store.manifest import Manifest, Part
-from agnostic_data.store.tokenized import CorpusType
-from agnostic_data.tokenizers.tokenizer import Special, Vocabulary
+from agnostic_data.store.tokenized import CorpusType, Special, Vocabulary
 
 GPT2, T5, SMOL = "openai-community/gpt2", "google-t5/t5-small", "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT_BYTES = 128 * 10**6
