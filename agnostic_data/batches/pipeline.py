@@ -119,6 +119,9 @@ class Pipeline:
     id_dtype: Any = np.int32
     filler: bool = True  # Without it a short batch stays short, and a shard with no real row gets None.
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Pipeline, tuple(getattr(self, name) for name in self.__dataclass_fields__)  # Without what is cached.
+
     def batch(self, step: int, read: StepFields | None = None) -> Any:
         """The batch of a step. `serve` passes what it has `read` of this step together with others."""
         places, fields, numbers = read or next(self._read([self.schedule.places_of(step)]))
@@ -162,7 +165,7 @@ class Pipeline:
             for read in self._read(steps):
                 batch = self.batch(step, read)
                 seconds = seconds or time.perf_counter() - started + 1e-9  # The first batch waits for all the reading.
-                num_cells += math.prod(read[1].shape)
+                num_cells += read[1].shape[0] * read[1].shape[1]
                 step += 1
                 yield batch
             self._download_ahead(steps[-1])

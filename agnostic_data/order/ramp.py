@@ -36,7 +36,7 @@ class StepPlaces(NamedTuple):
     @property
     def num_rows(self) -> int:
         """How many of its rows are not filler."""
-        return self.stop - self.start - sum(stop - start for start, stop in self.gaps)
+        return self.stop - self.start - (sum(stop - start for start, stop in self.gaps) if self.gaps else 0)
 
     def at(self, rows: np.ndarray) -> np.ndarray:
         """The places of these rows of the batch. Those from `stop` on are filler."""

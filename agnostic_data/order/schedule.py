@@ -2,9 +2,10 @@
 
 import bisect
 import itertools
+import operator
 from collections import deque
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from agnostic_data.errors import DataError
 from agnostic_data.order.ramp import Cursor, Ramp, StepPlaces, check_fills_a_batch
@@ -12,6 +13,7 @@ from agnostic_data.order.skips import Gap, Skips, Steps, gaps_of, rows_of
 from agnostic_data.order.source import RowSource
 
 _START = Cursor()
+_STEP = operator.attrgetter("step")
 
 
 class Schedule:
@@ -46,6 +48,9 @@ class Schedule:
         self._route = _Route(ramp, skips, origin)
         self._lacks_end = rows.open_ended and ramp.num_rows is None
         self._with_end: Schedule | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Schedule, (self.rows, self.ramp, self.skips, self._origin, self._loaded)
 
     def places_of(self, step: int) -> StepPlaces:
         """The places that a step takes. This waits until the rows are known to reach them."""
@@ -188,7 +193,7 @@ class _Route:
                 cursor, ramp = bridge.after, self.ramp
 
     def places_of(self, step: int) -> StepPlaces:
-        leg = self._legs[bisect.bisect_right(self._legs, step, key=lambda leg: leg.step) - 1]
+        leg = self._legs[bisect.bisect_right(self._legs, step, key=_STEP) - 1]
         return leg.bridge or leg.ramp.places_of(leg.planned + step - leg.step)
 
     def step_at(self, cursor: Cursor) -> int:

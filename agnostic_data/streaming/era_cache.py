@@ -14,7 +14,7 @@ from agnostic_data.errors import counted, users_line
 from agnostic_data.order.description import Summary
 from agnostic_data.sources.rereading import lines_before
 from agnostic_data.storage.folder import Folder
-from agnostic_data.store.documents import Table
+from agnostic_data.store.documents import Documents
 from agnostic_data.store.era_folder import Shelf
 from agnostic_data.store.origins import Origins, Skipped
 from agnostic_data.store.reader import Store
@@ -37,7 +37,7 @@ class EraCache:
         self._line = users_line()  # Warnings from the background point at the line that made the stream.
         self._shelf = Shelf.of(cache, eras.key)
         self._room = Room(eras, self._shelf, max_bytes)
-        self._in_use: weakref.WeakValueDictionary[int, Table] = weakref.WeakValueDictionary()
+        self._in_use: weakref.WeakValueDictionary[int, Documents] = weakref.WeakValueDictionary()
         self._fetches: dict[int, Fetch] = {}  # Those whose outcome no `get` has taken yet.
         self._generation = forks.generation()
         self._lock = forks.Lock()
@@ -58,22 +58,22 @@ class EraCache:
     def changes(self, saved: Summary) -> str:
         return changes(saved, self.eras.listed)
 
-    def get(self, number: int) -> Table:
-        """Wait for an era, and return its table. The era is not evicted for as long as anything refers to the table.
+    def get(self, number: int) -> Documents:
+        """Wait for an era, and return its documents. The era is not evicted for as long as anything refers to them.
 
         If its build failed, this raises that error, and the next call tries again.
         """
         with self._lock.here():
-            if (table := self._in_use.get(number)) is not None:
-                return table
+            if (documents := self._in_use.get(number)) is not None:
+                return documents
             fetch = self._start(number)
             fetch.waiters += 1
             fetch.is_needed.set()
         try:
             self._wait(number, fetch.background.done)
-            table = fetch.background.result()
-            self._remember_remarks(number, table)
-            return self._in_use.setdefault(number, table)
+            documents = fetch.background.result()
+            self._remember_remarks(number, documents)
+            return self._in_use.setdefault(number, documents)
         finally:
             with self._lock.here():
                 fetch.waiters -= 1
@@ -103,10 +103,10 @@ class EraCache:
         eras = (msgspec.json.decode(facts["json"], type=Origins) for facts in kept if facts)
         return [record for origins in eras for record in origins.skipped(lines_before)]
 
-    def _remember_remarks(self, number: int, table: Table) -> None:
+    def _remember_remarks(self, number: int, documents: Documents) -> None:
         """The origins are kept as they are, since finding a record's line means reading its file up to there."""
-        if isinstance(table, Store) and table.manifest.num_remarks and table.origins()[0].remarks:
-            self.remember(number, "origins", {"json": msgspec.json.encode(table.origins()[0]).decode()})
+        if isinstance(documents, Store) and documents.manifest.num_remarks and documents.origins()[0].remarks:
+            self.remember(number, "origins", {"json": msgspec.json.encode(documents.origins()[0]).decode()})
 
     def _own_fetches(self) -> dict[int, Fetch]:
         if self._generation != forks.generation():  # Their threads stayed with the parent.

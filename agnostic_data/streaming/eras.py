@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import threading
+from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
@@ -105,7 +106,7 @@ class Eras:
                 folder.remove(name)
 
     def open(self, era: int, folder: Folder) -> Store | None:
-        """An era's table, or None if it is not built, or is damaged or stale."""
+        """An era's store, or None if it is not built, or is damaged or stale."""
         build = self._build_of(era, folder)
         if (manifest := build.cached()) is None or manifest.sources != build.paths_hash:
             return None
@@ -127,12 +128,12 @@ class Eras:
     def _settle_columns(self, store: Store, era: int) -> None:
         """Give columns the stream's types, even in an era that has only whole numbers, or no documents."""
         for name, usual in self.info.column_types.items():
-            if np.promote_types(usual, store.column_types.get(name, usual)) != usual:
+            if np.promote_types(usual, store.info.column_types.get(name, usual)) != usual:
                 raise DataError(
                     f"{listing(self.files(era), 3)}: the column {name!r} has floats in era {era}, but the stream's "
                     "first values are whole numbers. Make each value a float, in the records or with map=."
                 )
-            store.column_types[name] = usual
+        store.info = replace(store.info, column_types={**store.info.column_types, **self.info.column_types})
 
     def _build_of(self, era: int, folder: Folder) -> EraBuild:
         return EraBuild(

@@ -12,7 +12,7 @@ from agnostic_data.errors import DataError, Line
 from agnostic_data.storage.folder import Folder
 from agnostic_data.storage.locks import FileLock
 from agnostic_data.storage.maps import forget_maps_in
-from agnostic_data.store.documents import Table
+from agnostic_data.store.documents import Documents
 from agnostic_data.store.era_folder import Shelf
 from agnostic_data.streaming.background import Background
 from agnostic_data.streaming.eras import Eras
@@ -23,7 +23,7 @@ _ROOM_POLL_SECONDS = 0.25
 
 
 class Fetch:
-    """One try at having an era, in the background. Its table holds the era's lock.
+    """One try at having an era, in the background. Its documents holds the era's lock.
 
     The thread refers neither to this object nor to the keeper, so that they can be dropped while it runs.
     """
@@ -41,8 +41,8 @@ class Fetch:
 
 
 def _again_when_needed(
-    fetch: Callable[[threading.Event], Table], is_needed: threading.Event, stop: threading.Event
-) -> Table:
+    fetch: Callable[[threading.Event], Documents], is_needed: threading.Event, stop: threading.Event
+) -> Documents:
     """A server or a disk that failed ahead of need may be well again by the step that needs the era."""
     try:
         return fetch(stop)
@@ -55,7 +55,7 @@ def _again_when_needed(
 
 def _fetch(
     eras: Eras, shelf: Shelf, room: Room, number: int, is_needed: threading.Event, stop: threading.Event
-) -> Table:
+) -> Documents:
     """Open an era, or build it. An era that no step needs yet waits until there is room for it in the cache."""
     place, has_collected = number, False
     while True:
@@ -66,8 +66,8 @@ def _fetch(
                 _poll(functools.partial(use.take, shared=True), stop)
                 shelf.touch(place)
                 folder = shelf.era(place)
-                table: Table | None = eras.open(number, folder)
-                if table is None and shelf.is_finished(place):
+                documents: Documents | None = eras.open(number, folder)
+                if documents is None and shelf.is_finished(place):
                     # A finished era that doesn't suit us may suit a stream with another `map`. If that stream
                     # is reading it, leave it alone and build ours at another place on the shelf.
                     if not use.take():
@@ -77,12 +77,12 @@ def _fetch(
                     _poll(functools.partial(use.take, shared=True), stop)
                 # Once a step needs the era, build it even without room. That same step may be holding the eras
                 # that fill the cache, so waiting for them would never end.
-                if table is None and (room.make(place) or (has_collected and is_needed.is_set())):
-                    table = _build(eras, number, folder, stop)
-                if table is not None:
-                    room.account_for(place, table)
-                    _hold(table, use, shelf, place)
-                    return table
+                if documents is None and (room.make(place) or (has_collected and is_needed.is_set())):
+                    documents = _build(eras, number, folder, stop)
+                if documents is not None:
+                    room.account_for(place, documents)
+                    _hold(documents, use, shelf, place)
+                    return documents
             except BaseException:
                 use.close()
                 raise
@@ -97,18 +97,18 @@ def _fetch(
             raise CancelledError
 
 
-def _build(eras: Eras, number: int, folder: Folder, stop: threading.Event) -> Table:
+def _build(eras: Eras, number: int, folder: Folder, stop: threading.Event) -> Documents:
     eras.build(number, folder, stop)
-    if (table := eras.open(number, folder)) is None:
+    if (documents := eras.open(number, folder)) is None:
         raise DataError(f"{folder.location}: this era was changed as soon as it was built. Check the disk.")
-    return table
+    return documents
 
 
-def _hold(table: Table, use: FileLock, shelf: Shelf, place: int) -> None:
-    """Keep an era from eviction until its table is dropped. Its plans go where they are evicted with it."""
-    table.parts.plan_cache = shelf.plans(place)
+def _hold(documents: Documents, use: FileLock, shelf: Shelf, place: int) -> None:
+    """Keep an era from eviction until its documents are dropped. Its plans go where they are evicted with it."""
+    documents.plan_cache = shelf.plans(place)
     use.leave_to_children()
-    weakref.finalize(table.parts, _release, use, shelf.era(place)).atexit = False
+    weakref.finalize(documents, _release, use, shelf.era(place)).atexit = False
 
 
 def _release(use: FileLock, folder: Folder) -> None:

@@ -4,7 +4,7 @@ import functools
 import os
 
 from agnostic_data.errors import DataError, warn
-from agnostic_data.store.documents import Table
+from agnostic_data.store.documents import Documents
 from agnostic_data.store.era_folder import Shelf
 from agnostic_data.streaming.eras import Eras
 
@@ -53,9 +53,9 @@ class Room:
             kept = self._measured[place] = times, self._shelf.num_bytes(place)
         return kept[1]
 
-    def account_for(self, place: int, table: Table) -> None:
+    def account_for(self, place: int, documents: Documents) -> None:
         """Count a finished era at its real size, and evict others if it is larger than was expected."""
-        self._measure(place, table)
+        self._measure(place, documents)
         if not self.make(place) and not self._has_warned and (found := self._shelf.num_bytes()) > self._max_bytes:
             self._has_warned = True
             warn(
@@ -64,13 +64,13 @@ class Room:
                 "evicted. Raise max_cache_bytes."
             )
 
-    def _measure(self, place: int, table: Table) -> None:
+    def _measure(self, place: int, documents: Documents) -> None:
         """Note an era's size. Refuse a limit that two eras won't fit in, without waiting for the large ones to come."""
         source, disk = max(self._eras.size(place % len(self._eras)), 1), self._shelf.num_bytes(place)
         largest = self._shelf.recall(None, "largest")
         if largest is None or disk > largest["disk"]:
             self._shelf.remember(None, "largest", {"source": source, "disk": disk})
-        tokens = table.num_tokens * table.parts.dtype.itemsize
+        tokens = documents.num_tokens * documents.info.dtype.itemsize
         needed = sum(disk + tokens * (size - source) // source for size in self._two_largest)
         if needed > self._max_bytes:
             raise DataError(
