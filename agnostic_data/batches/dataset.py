@@ -13,8 +13,7 @@ from agnostic_data.batches.lengths import Lengths
 from agnostic_data.batches.pipeline import Data, Pipeline
 from agnostic_data.errors import DataError, check_choice, require, warn
 from agnostic_data.hashing import Hasher
-from agnostic_data.layouts.contents import Contents
-from agnostic_data.layouts.layout import Layout, Plan
+from agnostic_data.layouts.layout import Contents, Layout, Plan
 from agnostic_data.order.mix import Mixture
 from agnostic_data.order.ramp import Ramp
 from agnostic_data.order.schedule import Schedule

@@ -8,15 +8,17 @@ A *slot* is one entry of the reader's array of tokens. A sequence has a slot for
 To *paint* a field is to fill its cells from intervals that each have one value.
 """
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property, lru_cache
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from agnostic_data.errors import DataError
-from agnostic_data.layouts.contents import Contents
 from agnostic_data.layouts.frame import Intervals
+from agnostic_data.layouts.layout import Contents
 from agnostic_data.ragged import offsets_of
 from agnostic_data.store.gather import SPILL
 
@@ -54,29 +56,37 @@ class Extras(NamedTuple):
 
 
 class Painting:
-    """A field over `size` cells, held as intervals. They are sorted and disjoint, with `background` between them."""
+    """A field over the cells of some steps, held as sorted and disjoint intervals with `background` between them.
 
-    def __init__(self, starts: np.ndarray, stops: np.ndarray, size: int, values: Any, background: np.generic) -> None:
+    `steps` has each step's first cell, and then the number of cells.
+    """
+
+    def __init__(self, intervals: Intervals, steps: list[int], values: Any, background: np.generic) -> None:
+        _, starts, stops = intervals
         # Gaps and intervals alternate, starting and ending with a gap. Value i lies between edges i and i + 1.
         self._edges = np.empty(2 * len(starts) + 2, np.int64)
         self._edges[0] = 0
         self._edges[1:-1:2] = starts
         self._edges[2:-1:2] = stops
-        self._edges[-1] = size
+        self._edges[-1] = steps[-1]
         self._values = np.full(2 * len(starts) + 1, background)
         self._values[1::2] = values
+        self._steps = steps
+        # For each step: the last edge that is not after its start, and the first that is not before its stop.
+        self._firsts = (self._edges.searchsorted(steps[:-1], "right") - 1).tolist()
+        self._lasts = self._edges.searchsorted(steps[1:]).tolist()
 
     def at(self, cells: np.ndarray) -> np.ndarray:
         """The value at each of these cells."""
         return self._values[self._edges.searchsorted(cells, "right") - 1]
 
-    def paint(self, start: int, stop: int) -> np.ndarray:
-        """The values of the cells from `start` to `stop`, as a new array ``[stop - start]``."""
-        first, last = self._edges.searchsorted((start + 1, stop)).tolist()
-        edges = self._edges[first - 1 : last + 1].copy()
-        edges[0] = start
-        edges[-1] = stop
-        return self._values[first - 1 : last].repeat(edges[1:] - edges[:-1])
+    def paint(self, step: int) -> np.ndarray:
+        """The values of a step's cells, as a new flat array."""
+        first, last = self._firsts[step], self._lasts[step]
+        edges = self._edges[first : last + 1].copy()
+        edges[0] = self._steps[step]
+        edges[-1] = self._steps[step + 1]
+        return self._values[first:last].repeat(edges[1:] - edges[:-1])
 
 
 class FieldReader:
@@ -109,6 +119,7 @@ class FieldReader:
         self._extras_by_cell: dict[str, Painting] = {}
         self._extras_by_sequence: dict[str, np.ndarray] = {}
         self._shapes = list(zip(num_sequences, widths, strict=True))
+        self.step_starts = [0, *accumulate(map(math.prod, self._shapes))]  # In cells, and then the number of cells.
         self._scattered = scattered
         self.widths = np.repeat(widths, num_sequences)  # One for each sequence.
         self.sequence_starts = offsets_of(self.widths)  # Each sequence's first cell, and then the number of cells.
@@ -120,11 +131,10 @@ class FieldReader:
 
     def steps(self, id_dtype: Any) -> Iterator["Fields"]:
         """Each step's fields, with token ids of the type `id_dtype`."""
-        first_sequence = first_cell = 0
-        for num_sequences, width in self._shapes:
-            yield Fields(self, first_sequence, num_sequences, width, first_cell, id_dtype)
-            first_sequence += num_sequences
-            first_cell += num_sequences * width
+        first_sequence = 0
+        for step, shape in enumerate(self._shapes):
+            yield Fields(self, step, first_sequence, shape, id_dtype)
+            first_sequence += shape[0]
 
     def count_targets(self) -> int:
         """How many targets the plans have in all these steps. No token is read."""
@@ -177,9 +187,6 @@ class FieldReader:
             joined = joined[:, start_slots.argsort(kind="stable")]
         return Intervals(*joined)
 
-    def _painting(self, intervals: Intervals, values: Any, background: np.generic) -> Painting:
-        return Painting(intervals.starts, intervals.stops, self.num_cells, values, background)
-
     @cached_property
     def without_target(self) -> np.ndarray:
         """The cells whose next token is in another segment. Their target is the padding id."""
@@ -187,11 +194,11 @@ class FieldReader:
 
     @cached_property
     def loss_weights(self) -> Painting:
-        return self._painting(self.cells(Contents.learned), 1, np.float32(0))
+        return Painting(self.cells(Contents.learned), self.step_starts, 1, np.float32(0))
 
     @cached_property
     def condition_mask(self) -> Painting:
-        return self._painting(self.cells(Contents.conditions), True, np.False_)
+        return Painting(self.cells(Contents.conditions), self.step_starts, True, np.False_)
 
     @cached_property
     def _segments(self) -> Intervals:
@@ -203,26 +210,28 @@ class FieldReader:
         sequences = self._segments.owners
         first_of_sequence = sequences.searchsorted(sequences)
         numbers = np.arange(1, len(sequences) + 1) - first_of_sequence
-        return self._painting(self._segments, numbers, np.int32(0))
+        return Painting(self._segments, self.step_starts, numbers, np.int32(0))
 
     @cached_property
     def segment_columns(self) -> Painting:
         """The column at which each cell's segment starts. Padding gets a huge one, which makes its positions 0."""
         columns = self._segments.starts - self.sequence_starts[self._segments.owners]
-        return self._painting(self._segments, columns, np.int32(2**31 - 1))
+        return Painting(self._segments, self.step_starts, columns, np.int32(2**31 - 1))
 
     @cached_property
     def documents(self) -> Painting:
         """The number of each cell's document in its corpus. Padding is -1."""
         cells = self.cells(lambda contents, _: contents.piece_columns())
         documents = self._in_cell_order([one.document_numbers for one, _ in self.sources])
-        return self._painting(cells, documents, np.int64(-1))
+        return Painting(cells, self.step_starts, documents, np.int64(-1))
 
     def extra_by_cell(self, name: str) -> Painting:
         """An extra, with the value of the document that each cell's input token belongs to."""
         if name not in self._extras_by_cell:
             padding = self.extras.in_padding(name)
-            self._extras_by_cell[name] = self._painting(self._owned_cells, self._extra_by_piece(name), padding)
+            self._extras_by_cell[name] = Painting(
+                self._owned_cells, self.step_starts, self._extra_by_piece(name), padding
+            )
         return self._extras_by_cell[name]
 
     def extra_by_sequence(self, name: str) -> np.ndarray:
@@ -260,13 +269,13 @@ class Fields(Mapping[str, np.ndarray]):
     """One step's `FIELDS`, each ``[sequences, width]``, and its extras. A field is built when it is first read."""
 
     def __init__(
-        self, reader: FieldReader, first_sequence: int, num_sequences: int, width: int, first_cell: int, id_dtype: Any
+        self, reader: FieldReader, step: int, first_sequence: int, shape: tuple[int, int], id_dtype: Any
     ) -> None:
         self.reader = reader
-        self._sequences = slice(first_sequence, first_sequence + num_sequences)
-        self.shape = (num_sequences, width)
-        self.start = first_cell
-        self._stop = first_cell + num_sequences * width
+        self.step = step  # Counted among the reader's.
+        self.shape = shape
+        self._sequences = slice(first_sequence, first_sequence + shape[0])
+        self._start, self._stop = reader.step_starts[step : step + 2]
         self.id_dtype = id_dtype
         self._names = reader.names
         self._built: dict[str, np.ndarray] = {}
@@ -292,8 +301,8 @@ class Fields(Mapping[str, np.ndarray]):
         if name == "targets":
             targets = self._tokens(1).astype(self.id_dtype, order="C")
             if len(reader.without_target):
-                first, last = reader.without_target.searchsorted((self.start, self._stop)).tolist()
-                targets.reshape(-1)[reader.without_target[first:last] - self.start] = reader.pad
+                first, last = reader.without_target.searchsorted((self._start, self._stop)).tolist()
+                targets.reshape(-1)[reader.without_target[first:last] - self._start] = reader.pad
             return targets
         if name == "positions":
             # The column minus the segment's first column, and at least 0. It is done in place to save two arrays.
@@ -321,12 +330,12 @@ class Fields(Mapping[str, np.ndarray]):
     def _tokens(self, shift: int) -> np.ndarray:
         """This step's tokens from column `shift` on, as a view ``[sequences, width]`` of the reader's."""
         slots, extra = self.reader.slots, self.reader.extra_slots
-        first_slot = self.start + self._sequences.start * extra + shift
+        first_slot = self._start + self._sequences.start * extra + shift
         size = slots.itemsize
         return np.ndarray(self.shape, slots.dtype, slots, first_slot * size, ((self.shape[1] + extra) * size, size))
 
     def _paint(self, painting: Painting) -> np.ndarray:
-        return painting.paint(self.start, self._stop).reshape(self.shape)
+        return painting.paint(self.step).reshape(self.shape)
 
 
 @lru_cache(16)

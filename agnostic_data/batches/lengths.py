@@ -21,7 +21,7 @@ class ShortRows(Fields):
         self._whole = whole
         self._rows_per_sequence = whole.shape[1] // length
         num_rows = whole.shape[0] * self._rows_per_sequence
-        super().__init__(whole.reader, 0, num_rows, length, whole.start, whole.id_dtype)
+        super().__init__(whole.reader, whole.step, 0, (num_rows, length), whole.id_dtype)
 
     def _build(self, name: str) -> np.ndarray:
         if name == "segment_ids":

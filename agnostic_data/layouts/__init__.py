@@ -7,7 +7,7 @@ layout.py, which has both, and then read pad.py, the simplest kind. Follow one d
 2. fit.py splits, truncates or drops what is still too long. pad.py gives each piece a row, and pack.py fills rows with
    best_fit.py. blocks.py needs no fitting, since it joins the documents end to end.
 3. cache.py does this a *window* of consecutive documents at a time, and keeps a large plan on disk.
-4. `Plan.pieces` says what a row holds, and contents.py turns that into the columns from which fields are made.
+4. `Plan.pieces` says what a row holds, and `Contents` turns that into the columns from which fields are made.
 
 `Plan.sequences_with` leads back from a document to its rows, and `Plan.losses` says what is in none.
 

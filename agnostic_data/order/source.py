@@ -8,9 +8,8 @@ import numpy as np
 
 from agnostic_data.errors import DataError
 from agnostic_data.hashing import random_key
-from agnostic_data.layouts.contents import Contents
 from agnostic_data.layouts.frame import Intervals
-from agnostic_data.layouts.layout import Layout, Plan
+from agnostic_data.layouts.layout import Contents, Layout, Plan
 from agnostic_data.order.description import State, Stored, Streamed
 from agnostic_data.order.ramp import Cursor
 from agnostic_data.order.reshuffling import reshuffled
