@@ -1,17 +1,15 @@
 """The command that shows batches."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
+from inspect import signature
 from typing import Annotated, Any, get_args
 
 from typer import Option
 
-from agnostic_data.api.batches import Batches
+from agnostic_data.api.batches import Batches, pipeline_of
 from agnostic_data.batches.pipeline import Pipeline
 from agnostic_data.cli import options
-from agnostic_data.cli.advice import respelled
-from agnostic_data.config import pipeline as configs
 from agnostic_data.errors import DataError, check_choice, listing, suggest
 from agnostic_data.formats.masks import Kind
 from agnostic_data.inspect.documents import documents_report
@@ -76,73 +74,43 @@ def inspect(
     as_json: options.AsJson = False,
 ) -> None:
     """Show what a model will see, and where it came from."""
-    settings = [*(settings or ()), *options.view_settings(min_length, max_length, unique)]
+    arguments = dict(locals())
     check_choice("--backend", backend, ("numpy", "torch", "jax"))
-    mask_kind = _checked_mask(mask, block, html)
-    is_given = {
-        "step": step != 0,
-        "num-samples": num_samples != 10,
-        "max-rows": max_rows != 3,
-        "max-display": max_display is not None,
-        "rank": rank != 0,
-        "world-size": world_size != 1,
-        "backend": backend != "numpy",
-        "device": device is not None,
-        "sft": sft,
-        "dropped": dropped,
-        "html": html is not None,
-        "mask": mask is not None,
-        "document": document is not None,
-        "source": source is not None,
-        "first-token": first_token != 0,
-        "find": find is not None,
-    }
-    _refuse_idle(is_given)
+    kind = _checked_mask(mask, block, html)
+    _refuse_idle(arguments)
     if html is not None:
         check_page_path(html)
-    extent = Extent(max_display, sft)
-    given = {
-        "layout": layout or length,
-        "batches": batch_size or extras,
-        "limit": limit,
-        "filters": options.filters_setting(filters),
-        "stream": stream or None,
-        "cache_dir": cache_dir,
-    }
-    for_data: dict[str, dict[str, Any]] = {
+    sections: dict[str, dict[str, Any]] = {
         "layout": {"kind": layout or "pack", "length": 512 if length is None else length},
         "batches": {"batch_size": 8 if batch_size is None else batch_size},
     }
     if extras:
-        for_data["batches"]["extras"] = [name.strip() for given_names in extras for name in given_names.split(",")]
-    config = options.pipeline_for(target, tokenizer, given, for_data, schema, settings)
-    in_config = options.is_config(target, tokenizer)
+        sections["batches"]["extras"] = [name.strip() for names in extras for name in names.split(",")]
+    inspected = options.Inspected(arguments, sections, (layout, length, batch_size, extras or None) != (None,) * 4)
+    config, extent = inspected.config, Extent(max_display, sft)
     report: Report
     if document is not None:
-        data = {name: options.core_of(config.data(own, split)) for name, own in _sources(config, split, source).items()}
+        data = {name: inspected.data(own, split) for name, own in _sources(inspected, split, source).items()}
         report = documents_report(data, split, document, first_token, extent)
     else:
-        batches = config.batches(split).shard(rank, world_size)
-        pipeline = options.on_demand(batches)
+        batches = inspected.batches(split).shard(rank, world_size)
+        pipeline = pipeline_of(batches)
         if dropped:
-            respell = functools.partial(respelled, in_config=in_config)
-            report = dropped_report(pipeline, max_rows, max_display or GLANCE, respell)
+            report = dropped_report(pipeline, max_rows, max_display or GLANCE, inspected.respell)
         elif find is not None:
-            report = find_report(pipeline, split, _all_sources(config, split), find, num_samples, world_size > 1)
+            report = find_report(pipeline, split, _all_sources(inspected, split), find, num_samples, world_size > 1)
         else:
             draw = _drawer(batches, backend, device)
             drawn = ((number, draw(number)) for number in _steps_to_show(pipeline, step, num_samples))
-            report = steps_report(
-                pipeline, drawn, max_rows, config.shown_settings(), html is not None, mask_kind, block
-            )
+            report = steps_report(pipeline, drawn, max_rows, config.shown_settings(), html is not None, kind, block)
     if html is not None and isinstance(report, StepsReport | DocumentsReport):
         write_page(html, report, extent)
-    options.print_report(report, extent, in_config, as_json)
+    inspected.print(report, extent)
 
 
-def _sources(config: configs.Pipeline, split: str, only: str | None) -> dict[str, Any]:
+def _sources(inspected: options.Inspected, split: str, only: str | None) -> dict[str, Any]:
     """The settings of a split's sources, or of the one that `only` names."""
-    sources = config.sources(split)
+    sources = inspected.config.sources(split)
     names = sorted(name for name in sources if name)
     if only is not None and only not in names:
         remedy = f"Pass one of {listing(names)}." if names else "It is no mixture: leave --source out."
@@ -150,14 +118,16 @@ def _sources(config: configs.Pipeline, split: str, only: str | None) -> dict[str
     return sources if only is None else {only: sources[only]}
 
 
-def _all_sources(config: configs.Pipeline, first: str) -> Iterator[SplitSource]:
-    for split in dict.fromkeys([first, *config.splits()]):
-        for name, source in config.sources(split).items():
-            data = None if split == first else options.core_of(config.data(source, split))
+def _all_sources(inspected: options.Inspected, first: str) -> Iterator[SplitSource]:
+    for split in dict.fromkeys([first, *inspected.config.splits()]):
+        for name, source in inspected.config.sources(split).items():
+            data = None if split == first else inspected.data(source, split)
             yield SplitSource(split, name, data, any(source.get(key) for key in _KEYS_THAT_LEAVE_OUT))
 
 
-def _refuse_idle(is_given: dict[str, bool]) -> None:
+def _refuse_idle(arguments: dict[str, Any]) -> None:
+    parameters = signature(inspect).parameters.values()
+    is_given = {one.name.replace("_", "-"): arguments[one.name] != one.default for one in parameters}
     for when, option, idle in _IDLE:
         if is_given[option] == (when == "with") and (name := next(filter(is_given.get, idle.split()), None)):
             raise DataError(f"--{name} does nothing {when} --{option}. Leave it out.")

@@ -4,15 +4,15 @@ import functools
 import json
 import os
 import re
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from agnostic_data.api.batches import Batches, pipeline_of
 from agnostic_data.api.corpus import Corpus, documents_of
-from agnostic_data.api.stream import Stream, eras_of
-from agnostic_data.batches import pipeline as core
-from agnostic_data.cli.advice import as_settings
+from agnostic_data.api.stream import eras_of
+from agnostic_data.cli.advice import as_settings, respelled
 from agnostic_data.config.checking import Checker
 from agnostic_data.config.parsing import Section, parse_text
 from agnostic_data.config.pipeline import Pipeline, load_pipeline
@@ -133,46 +133,53 @@ def tokenizer_setting(name: str | None) -> str | None:
     return None if name == "none" else name
 
 
-def pipeline_for(
-    target: str,
-    tokenizer: str | None,
-    given: dict[str, Any],
-    for_data: dict[str, Any],
-    schema: str | None,
-    settings: list[str] | None,
-) -> Pipeline:
-    """The pipeline of a command's target, which is a config, a store or data.
+class Inspected:
+    """What `inspect` or `stats` looks at: a config, a store or data.
 
-    `given` holds the options that a config would set itself, each None unless the user passed it.
-    `for_data` holds the sections that complete a config when the target is a store or data.
+    Args:
+        arguments: The command's, by name.
+        sections: Those that complete a config when the target is a store or data.
+        sets_sections: Whether the user passed an option for them, which a config would set itself.
     """
-    if tokenizer is not None:
-        data = {"source": target, "tokenizer": tokenizer_setting(tokenizer)}
-    elif is_config(target, tokenizer):
-        if schema or settings or any(value is not None for value in given.values()):
-            raise DataError(f"{target} is read as a config, so put these options in it. For data, pass --tokenizer.")
-        return load_pipeline(target)
-    elif target.endswith((".bin", ".idx", ".npy")) or Folder(absolute(target)).size(MANIFEST) is not None:
-        data = {"corpus": target}
-    else:
-        raise DataError(f"{target}: this is no config and no store. To read it as data, pass --tokenizer.")
-    return pipeline_from_options(data | given | for_data, schema, settings)
 
+    def __init__(self, arguments: Mapping[str, Any], sections: dict[str, Any], sets_sections: bool = False) -> None:
+        target, tokenizer, schema = arguments["target"], arguments["tokenizer"], arguments["schema"]
+        views = view_settings(arguments["min_length"], arguments["max_length"], arguments["unique"])
+        settings = [*(arguments["settings"] or ()), *views]
+        given = {key: arguments[key] or None for key in ("limit", "filters", "stream", "cache_dir")}
+        given["filters"] = filters_setting(given["filters"])
+        self._as_json, self._in_config = arguments["as_json"], is_config(target, tokenizer)
+        if self._in_config:
+            if schema or settings or sets_sections or any(value is not None for value in given.values()):
+                raise DataError(
+                    f"{target} is read as a config, so put these options in it. For data, pass --tokenizer."
+                )
+            self.config = load_pipeline(target)
+            return
+        if tokenizer is not None:
+            data = {"source": target, "tokenizer": tokenizer_setting(tokenizer)}
+        elif target.endswith((".bin", ".idx", ".npy")) or Folder(absolute(target)).size(MANIFEST) is not None:
+            data = {"corpus": target}
+        else:
+            raise DataError(f"{target}: this is no config and no store. To read it as data, pass --tokenizer.")
+        self.config = pipeline_from_options(data | sections | given, schema, settings)
 
-def core_of(data: Corpus | Stream) -> Documents | Eras:
-    return documents_of(data) if isinstance(data, Corpus) else eras_of(data)
+    def data(self, source: dict[str, Any], split: str) -> Documents | Eras:
+        data = self.config.data(source, split)
+        return documents_of(data) if isinstance(data, Corpus) else eras_of(data)
 
+    def batches(self, split: str) -> Batches:
+        """Their streams build no era before a step needs it."""
+        batches = self.config.batches(split)
+        for source in pipeline_of(batches).rows.sources:
+            source.builds_ahead = False
+        return batches
 
-def on_demand(batches: Batches) -> core.Pipeline:
-    """The batches' pipeline, whose streams build no era before a step needs it."""
-    pipeline = pipeline_of(batches)
-    for source in pipeline.rows.sources:
-        source.builds_ahead = False
-    return pipeline
+    def respell(self, message: object) -> str:
+        return respelled(message, self._in_config)
 
-
-def print_report(report: Report, extent: Extent, in_config: bool, as_json: bool) -> None:
-    if as_json:
-        print_json(report, extent.max_display)
-    else:
-        Terminal(extent, as_settings=functools.partial(as_settings, in_config=in_config)).print(report)
+    def print(self, report: Report, extent: Extent) -> None:
+        if self._as_json:
+            print_json(report, extent.max_display)
+        else:
+            Terminal(extent, as_settings=functools.partial(as_settings, in_config=self._in_config)).print(report)

@@ -6,10 +6,10 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from agnostic_data.api.batches import pipeline_of
 from agnostic_data.api.corpus import Corpus
 from agnostic_data.api.layouts import rows_of
 from agnostic_data.cli import options
-from agnostic_data.cli.advice import respelled
 from agnostic_data.config.checking import LAYOUTS, arguments_of
 from agnostic_data.inspect.report import Extent
 from agnostic_data.inspect.stats import USUAL_LENGTHS, source_stats, stats_report
@@ -43,30 +43,18 @@ def stats(
 
     It shows the lengths of the documents, what each layout would cut, drop or pad, and likely mistakes.
     """
-    settings = [*(settings or ()), *options.view_settings(min_length, max_length, unique)]
+    arguments = dict(locals())
     # Every layout is tried, but `--set layout.eos=false` needs a whole one to stand in.
-    sets_layout = any(setting.startswith("layout.") for setting in settings)
-    for_data = {"layout": {"kind": "pad", "length": max(length or USUAL_LENGTHS)}} if sets_layout else {}
-    given = {
-        "limit": limit,
-        "filters": options.filters_setting(filters),
-        "stream": stream or None,
-        "cache_dir": cache_dir,
-    }
-    config = options.pipeline_for(target, tokenizer, given, for_data, schema, settings)
-    in_config = options.is_config(target, tokenizer)
-    respell = functools.partial(respelled, in_config=in_config)
+    sets_layout = any(setting.startswith("layout.") for setting in settings or ())
+    sections = {"layout": {"kind": "pad", "length": max(length or USUAL_LENGTHS)}} if sets_layout else {}
+    inspected = options.Inspected(arguments, sections)
     layouts = {kind: functools.partial(_plan, make) for kind, make in LAYOUTS.items()}
-
-    def read(source: dict[str, Any]) -> Any:
-        return options.core_of(config.data(source, split))
-
-    sources = [
-        source_stats(name, functools.partial(read, own), own.get("layout", {}), layouts, length, vocab_size, respell)
-        for name, own in config.sources(split).items()
-    ]
-    build = (lambda: options.on_demand(config.batches(split))) if "batches" in config.settings else None
-    options.print_report(stats_report(sources, build, respell), Extent(), in_config, as_json)
+    sources = []
+    for name, own in inspected.config.sources(split).items():
+        read = functools.partial(inspected.data, own, split)
+        sources.append(source_stats(name, read, own.get("layout", {}), layouts, length, vocab_size, inspected.respell))
+    build = (lambda: pipeline_of(inspected.batches(split))) if "batches" in inspected.config.settings else None
+    inspected.print(stats_report(sources, build, inspected.respell), Extent())
 
 
 def _plan(make: Callable[..., Any], documents: Documents, length: int, **settings: Any) -> Plan:

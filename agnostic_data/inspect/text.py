@@ -1,17 +1,13 @@
 """Show data as plain text, so that control characters in it can't act on the terminal."""
 
 import codecs
-import io
 import json
 import os
 import re
-import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from rich.console import Console
-from rich.table import Column, Table
-from rich.text import Text
+from rich.cells import cell_len
 
 from agnostic_data.store.info import CorpusInfo
 
@@ -66,21 +62,14 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]], indent: st
 
 def table_lines(header: Sequence[str], rows: Iterable[Sequence[Any]], indent: str = "") -> list[str]:
     """A table with its numbers to the right. No cell is cut or wrapped, however narrow the terminal."""
-    columns, bodies = [], []
-    for title, *cells in zip(header, *rows, strict=True):
-        is_numeric = any(isinstance(cell, int) or str(cell).endswith("%") for cell in cells)
-        columns.append(Column(justify="right" if is_numeric else "left", no_wrap=True))
-        # Rich is slow for each cell that it lays out, so a whole column goes in as one cell of many lines.
-        bodies.append(Text("\n".join(map(_cell_text, [title, *cells]))))
-    table = Table(*columns, box=None, show_header=False, pad_edge=False)
-    table.add_row(*bodies)
-    drawn = io.StringIO()
-    Console(file=drawn, width=sys.maxsize, height=1, color_system=None, force_jupyter=False).print(table)
-    return [indent + line.rstrip() for line in drawn.getvalue().splitlines()]
-
-
-def _cell_text(cell: Any) -> str:
-    return f"{cell:,}" if isinstance(cell, int) else visible(str(cell or ""))
+    columns = []
+    for cells in zip(header, *rows, strict=True):
+        is_numeric = any(isinstance(cell, int) or str(cell).endswith("%") for cell in cells[1:])
+        texts = [f"{cell:,}" if isinstance(cell, int) else visible(str(cell or "")) for cell in cells]
+        width = max(map(cell_len, texts))
+        gaps = {text: " " * (width - cell_len(text)) for text in texts}
+        columns.append([gaps[text] + text if is_numeric else text + gaps[text] for text in texts])
+    return [indent + "  ".join(line).rstrip() for line in zip(*columns, strict=True)]
 
 
 def in_units(num_bytes: int) -> str:

@@ -12,7 +12,7 @@ import agnostic_data as ad
 from agnostic_data.api.batches import pipeline_of
 from agnostic_data.inspect.as_json import plain
 from agnostic_data.inspect.dropped import dropped_report
-from agnostic_data.layouts import plans
+from agnostic_data.layouts.cache import windows
 from contract.inspecting.test_dropped_documents import listed
 from strategies import chat_corpora, preference_corpora, prompt_corpora
 
@@ -153,7 +153,7 @@ def test_windows_do_not_change_the_report(monkeypatch):
         )
     ]
     whole = [dropped(batches, 9, 4) for batches in runs]
-    monkeypatch.setattr("agnostic_data.inspect.dropped.windows", lambda table: plans.windows(table, 6))
+    monkeypatch.setattr("agnostic_data.inspect.dropped.windows", lambda table: windows(table, 6))
     assert [dropped(batches, 9, 4) for batches in runs] == whole
 
 
