@@ -138,7 +138,7 @@ class Build:
             origins=folder.write(f"origins-{digest(described)[:16]}.json", described),
             records=records,
             sources=self.paths_hash,
-            num_remarks=len(origins.remarks) + len(origins.notices),
+            num_notices=len(origins.skipped_lines) + len(origins.notices),
             parts=parts,
         )
 
@@ -188,12 +188,12 @@ class Build:
         """Put the tasks' results end to end, numbering their records and files across the whole source."""
         parts: list[Part] = []
         slices: list[SliceOrigin] = []
-        remarks: list[SkippedLine] = []
+        skipped_lines: list[SkippedLine] = []
         notices: dict[str, Notice] = {}
         record = 0
         for task, receipt in done:
             parts += [replace(part, first_record=record) for part in receipt.parts]
-            remarks += [replace(remark, file=task.inputs[remark.file].number) for remark in receipt.remarks]
+            skipped_lines += [replace(line, file=task.inputs[line.file].number) for line in receipt.skipped_lines]
             add_notices(notices, (replace(notice, file=task.inputs[notice.file].number) for notice in receipt.notices))
             for input, count, plain_text in zip(task.inputs, receipt.num_records, receipt.plain_text, strict=True):
                 slices.append(SliceOrigin(input.number, input.slice, record, plain_text))
@@ -201,7 +201,7 @@ class Build:
         files = [replace(file, location=file.label) for file in self._source.files]
         unused_keys = list(dict.fromkeys(key for _, receipt in done for key in receipt.unused_keys))
         options = msgspec.to_builtins(self._source.options)
-        origins = Origins(files, slices, options, remarks, list(notices.values()), unused_keys)
+        origins = Origins(files, slices, options, skipped_lines, list(notices.values()), unused_keys)
         return parts, self._check(parts, origins, [receipt for _, receipt in done])
 
     def _check(self, parts: list[Part], origins: Origins, receipts: list[Receipt]) -> Origins:

@@ -180,7 +180,7 @@ class _TaskWorker:
 
     def read(self, place: int, input: Input) -> None:
         """Take in every record of the task's input number `place`."""
-        job, tokenizer, remarks = self._job, self._tokenizer, self.receipt.remarks
+        job, tokenizer, skipped_lines = self._job, self._tokenizer, self.receipt.skipped_lines
         notices, unused = self._notices, self._unused
         format = input.format or format_of(input.file, job.options)
         unused.set_unread([])
@@ -190,7 +190,7 @@ class _TaskWorker:
             if isinstance(error, Doubt) or not job.skipping:
                 line += lines_before(input.file, input.slice)
                 raise bad_record(input.file.label, line, error) from error.__cause__
-            remarks.append(SkippedLine(place, line, str(error), is_record=True))
+            skipped_lines.append(SkippedLine(place, line, str(error), is_record=True))
             notices.pending.clear()
             self._waiting_values.clear()
             self._report(0)  # So that a file of nothing but bad records can still be stopped.
@@ -200,7 +200,7 @@ class _TaskWorker:
             if isinstance(notice, UnreadColumns):
                 unused.set_unread(notice.names)
             else:
-                remarks.append(SkippedLine(place, line, notice.text, is_record=False))
+                skipped_lines.append(SkippedLine(place, line, notice.text, is_record=False))
 
         def examples_of(record: Any) -> Sequence[Any]:
             examples: Sequence[Any]

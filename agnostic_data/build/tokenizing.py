@@ -65,7 +65,7 @@ def build_store(
     recut = None if request.mapper else recut_for(cache, scanned)
     local_cache = Folder(local_cache_location(cache_dir))
     store = Store(build.folder, manifest, local_cache, READERS, moved_files=moved, recut=recut, tokenizer=loaded)
-    if manifest.num_remarks and not request.skipping:
+    if manifest.num_notices and not request.skipping:
         for skipped in store.skipped():  # The store was built with on_error="skip".
             raise bad_record(*skipped)
     return store

@@ -175,8 +175,8 @@ def _copy_origins(parts: Parts, manifest: Manifest, folder: Folder, records: boo
     members = [_copy_lineage(lineage, folder, is_joined, records) for lineage in parts.lineages]
     if is_joined and manifest.inherited:
         return replace(manifest, inherited=replace(manifest.inherited, members=members))
-    num_remarks = parts.manifest.num_remarks if isinstance(parts, Store) else 0
-    return replace(manifest, origins=members[0].origins, records=members[0].records, num_remarks=num_remarks)
+    num_notices = parts.manifest.num_notices if isinstance(parts, Store) else 0
+    return replace(manifest, origins=members[0].origins, records=members[0].records, num_notices=num_notices)
 
 
 def _copy_lineage(lineage: Lineage, folder: Folder, is_joined: bool, keeps_records: bool) -> Member:
@@ -184,10 +184,10 @@ def _copy_lineage(lineage: Lineage, folder: Folder, is_joined: bool, keeps_recor
     if lineage.folder is None or lineage.origins is None:
         return lineage.member
     files = [replace(file, location=file.label) for file in lineage.origins.files]
-    records, remarks = lineage.member.records, lineage.origins.remarks
+    records, skipped_lines = lineage.member.records, lineage.origins.skipped_lines
     if records and not keeps_records:
-        records, remarks = None, [replace(remark, text=_NO_REASON) for remark in remarks]
-    encoded = msgspec.json.encode(replace(lineage.origins, files=files, remarks=remarks))
+        records, skipped_lines = None, [replace(line, text=_NO_REASON) for line in skipped_lines]
+    encoded = msgspec.json.encode(replace(lineage.origins, files=files, skipped_lines=skipped_lines))
     origins = folder.write(f"origins-{digest(encoded)[:16]}.json", encoded)
     if records:
         name = f"records-{records.hash[:16]}.jsonl" if is_joined else records.name

@@ -7,7 +7,7 @@ from agnostic_data.inspect.report import Amount, Bin, Contents, Sample, Tally
 from agnostic_data.order.stream import Eras
 from agnostic_data.sources.rereading import lines_before
 from agnostic_data.store.documents import Documents
-from agnostic_data.store.origins import Origins
+from agnostic_data.store.origins import NOT_A_RECORD, Origins
 
 _TYPE_NAMES = {"b": "boolean", "i": "integer", "f": "float", "O": "text"}
 
@@ -32,21 +32,15 @@ def tallies_of(documents: Documents) -> list[Tally]:
     """What was left out or handled when the stores were made."""
     tallies: dict[str, Tally] = {}
     for origins in documents.origins():
-        cases = [
-            ("on_error" if one.is_record else "not a record", one.file, one.line, one.text, 1, "", 0)
-            for one in origins.remarks
-        ]
-        cases += [
-            (one.topic, one.file, one.line, one.text, one.num_records, one.unit, one.amount) for one in origins.notices
-        ]
-        for cause, file, line, text, count, unit, amount in cases:
-            if cause not in tallies:
-                noun = "line" if cause == "not a record" else "record"
-                tallies[cause] = Tally(cause, 0, noun, _place(origins, file, line), text)
-            tally = tallies[cause]
-            tally.count += count
-            if unit:
-                tally.amount = Amount(amount + (tally.amount.amount if tally.amount else 0), unit)
+        for notice in origins.all_notices():
+            if notice.topic not in tallies:
+                noun = "line" if notice.topic == NOT_A_RECORD else "record"
+                first = _place(origins, notice.file, notice.line)
+                tallies[notice.topic] = Tally(notice.topic, 0, noun, first, notice.text)
+            tally = tallies[notice.topic]
+            tally.count += notice.num_records
+            if notice.unit:
+                tally.amount = Amount(notice.amount + (tally.amount.amount if tally.amount else 0), notice.unit)
     return list(tallies.values())
 
 

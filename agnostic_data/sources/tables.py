@@ -10,8 +10,8 @@ from agnostic_data.errors import DataError, RecordError, counted
 from agnostic_data.sources.decoding import open_utf8
 from agnostic_data.sources.dialects import QUOTED_CELL, Dialect, count_filled, csv_reader, find_dialect
 from agnostic_data.sources.splitting import split_lines
-from agnostic_data.sources.types import NOT_A_RECORD, FileFormat, ReadOptions, Records, fold, not_utf8, too_large
-from agnostic_data.store.origins import Notice, Slice, SourceFile
+from agnostic_data.sources.types import FileFormat, ReadOptions, Records, fold, not_utf8, too_large
+from agnostic_data.store.origins import NOT_A_RECORD, Notice, Slice, SourceFile
 
 # The dialect is worked out from the file's first lines, up to either limit.
 _SAMPLE_LINES = 2000

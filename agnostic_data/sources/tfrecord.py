@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from agnostic_data.errors import DataError, RecordError
 from agnostic_data.sources.decoding import CHUNK_BYTES, inflate, raw_chunks
 from agnostic_data.sources.tf_examples import Parser, require_for
-from agnostic_data.sources.types import NOT_A_RECORD, FileFormat, ReadOptions, Records, too_large
-from agnostic_data.store.origins import Notice, Slice, SourceFile
+from agnostic_data.sources.types import FileFormat, ReadOptions, Records, too_large
+from agnostic_data.store.origins import NOT_A_RECORD, Notice, Slice, SourceFile
 
 
 def _read_tfrecord(file: SourceFile, slice: Slice, options: ReadOptions) -> Records:

@@ -84,7 +84,6 @@ class UnreadColumns(NamedTuple):
 
 
 # A reader yields a `Notice` when it passes over something that is not a record, such as a title above a table.
-NOT_A_RECORD = "not a record"  # The topic of such a notice.
 NOT_RECORDS = (Notice, UnreadColumns)
 
 

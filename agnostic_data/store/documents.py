@@ -88,7 +88,6 @@ class Documents(ABC):
         size: int,
         fill: int | None = 0,
         scattered: bool = False,
-        checked: bool = True,
     ) -> np.ndarray:
         """Copy runs of tokens into a new array of shape ``[size]`` and type `info.dtype`.
 
@@ -100,9 +99,8 @@ class Documents(ABC):
             fill: The id to put wherever no run is copied. None is quicker, and leaves arbitrary ids there. The runs
                 must then be in the order that `spill_runs` needs, with room after the last one.
             scattered: Whether the runs lie far apart. See `Parts.buffer`.
-            checked: Whether to look for damage. Pass False only if the tokens will never reach a batch.
         """
-        return self.parts.gather(addresses, counts, places, size, fill, scattered, checked)
+        return self.parts.gather(addresses, counts, places, size, fill, scattered)
 
     def peek(self, addresses: np.ndarray) -> np.ndarray:
         """The token at each address, as int64. This is quick but unchecked, so none of them may reach a batch."""
@@ -207,11 +205,6 @@ class Parts(Documents):
         self._first_tokens = offsets_of(tokens_per_part)
         self.num_documents = int(self._first_documents[-1])
         self.num_tokens = int(self._first_tokens[-1])
-
-    def __getattr__(self, name: str) -> Any:  # Until its callers have moved.
-        if name in ("name", "dtype", "vocabulary", "corpus_type", "column_types", "tokenizer_hash", "tokenizer"):
-            return getattr(self.info, name)
-        raise AttributeError(name)
 
     @property
     def parts(self) -> "Parts":  # type: ignore[override]
@@ -344,7 +337,6 @@ class Parts(Documents):
         size: int,
         fill: int | None = 0,
         scattered: bool = False,
-        checked: bool = True,
     ) -> np.ndarray:
         if not counts.all():
             nonempty = counts != 0
@@ -357,11 +349,7 @@ class Parts(Documents):
             parts = self._first_tokens.searchsorted(addresses, "right") - 1
             try:
                 starts = addresses - self._first_tokens[parts]
-                buffers = (
-                    self.checked_buffers(parts, starts, counts, scattered)
-                    if checked
-                    else lambda part: self.buffer(part, scattered)
-                )
+                buffers = self.checked_buffers(parts, starts, counts, scattered)
                 if spills:
                     spill_runs(buffers, parts, starts, counts, tokens, places)
                 else:
@@ -397,6 +385,3 @@ class Parts(Documents):
                 f"{path}: some ids are not from 0 to {largest:,}, such as {ids[wrong[0]]:,}. "
                 f"Check the file, and dtype=.{more}"
             )
-
-
-Table = Documents  # Until its callers have moved.

@@ -138,7 +138,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     origins: Blob | None = None  # Says which source file each record came from.
     records: Blob | None = None  # A copy of the records, if they came from memory and not from files.
     sources: str = ""  # A hash of the source files' paths.
-    num_remarks: Count = 0  # How many records and lines were passed over, and how many notices there are.
+    num_notices: Count = msgspec.field(default=0, name="num_remarks")  # The length of `Origins.all_notices`.
     inherited: Inherited | None = None
     parts: list[Part]
 

@@ -20,6 +20,7 @@ from agnostic_data.store.manifest import Member
 from agnostic_data.store.tokenized import Definition
 
 IN_MEMORY = "<records>"  # What messages call the records of an iterable, in place of a path.
+NOT_A_RECORD = "not a record"  # The topic of a notice of a title line or the like.
 # In a joined corpus, the records of member m are numbered from m times this. So no member's numbers depend on how
 # many records another has.
 RECORDS_PER_MEMBER = 1 << 40
@@ -97,7 +98,7 @@ class Skipped(NamedTuple):
 
 
 class SkippedLine(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    """A line of a source file that gave no document, and why."""
+    """A line of a source file that gave no document, and why. There may be many, so each is stored as a short array."""
 
     file: int
     line: int
@@ -120,17 +121,23 @@ class Origins(msgspec.Struct, frozen=True):
     files: list[SourceFile]
     slices: list[SliceOrigin] = msgspec.field(name="stretches")
     options: dict[str, Any] = msgspec.field(name="reading")  # How the files were read. Only `Readers` know the keys.
-    remarks: list[SkippedLine]
+    skipped_lines: list[SkippedLine] = msgspec.field(name="remarks")
     notices: list[Notice] = []
     unused_keys: list[str] = []  # The keys of the records that played no part in the tokens.
 
     def slice_of(self, record: int) -> SliceOrigin:
         return self.slices[bisect.bisect_right(self.slices, record, key=lambda origin: origin.first_record) - 1]
 
+    def all_notices(self) -> list[Notice]:
+        """A notice for each skipped line, and then the others."""
+        topics = {True: "on_error", False: NOT_A_RECORD}
+        skipped = (Notice(topics[one.is_record], one.text, file=one.file, line=one.line) for one in self.skipped_lines)
+        return [*skipped, *self.notices]
+
     def skipped(self, lines_before: Callable[[SourceFile, Slice], int]) -> list[Skipped]:
         """The bad records that were skipped. `lines_before` is that of `Readers`."""
-        chosen = [remark for remark in self.remarks if remark.is_record]
-        files = {remark.file for remark in chosen}  # A stream's store lists a file once for each of its slices.
+        chosen = [line for line in self.skipped_lines if line.is_record]
+        files = {line.file for line in chosen}  # A stream's store lists a file once for each of its slices.
         before = {one.file: lines_before(self.files[one.file], one.slice) for one in self.slices if one.file in files}
         return [Skipped(self.files[one.file].label, one.line + before.get(one.file, 0), one.text) for one in chosen]
 

@@ -15,8 +15,8 @@ from agnostic_data.errors import DataError
 from agnostic_data.hashing import digest
 from agnostic_data.schemas.notices import Notice
 from agnostic_data.sources.cutting import group_into_tasks
+from agnostic_data.storage.checked import recall
 from agnostic_data.storage.folder import Folder
-from agnostic_data.storage.sealed import recall
 from agnostic_data.store.manifest import Part
 from agnostic_data.store.origins import Origins
 from agnostic_data.store.tokenized import CorpusType

@@ -14,8 +14,8 @@ from agnostic_data.errors import counted, users_line
 from agnostic_data.order.description import Summary
 from agnostic_data.sources.rereading import lines_before
 from agnostic_data.storage.folder import Folder
+from agnostic_data.store.cache import EraFolder
 from agnostic_data.store.documents import Documents
-from agnostic_data.store.era_folder import Shelf
 from agnostic_data.store.origins import Origins, Skipped
 from agnostic_data.store.reader import Store
 from agnostic_data.streaming.eras import Eras
@@ -35,7 +35,7 @@ class EraCache:
         self.eras = eras
         self.info = eras.info
         self._line = users_line()  # Warnings from the background point at the line that made the stream.
-        self._shelf = Shelf.of(cache, eras.key)
+        self._shelf = EraFolder.of(cache, eras.key)
         self._room = Room(eras, self._shelf, max_bytes)
         self._in_use: weakref.WeakValueDictionary[int, Documents] = weakref.WeakValueDictionary()
         self._fetches: dict[int, Fetch] = {}  # Those whose outcome no `get` has taken yet.
@@ -72,7 +72,7 @@ class EraCache:
         try:
             self._wait(number, fetch.background.done)
             documents = fetch.background.result()
-            self._remember_remarks(number, documents)
+            self._remember_skipped_lines(number, documents)
             return self._in_use.setdefault(number, documents)
         finally:
             with self._lock.here():
@@ -103,9 +103,9 @@ class EraCache:
         eras = (msgspec.json.decode(facts["json"], type=Origins) for facts in kept if facts)
         return [record for origins in eras for record in origins.skipped(lines_before)]
 
-    def _remember_remarks(self, number: int, documents: Documents) -> None:
+    def _remember_skipped_lines(self, number: int, documents: Documents) -> None:
         """The origins are kept as they are, since finding a record's line means reading its file up to there."""
-        if isinstance(documents, Store) and documents.manifest.num_remarks and documents.origins()[0].remarks:
+        if isinstance(documents, Store) and documents.manifest.num_notices and documents.origins()[0].skipped_lines:
             self.remember(number, "origins", {"json": msgspec.json.encode(documents.origins()[0]).decode()})
 
     def _own_fetches(self) -> dict[int, Fetch]:

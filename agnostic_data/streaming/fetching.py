@@ -12,8 +12,8 @@ from agnostic_data.errors import DataError, Line
 from agnostic_data.storage.folder import Folder
 from agnostic_data.storage.locks import FileLock
 from agnostic_data.storage.maps import forget_maps_in
+from agnostic_data.store.cache import EraFolder
 from agnostic_data.store.documents import Documents
-from agnostic_data.store.era_folder import Shelf
 from agnostic_data.streaming.background import Background
 from agnostic_data.streaming.eras import Eras
 from agnostic_data.streaming.room import Room
@@ -28,7 +28,7 @@ class Fetch:
     The thread refers neither to this object nor to the keeper, so that they can be dropped while it runs.
     """
 
-    def __init__(self, eras: Eras, shelf: Shelf, room: Room, number: int, line: Line) -> None:
+    def __init__(self, eras: Eras, shelf: EraFolder, room: Room, number: int, line: Line) -> None:
         self.waiters = 0
         self.is_needed = threading.Event()
         self._generation = forks.generation()
@@ -54,7 +54,7 @@ def _again_when_needed(
 
 
 def _fetch(
-    eras: Eras, shelf: Shelf, room: Room, number: int, is_needed: threading.Event, stop: threading.Event
+    eras: Eras, shelf: EraFolder, room: Room, number: int, is_needed: threading.Event, stop: threading.Event
 ) -> Documents:
     """Open an era, or build it. An era that no step needs yet waits until there is room for it in the cache."""
     place, has_collected = number, False
@@ -69,7 +69,7 @@ def _fetch(
                 documents: Documents | None = eras.open(number, folder)
                 if documents is None and shelf.is_finished(place):
                     # A finished era that doesn't suit us may suit a stream with another `map`. If that stream
-                    # is reading it, leave it alone and build ours at another place on the shelf.
+                    # is reading it, leave it alone and build ours at another place.
                     if not use.take():
                         use.close()
                         place += len(eras)
@@ -104,7 +104,7 @@ def _build(eras: Eras, number: int, folder: Folder, stop: threading.Event) -> Do
     return documents
 
 
-def _hold(documents: Documents, use: FileLock, shelf: Shelf, place: int) -> None:
+def _hold(documents: Documents, use: FileLock, shelf: EraFolder, place: int) -> None:
     """Keep an era from eviction until its documents are dropped. Its plans go where they are evicted with it."""
     documents.plan_cache = shelf.plans(place)
     use.leave_to_children()

@@ -14,11 +14,10 @@ from agnostic_data.order.description import Summary
 from agnostic_data.sources.decoding import raw_chunks, unreadable
 from agnostic_data.sources.scanning import stamp_file
 from agnostic_data.sources.types import SourceFile
-from agnostic_data.storage.credentials import revealed
+from agnostic_data.storage.failures import POINTER_BYTES
 from agnostic_data.storage.locations import Stamp, is_remote, listed_stamps, open_binary
-from agnostic_data.storage.pointers import POINTER_BYTES
 from agnostic_data.storage.retrying import thread_pool
-from agnostic_data.storage.urls import Url
+from agnostic_data.storage.urls import Url, revealed
 
 _COMMIT = re.compile(r"^(hf://[^@]+)@([0-9a-f]{40})/")
 _FEW_FILES = 4  # These are looked up one by one, since their folder may hold a great many others.

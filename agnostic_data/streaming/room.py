@@ -4,8 +4,8 @@ import functools
 import os
 
 from agnostic_data.errors import DataError, warn
+from agnostic_data.store.cache import EraFolder
 from agnostic_data.store.documents import Documents
-from agnostic_data.store.era_folder import Shelf
 from agnostic_data.streaming.eras import Eras
 
 _FIRST_GROWTH = 4.0  # The bytes on disk that we expect of each byte of source, until an era has been measured.
@@ -15,7 +15,7 @@ _MARGIN = 1.1
 class Room:
     """Evicts the least recently used eras, so that the one about to be built fits."""
 
-    def __init__(self, eras: Eras, shelf: Shelf, max_bytes: int) -> None:
+    def __init__(self, eras: Eras, shelf: EraFolder, max_bytes: int) -> None:
         self._eras, self._shelf, self._max_bytes = eras, shelf, max_bytes
         self._has_warned = False
         self._measured: dict[int, tuple[list[int], int]] = {}  # A finished era's times of change, and its size.

@@ -1,3 +1,0 @@
-"""Until its callers have moved."""
-
-from agnostic_data.storage.urls import *  # noqa: F403

@@ -1,3 +1,0 @@
-"""Until its callers have moved."""
-
-from agnostic_data.storage.failures import *  # noqa: F403

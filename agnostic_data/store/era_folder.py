@@ -1,5 +1,0 @@
-"""Until its callers have moved."""
-
-from agnostic_data.store.cache import EraFolder
-
-Shelf = EraFolder
