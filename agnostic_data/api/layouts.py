@@ -10,7 +10,7 @@ from agnostic_data.errors import DataError, a_type, counted, warn
 from agnostic_data.layouts.blocks import blocks_layout
 from agnostic_data.layouts.cache import WINDOW
 from agnostic_data.layouts.fit import Overflow
-from agnostic_data.layouts.frame import Auto, Cut, first_token
+from agnostic_data.layouts.frame import UNSEEN, Auto, Cut, first_token
 from agnostic_data.layouts.layout import Layout, Plan, Stats
 from agnostic_data.layouts.pack import pack_layout
 from agnostic_data.layouts.pad import pad_layout
@@ -252,8 +252,8 @@ def info_of(corpus: Corpus | Stream) -> CorpusInfo:
 
 
 def _first_token(corpus: Corpus | Stream) -> int | None:
-    """A stream has no first document yet. Its saved states describe layouts that took this id to be 0."""
-    return 0 if isinstance(corpus, Stream) else first_token(documents_of(corpus))
+    """A stream has no first document yet."""
+    return UNSEEN if isinstance(corpus, Stream) else first_token(documents_of(corpus))
 
 
 def _planned(corpus: Corpus | Stream, layout: Layout) -> Plan | StreamPlan:

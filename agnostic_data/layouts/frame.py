@@ -188,10 +188,11 @@ def _of(values: np.ndarray | int, documents: np.ndarray | slice) -> np.ndarray |
 
 
 class Trim(NamedTuple):
-    """How documents are shortened. Saved state holds these values in this order, unless all are the defaults."""
+    """How documents are shortened. Saved state holds the first three values, unless all are the defaults."""
 
     cut: Cut = "end"
     max_response: int | None = None
+    num_described: int = 0  # What saved state has for `num_protected`. For a stream, it is 1 only if BOS is id 0.
     num_protected: int = 0  # How many of a prompt's first tokens are never cut: 1 if a template writes BOS there.
 
     def framed(
@@ -240,12 +241,14 @@ class Trim(NamedTuple):
 
 
 NO_TRIM = Trim()
+UNSEEN = -1  # In place of a stream's first id.
 
 
 def trim_for(info: CorpusInfo, cut: Cut, max_response: int | None, first_token: Callable[[], int | None]) -> Trim:
     """Check a layout's `cut` and `max_response` for this corpus.
 
     `first_token` gives the corpus's first id. It is called only to learn whether a chat template writes BOS.
+    A stream gives `UNSEEN`, and is taken to start with BOS, as every chat then does.
     """
     check_choice("cut", cut, ("end", "start"))
     kind = info.corpus_type.kind
@@ -256,8 +259,10 @@ def trim_for(info: CorpusInfo, cut: Cut, max_response: int | None, first_token: 
         if kind in ("text", "prompt"):
             raise DataError("max_response caps responses, and this corpus has none. Leave it out.")
     has_own_bos = info.corpus_type.templated and info.vocabulary.adds_bos
-    protects = cut == "start" and has_own_bos and (first := first_token()) is not None
-    return Trim(cut, max_response, int(protects and first == info.vocabulary.special.bos))
+    if cut != "start" or not has_own_bos or (first := first_token()) is None:
+        return Trim(cut, max_response)
+    bos = info.vocabulary.special.bos
+    return Trim(cut, max_response, int(max(first, 0) == bos), int(first in (bos, UNSEEN)))
 
 
 def first_token(documents: Documents) -> int | None:

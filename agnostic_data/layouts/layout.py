@@ -115,7 +115,7 @@ class Layout(ABC):
     def description(self) -> str:
         """The layout's name and options. Saved state holds this text, so its form can't change."""
         frame = {name: getattr(self.frame, name) for name in ("bos", "eos", "pad", "max_prompt")}
-        trim = [] if self.trim == NO_TRIM else [self.trim]
+        trim = [] if self.trim == NO_TRIM else [self.trim[:3]]
         options = msgspec.json.encode([*self.saved_options(), *trim, frame]).decode()
         return f"{self.name} {self.length} {options}{self.own_specials}"
 

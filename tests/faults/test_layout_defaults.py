@@ -9,7 +9,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import agnostic_data as ad
-from helpers import assert_same, chat, hub, hub_file, write_jsonl
+from helpers import MARKERS, assert_same, chat, hub, hub_file, write_jsonl
 
 T = ad.Corpus.from_tokens
 ROBERTA = "FacebookAI/roberta-base"
@@ -244,3 +244,14 @@ def test_a_classifier_refuses_a_pair_without_its_separator(cache):
         ids(ad.Pair("first", "second"))
     own = tokenizers.Tokenizer.from_file(hub_file(ROBERTA))
     assert ids(ad.Text("{first}</s></s>{second}", allow_special=True)) == own.encode("A dog runs.", "It moves.").ids
+
+
+def test_a_stream_of_chats_keeps_its_bos_when_prompts_are_cut(tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", [chat("What is it? " * 20, "It is so.")])
+    tokenizer = hub("google-bert/bert-base-uncased")  # It puts id 101 before each text.
+    rows = [
+        ad.pad(read(path, tokenizer, schema=ad.Chat(template=MARKERS)), 32, cut="start")
+        for read in (ad.tokenize, ad.stream)
+    ]
+    stored, streamed = (ad.Batches(one, 1)[0]["input_ids"][0].tolist() for one in rows)
+    assert streamed == stored and streamed[0] == 101
