@@ -251,6 +251,7 @@ class Joined(Documents):
         self.members = members
         self.info = info
         self.parts = JoinedParts(_holders(members), info)
+        self.remote, self.plan_cache = self.parts.remote, self.parts.plan_cache
         self._firsts = offsets_of([member.num_documents for member in members])
         self._first_roots = offsets_of([member.parts.num_documents for member in members])
         self._first_tokens = offsets_of([member.parts.num_tokens for member in members])

@@ -119,6 +119,7 @@ class View(Documents):
     def __init__(self, whole: Documents) -> None:
         self.whole = whole
         self.info, self.parts = whole.info, whole.parts
+        self.remote, self.plan_cache = whole.remote, whole.plan_cache
         self.num_splits = whole.num_splits
 
     def left_out(self) -> Counter[tuple[str, str]]:

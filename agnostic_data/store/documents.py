@@ -38,6 +38,8 @@ class Documents(ABC):
     fingerprint: str  # A hash that identifies these documents, for plans and saved states.
     num_documents: int
     num_tokens: int
+    remote = False  # Whether to read a document may download its whole part.
+    plan_cache: Folder | None = None  # Where layouts may keep their plans.
     num_splits = 0  # How many splits by record, content or a column led here. Each further one uses other hashes.
 
     @abstractmethod
@@ -64,16 +66,6 @@ class Documents(ABC):
     def base(self) -> "Documents":
         """The documents under every view, as `roots` numbers them. Documents that are no view are their own base."""
         return self.parts
-
-    @property
-    def remote(self) -> bool:
-        """Whether to read a document may download its whole part."""
-        return self.parts.remote
-
-    @property
-    def plan_cache(self) -> Folder | None:
-        """Where layouts may keep their plans."""
-        return self.parts.plan_cache
 
     @property
     def lineages(self) -> list[Lineage]:
@@ -194,8 +186,6 @@ class Documents(ABC):
 class Parts(Documents):
     """Documents that lie end to end in one or more flat buffers. A subclass supplies `buffer` and `index`."""
 
-    plan_cache: Folder | None = None  # Where layouts may keep their plans.
-    remote = False
     part_types: list[np.dtype] | None = None  # The type of each part's tokens, if they don't all have `dtype`.
     trusted_ids = True  # If not, the ids could be any numbers, so they are checked as they are read.
 
