@@ -34,7 +34,8 @@ _START_AGAIN = "Restore the source, or start this data from its beginning, witho
 class Eras(Protocol):
     """A stream's documents, in sets that can each be had without the others."""
 
-    info: CorpusInfo
+    @property
+    def info(self) -> CorpusInfo: ...
 
     def __len__(self) -> int: ...
 

@@ -16,6 +16,7 @@ from agnostic_data.sources.rereading import lines_before
 from agnostic_data.storage.folder import Folder
 from agnostic_data.store.cache import EraFolder
 from agnostic_data.store.documents import Documents
+from agnostic_data.store.info import CorpusInfo
 from agnostic_data.store.origins import Origins, Skipped
 from agnostic_data.store.reader import Store
 from agnostic_data.streaming.eras import Eras
@@ -33,7 +34,6 @@ class EraCache:
     def __init__(self, eras: Eras, cache: Folder, max_bytes: int) -> None:
         self._arguments = (eras, cache, max_bytes)
         self.eras = eras
-        self.info = eras.info
         self._line = users_line()  # Warnings from the background point at the line that made the stream.
         self._shelf = EraFolder.of(cache, eras.key)
         self._room = Room(eras, self._shelf, max_bytes)
@@ -45,6 +45,10 @@ class EraCache:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return EraCache, self._arguments, {"_line": self._line}
+
+    @property
+    def info(self) -> CorpusInfo:
+        return self.eras.info
 
     def __len__(self) -> int:
         return len(self.eras)

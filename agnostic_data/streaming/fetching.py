@@ -14,6 +14,7 @@ from agnostic_data.storage.locks import FileLock
 from agnostic_data.storage.maps import forget_maps_in
 from agnostic_data.store.cache import EraFolder
 from agnostic_data.store.documents import Documents
+from agnostic_data.store.reader import Store
 from agnostic_data.streaming.background import Background
 from agnostic_data.streaming.eras import Eras
 from agnostic_data.streaming.room import Room
@@ -23,9 +24,9 @@ _ROOM_POLL_SECONDS = 0.25
 
 
 class Fetch:
-    """One try at having an era, in the background. Its documents holds the era's lock.
+    """One try at having an era, in the background. Its documents hold the era's lock.
 
-    The thread refers neither to this object nor to the keeper, so that they can be dropped while it runs.
+    The thread refers neither to this object nor to the cache, so that they can be dropped while it runs.
     """
 
     def __init__(self, eras: Eras, shelf: EraFolder, room: Room, number: int, line: Line) -> None:
@@ -66,7 +67,7 @@ def _fetch(
                 _poll(functools.partial(use.take, shared=True), stop)
                 shelf.touch(place)
                 folder = shelf.era(place)
-                documents: Documents | None = eras.open(number, folder)
+                documents = eras.open(number, folder)
                 if documents is None and shelf.is_finished(place):
                     # A finished era that doesn't suit us may suit a stream with another `map`. If that stream
                     # is reading it, leave it alone and build ours at another place.
@@ -97,14 +98,14 @@ def _fetch(
             raise CancelledError
 
 
-def _build(eras: Eras, number: int, folder: Folder, stop: threading.Event) -> Documents:
+def _build(eras: Eras, number: int, folder: Folder, stop: threading.Event) -> Store:
     eras.build(number, folder, stop)
     if (documents := eras.open(number, folder)) is None:
         raise DataError(f"{folder.location}: this era was changed as soon as it was built. Check the disk.")
     return documents
 
 
-def _hold(documents: Documents, use: FileLock, shelf: EraFolder, place: int) -> None:
+def _hold(documents: Store, use: FileLock, shelf: EraFolder, place: int) -> None:
     """Keep an era from eviction until its documents are dropped. Its plans go where they are evicted with it."""
     documents.plan_cache = shelf.plans(place)
     use.leave_to_children()
