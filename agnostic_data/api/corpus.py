@@ -24,7 +24,6 @@ from agnostic_data.errors import (
     listing,
     suggest,
 )
-from agnostic_data.inspect import search as searching
 from agnostic_data.storage.folder import Folder
 from agnostic_data.storage.locations import Location, absolute
 from agnostic_data.store.documents import Documents
@@ -169,6 +168,8 @@ class Corpus:
         >>> ad.tokenize([{"text": "a cat"}, {"text": "a dog"}, {"text": "scatter"}], "bytes").find("cat").tolist()
         [0, 2]
         """
+        from agnostic_data.inspect import search as searching  # It loads the tokenizers.
+
         return searching.documents_with(self._documents, searching.sought_in(self._documents, text))
 
     def show(

@@ -234,7 +234,7 @@ class Pipeline:
 
     def finisher_of(self, step: StepPlaces) -> Finisher:
         """The finisher whose transforms suit the length of this step's rows."""
-        return self.finisher.for_length(self.lengths.at(step.planned))
+        return self.finisher.for_length(self.lengths.at(step.planned)) if self._cuts_rows else self.finisher
 
     def fields(self, step: StepPlaces) -> tuple[Fields, np.ndarray]:
         """One step's fields, and the numbers from which transforms draw for its rows."""
@@ -257,9 +257,13 @@ class Pipeline:
         )  # Transforms see int32 under any adapter.
         for step, places, fields in zip(steps, own, self.reader(steps, own).steps(id_dtype), strict=True):
             _check_size(fields)
-            if step.num_rows < step.size and self.filler:  # A resume at another batch size can lead here.
+            if self.filler and step.num_rows < step.size:  # A resume at another batch size can lead here.
                 self.finisher.format.check_filler()
-            yield step, *self.lengths.cut(step.planned, fields, places)
+            yield (step, *self.lengths.cut(step.planned, fields, places)) if self._cuts_rows else (step, fields, places)
+
+    @cached_property
+    def _cuts_rows(self) -> bool:
+        return self.lengths.cuts_rows
 
     @cached_property
     def _whole(self) -> "Pipeline":

@@ -2,7 +2,6 @@
 
 import bisect
 import itertools
-import operator
 from collections import deque
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -13,7 +12,6 @@ from agnostic_data.order.skips import Gap, Skips, Steps, gaps_of, rows_of
 from agnostic_data.order.source import RowSource
 
 _START = Cursor()
-_STEP = operator.attrgetter("step")
 
 
 class Schedule:
@@ -180,7 +178,7 @@ class _Route:
             ramp, planned = ramp.resumed(cursor)
             self._legs.append(_Leg(step, cursor, ramp, planned))
             if not gaps:
-                return
+                break
             at_gap = ramp.step_at(gaps[0].start)
             step += at_gap - planned
             places = ramp.places_of(at_gap)
@@ -191,9 +189,10 @@ class _Route:
                     self._legs.append(_Leg(step, cursor, ramp, at_gap, bridge))
                     step += 1
                 cursor, ramp = bridge.after, self.ramp
+        self._first_steps = [leg.step for leg in self._legs]
 
     def places_of(self, step: int) -> StepPlaces:
-        leg = self._legs[bisect.bisect_right(self._legs, step, key=_STEP) - 1]
+        leg = self._legs[bisect.bisect_right(self._first_steps, step) - 1]
         return leg.bridge or leg.ramp.places_of(leg.planned + step - leg.step)
 
     def step_at(self, cursor: Cursor) -> int:
