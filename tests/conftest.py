@@ -16,11 +16,6 @@ os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 gc.set_threshold(50_000)
 
 
-def pytest_ignore_collect(collection_path):
-    """By default pytest skips any folder named "build", and unit/ has one for the package of that name."""
-    return False if collection_path.parts[-2:] == ("unit", "build") else None
-
-
 def pytest_collection_finish():
     gc.freeze()  # What has been imported by this point stays until the end.
 

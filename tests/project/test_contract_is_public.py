@@ -40,7 +40,7 @@ def private_names(node, aliases):
         elif isinstance(one, ast.Call) and ast.unparse(one.func).endswith(("attr", "patch.object")):
             attributes += [name.value for name in one.args[1:2] if isinstance(name, ast.Constant)]
         elif isinstance(one, ast.Constant) and isinstance(one.value, str):
-            paths += re.findall(r"agnostic_\w+(?:\.\w+)+", one.value)
+            paths += re.findall(r"agnostic_\w+(?:\.\w+|\.$)+", one.value)
             for module, names in re.findall(r"from (agnostic_[\w.]+) import (\w+(?:, \w+)*)", one.value):
                 paths += [f"{module}.{name}" for name in names.split(", ")]
             attributes += re.findall(r"[\w)\]]\.(_\w+)", one.value)
@@ -80,6 +80,7 @@ def test_the_contract_and_its_helpers_use_public_names_only():
         "corpus._table",
         "getattr(corpus, '_table')",
         "monkeypatch.setattr('agnostic_data.store.writer.SIZE', 1)",
+        "monkeypatch.setattr(f'agnostic_data.{module}.SIZE', 1)",
         "run_python('from agnostic_data import adapting, forks')",
         "run_python('print(corpus._table)')",
     ],
