@@ -33,8 +33,8 @@ def _python(*arguments: Any) -> Run:
     )
 
 
-def _importing(module: str) -> Run:
-    code = f"import time; started = time.perf_counter(); import {module}; print(time.perf_counter() - started)"
+def _importing(statement: str) -> Run:
+    code = f"import time; started = time.perf_counter(); {statement}; print(time.perf_counter() - started)"
     return Run(float(subprocess.check_output([sys.executable, "-c", code])), 0)
 
 
@@ -69,14 +69,16 @@ def run(folder: Path) -> None:
     inspect = partial(_python, "-m", "agnostic_data", "inspect", config, "--num-samples", 1, "--step")
     last = f"inspect, step {len(ad.load_config(config).build()) - 1:,}"
     contenders = {
-        "import numpy": partial(_importing, "numpy"),
-        "import agnostic_data": partial(_importing, "agnostic_data"),
+        "import numpy": partial(_importing, "import numpy"),
+        "import agnostic_data": partial(_importing, "import agnostic_data"),
+        "the same, with Batches and pack": partial(_importing, "from agnostic_data import Batches, pack"),
         "python -c 'import torch'": partial(_python, "-c", "import torch"),
         "inspect, step 0": partial(inspect, 0),
         last: partial(inspect, -1),
     }
-    numpy, ours, torch, first, final = seconds = [run.seconds for run in race(contenders, 9).values()]
-    check_target("our import's time ÷ numpy's", ours / numpy, at_most=2)
+    numpy, ours, in_use, torch, first, final = seconds = [run.seconds for run in race(contenders, 9).values()]
+    check_target("our import's time ÷ numpy's", ours / numpy, at_most=1.5)
+    check_target("the same, once Batches and pack are used", in_use / numpy, at_most=1.5)
     check_target("inspect's time, last step ÷ first", final / first, at_most=1.2)
     check_target("inspect's time, last step ÷ importing torch", final / torch, at_most=1)
     rows = zip(contenders, map(figure, seconds), strict=True)

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 import agnostic_data as ad
+from agnostic_data.migrations.cross_checks import cross_check
 from agnostic_data.storage.folder import Folder
 from agnostic_data.store.cache import remove
 from agnostic_data.store.verify import verify_cache, verify_stores
@@ -130,7 +131,7 @@ def test_a_damaged_export_is_found_and_made_again(cache, pattern):
     path.write_bytes(data)
     for store in ([], [Folder(rows.corpus.path)]):
         folder = Folder(str(cache))
-        findings = verify_stores(store, folder) if store else verify_cache(folder, folder)
+        findings = verify_stores(store, folder, cross_check) if store else verify_cache(folder, folder, cross_check)
         assert path.name in str(findings)
     with pytest.warns(ad.DataWarning, match="is damaged"):
         assert rows.to_dataset()[:] == expected
