@@ -7,7 +7,7 @@ from agnostic_data.api.batches import Batches, Run, pipeline_of, with_pipeline
 from agnostic_data.batches.lengths import Lengths
 from agnostic_data.batches.pipeline import ordered
 from agnostic_data.batches.ranks import compare_ranks
-from agnostic_data.errors import DataError
+from agnostic_data.errors import DataError, advise
 from agnostic_data.order.ramp import Ramp
 from agnostic_data.order.schedule import Schedule
 
@@ -108,7 +108,9 @@ def for_evaluation(batches: Batches) -> Batches:
     pipeline = pipeline_of(batches)
     rows = ordered(pipeline.data, pipeline.seed, shuffle=False, epochs=1)
     if rows.endless:
-        raise DataError("This mixture is endless, so an evaluation of it would never end. Give the mixture num_rows=.")
+        raise DataError(
+            f"This mixture is endless, so an evaluation of it would never end. Give the mixture {advise('num_rows=')}."
+        )
     lengths, ramp = Lengths.uncut(pipeline.lengths.whole), pipeline.schedule.ramp
     finisher = pipeline.finisher.for_length(lengths.whole)
     is_regression = finisher.format.name == "classification" and finisher.extras.types["label"].kind == "f"

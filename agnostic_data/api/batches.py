@@ -17,7 +17,7 @@ from agnostic_data.batches.pipeline import Pipeline, Server, ordered
 from agnostic_data.batches.ranks import with_key
 from agnostic_data.batches.run import PipelineRun
 from agnostic_data.batches.state import Checked
-from agnostic_data.errors import DataError, a_type, check_choice, check_index, check_int, counted
+from agnostic_data.errors import DataError, a_type, advise, check_choice, check_index, check_int, counted
 from agnostic_data.formats.transforms import Transform
 from agnostic_data.order.ramp import Cursor, Ramp, StepPlaces, check_fills_a_batch
 from agnostic_data.order.schedule import Schedule
@@ -86,7 +86,10 @@ class Batches:
         accumulate = None if accumulate is None else check_int("accumulate", accumulate)
         epochs = None if epochs is None else check_int("epochs", epochs)
         if not isinstance(rows, Rows | Mix):
-            raise DataError(f"rows is {a_type(rows)}. Pass what ad.blocks, ad.pack, ad.pad or ad.mix returns.")
+            raise DataError(
+                f"rows is {a_type(rows)}. Pass what {advise('ad.blocks')}, {advise('ad.pack')}, {advise('ad.pad')} "
+                "or ad.mix returns."
+            )
         self._rows = unsplit(rows) if format == "classification" else rows  # A label is for a whole text.
         data = data_of(self._rows)
         source = ordered(data, seed, shuffle, pool, epochs)
@@ -114,7 +117,9 @@ class Batches:
             remedy = "Pass num_rows= to ad.mix." if self._pipeline.rows.endless else "Pass a number as epochs=."
             raise TypeError(f"These batches are endless, so they have no length. {remedy}")
         if length > sys.maxsize:
-            raise DataError(f"There are {length:,} steps, which len can't count. Pass epochs=None for no end.")
+            raise DataError(
+                f"There are {length:,} steps, which len can't count. Pass {advise(epochs=None)} for no end."
+            )
         return length
 
     def __bool__(self) -> bool:
@@ -334,7 +339,9 @@ def _checked_sizes(batch_size: int | Mapping[int, int], accumulate: int) -> dict
         if size > MAX_BATCH_SIZE:
             raise DataError(f"batch_size is {size:,}, and a batch may have {MAX_BATCH_SIZE:,} rows. Lower it.")
         if size % accumulate:
-            raise DataError(f"batch_size is {size}, which accumulate={accumulate} does not divide. Pass a multiple.")
+            raise DataError(
+                f"batch_size is {size}, which {advise(f'accumulate={accumulate}')} does not divide. Pass a multiple."
+            )
     return dict(sorted(sizes.items()))
 
 

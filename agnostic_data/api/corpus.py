@@ -17,11 +17,13 @@ from agnostic_data.corpus.views import FILLER, Chunks, Selection, Shuffled, fill
 from agnostic_data.errors import (
     DataError,
     RecordError,
+    advise,
     check_choice,
     check_index,
     check_int,
     counted,
     listing,
+    marked,
     suggest,
 )
 from agnostic_data.storage.folder import Folder
@@ -238,7 +240,9 @@ class Corpus:
         if not isinstance(name, str) or name not in known:
             others = f"It has {listing(known)}.{suggest(name, known)} " if known else ""
             what = "tokenize each of the joined corpora" if len(self._documents.lineages) > 1 else "tokenize"
-            raise DataError(f"This corpus has no column {name!r}. {others}To keep it, {what} with columns={[name]}.")
+            raise DataError(
+                f"This corpus has no column {name!r}. {others}To keep it, {what} with {advise(f'columns={[name]}')}."
+            )
         return self._documents.column(name, np.arange(len(self)))
 
     def chunk(self, size: int) -> "Corpus":
@@ -252,8 +256,8 @@ class Corpus:
         """
         if self._documents.info.corpus_type.kind != "text":
             raise DataError(
-                "Chunks would part responses from their prompts. Don't chunk this corpus: "
-                "a layout's overflow= says what becomes of long documents."
+                "Chunks would part responses from their prompts. Don't chunk this corpus: a layout's "
+                f"{advise('overflow=')} says what becomes of long documents."
             )
         return Corpus(Chunks(self._documents, check_int("size", size, 1, sys.maxsize)))
 
@@ -392,7 +396,7 @@ def decoded(info: CorpusInfo, ids: Any) -> str:
     try:
         checked = checked_ids(ids.tolist() if hasattr(ids, "tolist") else ids, "what is to be decoded", IGNORED)
     except RecordError as error:
-        raise DataError(f"decode: {error}") from None
+        raise DataError(f"decode: {marked(error)}") from None
     if (size := info.vocabulary.size) is not None and checked.max(initial=0) >= size:
         raise DataError(f"decode: the tokenizer has {size:,} ids, so not {checked.max()}. Leave it out.")
     return tokenizer.decode(checked.tolist())

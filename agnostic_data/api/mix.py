@@ -9,7 +9,7 @@ from typing import Any, Literal
 from agnostic_data.api.layouts import Exportable, Rows, rows_of, unsplit_rows
 from agnostic_data.api.stream import Stream
 from agnostic_data.batches.pipeline import Data
-from agnostic_data.errors import DataError, check_choice, check_int, check_number, counted, listing, suggest
+from agnostic_data.errors import DataError, advise, check_choice, check_int, check_number, counted, listing, suggest
 from agnostic_data.layouts.layout import Layout, Plan
 from agnostic_data.order.interleaving import Interleaving
 from agnostic_data.order.mix import Mixture, check_ids
@@ -138,8 +138,12 @@ def _check_sizes_known(sources: Mapping[str, Rows], weights: Any, when_exhausted
     """Refuse the options that need each source's size, if a source is a stream."""
     needs = [
         (weights is None, "Weighing by size", "pass weights="),
-        (by == "tokens", 'by="tokens"', "leave by= out"),
-        (when_exhausted == "stop", 'when_exhausted="stop"', "end the mixture with num_rows= in its place"),
+        (by == "tokens", advise(by="tokens"), f"leave {advise('by=')} out"),
+        (
+            when_exhausted == "stop",
+            advise(when_exhausted="stop"),
+            f"end the mixture with {advise('num_rows=')} in its place",
+        ),
     ]
     for name, rows in sources.items():
         for is_asked_for, what, remedy in needs:
@@ -177,7 +181,9 @@ def _checked_phases(weights: Any, names: list[str], temperature: float) -> dict[
 def _checked_sources(sources: Mapping[str, Rows]) -> dict[str, Rows]:
     """The sources sorted by name, so that the order in which the user wrote them doesn't change the batches."""
     if not isinstance(sources, Mapping) or not sources or not all(isinstance(name, str) for name in sources):
-        raise DataError("The sources of a mixture must be a dict from names to rows, as in {'web': ad.pack(...)}.")
+        raise DataError(
+            f"The sources of a mixture must be a dict from names to rows, as in {{'web': {advise('ad.pack(...)')}}}."
+        )
     for name, rows in sources.items():
         if not isinstance(rows, Rows):
             is_empty = hasattr(rows, "__len__") and not isinstance(rows, Mix | Stream) and not len(rows)

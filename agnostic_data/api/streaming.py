@@ -11,7 +11,7 @@ from agnostic_data.build.request import check_request
 from agnostic_data.build.source import check_has_tokenizer, no_documents, settle_source
 from agnostic_data.build.spelling_check import check_spellings
 from agnostic_data.build.workers import Workers
-from agnostic_data.errors import DataError, a_type, check_int
+from agnostic_data.errors import DataError, a_type, advise, check_int
 from agnostic_data.schemas.schema import Schema
 from agnostic_data.sources import hub
 from agnostic_data.sources.file_formats import is_stray
@@ -125,7 +125,8 @@ def stream(
     max_cache_bytes = check_int("max_cache_bytes", max_cache_bytes)
     if limit is not None:
         raise DataError(
-            "A stream reads from all over its source, so it has no first records. For limit=, use ad.tokenize."
+            "A stream reads from all over its source, so it has no first records. "
+            f"{advise('For limit=, use ad.tokenize', elsewhere='Take out either limit or stream')}."
         )
     options = ReadOptions(format, encoding, delimiter, header, quotes, max_record_bytes)
     request = check_request(schema, options, limit, filters, columns, map, map_version, on_error, max_unknown)

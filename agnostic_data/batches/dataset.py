@@ -11,7 +11,7 @@ from agnostic_data.batches import pipeline as pipelines
 from agnostic_data.batches.finishing import Finisher
 from agnostic_data.batches.lengths import Lengths
 from agnostic_data.batches.pipeline import Data, Pipeline
-from agnostic_data.errors import DataError, check_choice, require, warn
+from agnostic_data.errors import DataError, advise, check_choice, require, warn
 from agnostic_data.hashing import Hasher
 from agnostic_data.layouts.layout import Contents, Layout, Plan
 from agnostic_data.order.mix import Mixture
@@ -62,11 +62,14 @@ def to_dataset(data: Data, ordered: bool) -> Any:
 def _check(data: Data, plans: list[Plan], ordered: bool) -> None:
     """Refuse rows that TRL has no columns for, and an order that it won't keep."""
     if data.num_rows is None:
-        raise DataError("This mixture is endless, and a dataset has an end. Pass num_rows= to ad.mix.")
+        raise DataError(
+            f"This mixture is endless, and a dataset has an end. Pass {advise('num_rows=')}"
+            f"{advise(' to ad.mix', elsewhere='')}."
+        )
     for layout in (plan.layout for plan in plans):
         corpus_type = layout.info.corpus_type
         if corpus_type.sides == 2 and layout.packed:
-            raise DataError("TRL has no columns for packed preferences. Use ad.pad.")
+            raise DataError(f"TRL has no columns for packed preferences. Use {advise('ad.pad')}.")
         if corpus_type.kind == "prompt":
             raise DataError("Prompts have no targets, and TRL takes them only as text. Give it corpus.record(i).")
     if isinstance(data, Mixture) and len(data.interleaving.phases) > 1 and not ordered:
@@ -118,8 +121,8 @@ def _messages(data: Data, rows: RowSource) -> Iterator[tuple[Any, int]]:
         columns = _reward_columns(real) if first.sequences_per_row == 2 else _sft_columns(real, packed)
         if clashes := types.keys() & {*columns, *_READ_BY_TRL}:
             raise DataError(
-                f"The corpus has a column {min(clashes)!r}, a name that has its own meaning for TRL. "
-                "Give it another name with map= in ad.tokenize, or leave it out of columns=."
+                f"The corpus has a column {min(clashes)!r}, a name that has its own meaning for TRL. Give it "
+                f"another name with {advise('map=')} in ad.tokenize, or leave it out of {advise('columns=')}."
             )
         arrays = {name: _list_array(arrow, *column) for name, column in columns.items()}
         batch = arrow.RecordBatch.from_pydict(arrays | _corpus_columns(arrow, rows, places, types))

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from agnostic_data.errors import DataError
+from agnostic_data.errors import DataError, advise
 from agnostic_data.layouts.frame import Intervals
 from agnostic_data.layouts.layout import Contents
 from agnostic_data.ragged import offsets_of
@@ -49,8 +49,9 @@ class Extras(NamedTuple):
             values = stored.astype(self.types[name], copy=False)
         if values.dtype.kind == "f" and (spoiled := np.isinf(values) & np.isfinite(stored)).any():
             raise DataError(
-                f"The column {name!r} is {stored[spoiled][0]} in document {documents[spoiled][0]}, and batches hold it "
-                f"as {values.dtype}, which is too small for that. Scale the column with map= in ad.tokenize."
+                f"The column {name!r} is {stored[spoiled][0]} in document {documents[spoiled][0]}, and batches "
+                f"hold it as {values.dtype}, which is too small for that. Scale the column with {advise('map=')} "
+                "in ad.tokenize."
             )
         return values
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from agnostic_data.batches.fields import BUILT_IN, FIELDS, Extras, Fields
-from agnostic_data.errors import DataError, a_type, excerpt, listing, suggest
+from agnostic_data.errors import DataError, a_type, advise, excerpt, listing, suggest
 from agnostic_data.formats.arrays import map_arrays, with_id_dtype
 from agnostic_data.formats.builtin import format_for
 from agnostic_data.formats.format import BatchView, DocumentNumbers, Format
@@ -57,7 +57,10 @@ class Finisher:
         makes_arguments = any(getattr(one, "model_arguments", False) is True for one in self._transforms)
         if makes_arguments and isinstance(format, str):
             if format != "transformers":
-                raise DataError(f'format="{format}" can\'t follow a transform that makes labels. Leave format= out.')
+                raise DataError(
+                    f"{advise(format=format)} can't follow a transform that makes labels. Leave "
+                    f"{advise('format=')} out."
+                )
             format = None  # The transform has done this format's work.
         self.extra_names = _checked_names(extras)
         self.format = format_for(format, layouts, lengths != (layouts[0].length,), "loss_weights" in self.extra_names)
@@ -65,7 +68,8 @@ class Finisher:
         self.extras = _extras_for(self.extra_names, self.format, sources)
         if self.extra_names and not (self.format.has_keys or self._transforms):
             raise DataError(
-                f'format="{format}" has no place for extras, and no transform reads them. Leave format= out.'
+                f"{advise(format=format)} has no place for extras, and no transform reads them. Leave "
+                f"{advise('format=')} out."
             )
         self.format.check_changes(declared_changes(self._transforms))
         self._seed = seed
@@ -239,8 +243,8 @@ def _extras_for(names: tuple[str, ...], format: Format, sources: Mapping[str, La
             continue
         if name in (*FIELDS, *format.own_keys):
             raise DataError(
-                f"extras has {name!r}, which is the name of one of the batch's own fields. Leave it out. "
-                "If you mean a column, give it another name with map= in ad.tokenize."
+                f"extras has {name!r}, which is the name of one of the batch's own fields. Leave it out. If you "
+                f"mean a column, give it another name with {advise('map=')} in ad.tokenize."
             )
         if name not in BUILT_IN:
             reader = "extras" if name in names else "The format"
@@ -253,8 +257,9 @@ def _extras_for(names: tuple[str, ...], format: Format, sources: Mapping[str, La
         # A batch can't hold a column of text, so that is no doubt. But "source" would say nothing outside a mixture.
         if any(one is not None and (one.kind in "biuf" or (name == "source" and "" in sources)) for one in columns):
             raise DataError(
-                f"extras has {name!r}, which is both the number of each token's {name} and a column. For the column, "
-                "give it another name with map= in ad.tokenize. For the number, leave it out of columns=."
+                f"extras has {name!r}, which is both the number of each token's {name} and a column. For the "
+                f"column, give it another name with {advise('map=')} in ad.tokenize. For the number, leave it out "
+                f"of {advise('columns=')}."
             )
     return Extras(types, per_row=all(layout.one_per_sequence for layout in sources.values()))
 
@@ -267,7 +272,8 @@ def _column_type(name: str, reader: str, source: str, layout: Layout) -> np.dtyp
         others = f" Its columns are {listing(types)}." if types else ""
         raise DataError(
             f"{reader} needs the column {name!r}, which {owner} lacks.{suggest(name, [*BUILT_IN, *types])}{others} "
-            f"Pass columns={[*types, name]!r} to ad.tokenize. If the records have no such field, add it with map=."
+            f"Pass {advise(f'columns={[*types, name]!r}')} to ad.tokenize. If the records have no such field, add "
+            f"it with {advise('map=')}."
         )
     if types[name].kind not in "biuf":
         raise DataError(

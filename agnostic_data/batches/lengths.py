@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from agnostic_data.batches.fields import Fields
-from agnostic_data.errors import DataError, check_int
+from agnostic_data.errors import DataError, advise, check_int
 from agnostic_data.layouts.layout import Layout
 
 
@@ -129,8 +129,10 @@ def _check_can_be_cut(layouts: list[Layout], widths: str | Sequence[int]) -> Non
         if corpus_type.kind != "text" and not layout.cuts_anywhere:  # With blocks, the user has chosen to cut them.
             raise DataError(
                 f"length would cut {corpus_type.kind}s anywhere, so some responses would be learned without their "
-                f"prompts. {remedy} Give the length to ad.pack, which keeps them whole. "
-                "To cut them anyway, use ad.blocks with isolate=True."
+                f"prompts. {remedy} Give the length to {advise('ad.pack')}, which keeps them whole. To cut them "
+                f"anyway, use {advise('ad.blocks')} with {advise(isolate=True)}."
             )
     if widths not in ("fixed", [layouts[0].length]):
-        raise DataError('length cuts rows of one width into equal parts, and width lets it vary. Pass width="fixed".')
+        raise DataError(
+            f"length cuts rows of one width into equal parts, and width lets it vary. Pass {advise(width='fixed')}."
+        )

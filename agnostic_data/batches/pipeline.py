@@ -12,7 +12,7 @@ import numpy as np
 from agnostic_data.batches.fields import FieldReader, Fields
 from agnostic_data.batches.finishing import Finisher
 from agnostic_data.batches.lengths import Lengths
-from agnostic_data.errors import DataError, check_index, check_int
+from agnostic_data.errors import DataError, advise, check_index, check_int
 from agnostic_data.layouts.layout import PARTS_TOGETHER, Layout, Plan
 from agnostic_data.order.mix import MixedRows, Mixture
 from agnostic_data.order.ramp import Cursor, StepPlaces
@@ -224,7 +224,9 @@ class Pipeline:
             return places
         real = places[places < step.stop]
         if self.finisher.accumulate is not None and len(real) < len(places):
-            raise DataError("Without its filler, a short batch has no equal micro-batches. Leave accumulate= out.")
+            raise DataError(
+                f"Without its filler, a short batch has no equal micro-batches. Leave {advise('accumulate=')} out."
+            )
         return real
 
     def has_row(self, step: StepPlaces, row: int) -> bool:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from agnostic_data.batches.pipeline import Pipeline
-from agnostic_data.errors import DataError, check_int, counted, excerpt, listing, suggest
+from agnostic_data.errors import DataError, advise, check_int, counted, excerpt, listing, suggest
 from agnostic_data.layouts.frame import Intervals
 from agnostic_data.layouts.layout import Plan
 from agnostic_data.order.ramp import Cursor, StepPlaces
@@ -110,8 +110,8 @@ def _checked_epoch(epoch: int, epochs: int | None) -> int:
     epoch = check_int("epoch", epoch, 0, sys.maxsize)
     if epochs is not None and epoch >= epochs:
         raise DataError(
-            f"epoch is {epoch:,}, but these batches have {counted(epochs, 'epoch')}, counted from 0. "
-            "Pass a lower one, or raise epochs=."
+            f"epoch is {epoch:,}, but these batches have {counted(epochs, 'epoch')}, counted from 0. Pass a lower "
+            f"one, or raise {advise('epochs=')}."
         )
     return epoch
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from agnostic_data.errors import DataError, check_choice, excerpt
+from agnostic_data.errors import DataError, advise, check_choice, excerpt
 from agnostic_data.schemas.fields import top_level_names
 from agnostic_data.sources.types import ReadOptions
 
@@ -29,7 +29,7 @@ NUMBER, BOOLEAN, TEXT, BYTES = "a number", "a boolean", "text", "bytes"
 TIME, ZONED_TIME = "a date or time", "a time with a zone"
 KINDS = {int: NUMBER, float: NUMBER, bool: BOOLEAN, str: TEXT, bytes: BYTES}
 
-_EXAMPLE = 'filters=[("score", ">=", 3)]'
+_EXAMPLE = advise('filters=[("score", ">=", 3)]')
 
 
 class Condition(NamedTuple):

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from agnostic_data.build.filtering import FILTERED_OUT
 from agnostic_data.build.map_facts import MapFacts
-from agnostic_data.errors import DataError, RecordError, excerpt
+from agnostic_data.errors import DataError, RecordError, excerpt, marked
 from agnostic_data.hashing import Hasher, digest
 from agnostic_data.hooks import after_check
 from agnostic_data.schemas.detection import read_options_for
@@ -91,7 +91,7 @@ class Mapper:
         except RecordError:
             raise
         except DataError as error:  # The function calls this record bad, in its own words.
-            raise RecordError(str(error)) from error
+            raise RecordError(marked(error)) from error
         except Exception as error:
             raise RecordError(f"map raised {type(error).__name__}: {str(error).rstrip('.')}.") from error
 

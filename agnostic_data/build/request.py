@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from agnostic_data.build.columns import check_columns, reading_columns
 from agnostic_data.build.filters import Filters, parse_filters, with_filtered_columns
 from agnostic_data.build.mapping import Mapper, mapper_for, options_for_map
-from agnostic_data.errors import DataError, check_choice, check_int, check_number
+from agnostic_data.errors import DataError, advise, check_choice, check_int, check_number
 from agnostic_data.schemas.detection import read_options_for
 from agnostic_data.schemas.schema import Schema
 from agnostic_data.sources.file_formats import FORMATS
@@ -55,7 +55,9 @@ def check_request(
 
 def _check_options(schema: Any, options: ReadOptions, limit: int | None) -> None:
     if schema is not None and not isinstance(schema, Schema):
-        raise DataError(f"schema is {schema!r}. Pass a schema object, such as ad.Text() or ad.Chat().")
+        raise DataError(
+            f"schema is {schema!r}. Pass a schema object, such as {advise('ad.Text()')} or {advise('ad.Chat()')}."
+        )
     check_choice("format", options.format, (None, *FORMATS))
     check_choice("header", options.header, (None, True, False))
     check_choice("quotes", options.quotes, (None, True, False))

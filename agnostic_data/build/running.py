@@ -19,7 +19,7 @@ from agnostic_data.build.filters import Filters
 from agnostic_data.build.mapping import DROPPED, Mapper, MapRun, Several
 from agnostic_data.build.processes import Processes
 from agnostic_data.build.tasks import Input, Receipt, Task
-from agnostic_data.errors import DataError, Doubt, RecordError
+from agnostic_data.errors import DataError, Doubt, RecordError, advise, marked
 from agnostic_data.schemas.notices import Notices, add_notices
 from agnostic_data.schemas.schema import Encoder
 from agnostic_data.schemas.unused_fields import UnusedFields
@@ -63,8 +63,10 @@ class Job(msgspec.Struct, frozen=True):
 
 
 def bad_record(path: str, line: int, reason: Any) -> DataError:
-    advice = "" if isinstance(reason, Doubt) else ' To leave out and list such records, pass on_error="skip".'
-    return DataError(f"{path}:{line}: {reason}{advice}")
+    advice = (
+        "" if isinstance(reason, Doubt) else f" To leave out and list such records, pass {advise(on_error='skip')}."
+    )
+    return DataError(f"{path}:{line}: {marked(reason)}{advice}")
 
 
 def named_fields(columns: Sequence[Column], filters: Filters | None) -> list[str]:
@@ -75,9 +77,9 @@ def named_fields(columns: Sequence[Column], filters: Filters | None) -> list[str
 def check_known(place: str, notice: Notice, num_tokens: int, max_unknown: float) -> None:
     if notice.amount > max_unknown * num_tokens:
         raise DataError(
-            f"{place}: {notice.text} {notice.amount / num_tokens:.0%} of {num_tokens:,} such tokens are its unknown "
-            f"token, and max_unknown is {max_unknown:g}. Use a tokenizer that was made for this language, or pass "
-            "max_unknown=1 to accept the loss."
+            f"{place}: {notice.text} {notice.amount / num_tokens:.0%} of {num_tokens:,} such tokens are its "
+            f"unknown token, and max_unknown is {max_unknown:g}. Use a tokenizer that was made for this language, "
+            f"or pass {advise(max_unknown=1)} to accept the loss."
         )
 
 
@@ -245,7 +247,7 @@ class _TaskWorker:
                 try:
                     self._add(examples, line)
                 except RecordError as error:  # A long text is written as it is read, so it is too late to skip it.
-                    raise DataError(f"{input.file.label}:{line}: {error}") from None
+                    raise DataError(f"{input.file.label}:{line}: {marked(error)}") from None
                 if notices.pending:
                     add_notices(self._notice_totals, notices.take(place, line))
         add_notices(self._notice_totals, self._sieve.take_notices(place))
@@ -319,7 +321,7 @@ class _TaskWorker:
                 self._examples, lambda examples: self._job.encoder.encode(examples, self._tokenizer)
             )
         except RecordError as error:  # It is not known which record is at fault, so none can be skipped.
-            raise DataError(f"Between lines {self._lines[0]} and {self._lines[-1]}: {error}") from None
+            raise DataError(f"Between lines {self._lines[0]} and {self._lines[-1]}: {marked(error)}") from None
         self._count_unknown(documents, lambda example: (*self._inputs[example], self._lines[example]))
         self._writer.add(documents, self._records, self._lines, columns=as_arrays(self._job.columns, self._values))
         if documents.masks is not None and (documents.masks.conditions != PLAIN).any():

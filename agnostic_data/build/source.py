@@ -13,7 +13,7 @@ from agnostic_data.build.filters import Filters, filters_key
 from agnostic_data.build.map_outline import settled_once
 from agnostic_data.build.mapping import ALL_DROPPED, Mapper
 from agnostic_data.build.request import Request
-from agnostic_data.errors import DataError, Doubt, RecordError
+from agnostic_data.errors import DataError, Doubt, RecordError, marked
 from agnostic_data.hashing import digest
 from agnostic_data.schemas.detection import check_needs_no_template, detect, make_encoder, read_options_for
 from agnostic_data.schemas.schema import Encoder, Schema, needs_a_record
@@ -188,7 +188,7 @@ def first_result(
         for place, result in results:
             if not isinstance(result, RecordError):
                 return result
-            faults.append(DataError(f"{place}: {result}"))
+            faults.append(DataError(f"{place}: {marked(result)}"))
             faults[-1].__cause__ = result.__cause__
             if isinstance(result, Doubt):
                 raise faults[-1]

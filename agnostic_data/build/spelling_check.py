@@ -8,7 +8,7 @@ from typing import Any
 
 from agnostic_data.build.filtering import Sieve
 from agnostic_data.build.source import ScannedSource, first_results
-from agnostic_data.errors import DataError, counted
+from agnostic_data.errors import DataError, advise, counted
 from agnostic_data.schemas.notices import Notices
 from agnostic_data.sources.types import LongText
 from agnostic_data.tokenizers.byte_tokenizer import ByteTokenizer
@@ -60,8 +60,8 @@ def check_spellings(source: ScannedSource, tokenizer: Tokenizer | None) -> None:
         raise DataError(
             f"{place}: this record spells the special token {token!r}. With {num_spelling:,} such among the first "
             f"{counted(num_read, 'record')}, it may be meant. To give it its id, pass "
-            f"schema=ad.{encoder.schema_name}(allow_special=True), or a list such as {listed}. "
-            f"To keep it as text, pass schema=ad.{encoder.schema_name}(allow_special=False)."
+            f"{advise(f'schema=ad.{encoder.schema_name}', allow_special=True)}, or a list such as {listed}. To "
+            f"keep it as text, pass {advise(f'schema=ad.{encoder.schema_name}', allow_special=False)}."
         )
 
 

@@ -3,7 +3,7 @@
 import json
 import os
 
-from agnostic_data.errors import DataError
+from agnostic_data.errors import DataError, advise
 from agnostic_data.schemas.schema import Template
 from agnostic_data.tokenizers.tokenizer import Tokenizer
 
@@ -29,8 +29,9 @@ def choose_template(schema_name: str, given: Template | None, tokenizer: Tokeniz
         if template := tokenizer.chat_template() or tokenizer.chat_template(with_tools=True):
             return template
         raise DataError(
-            f"These records are conversations, but the tokenizer has no chat template. Pass schema=ad.{schema_name}"
-            f"(template=...) with Jinja text, a file that holds it, or role markers such as {_EXAMPLE}."
+            "These records are conversations, but the tokenizer has no chat template. Pass "
+            f"{advise(f'schema=ad.{schema_name}', template=...)} with Jinja text, a file that holds it, or role "
+            f"markers such as {_EXAMPLE}."
         )
     if isinstance(given, dict):
         if "assistant" not in given or not all(isinstance(marker, str) for marker in given.values()):

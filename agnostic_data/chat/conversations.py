@@ -10,7 +10,7 @@ import msgspec
 from agnostic_data.chat.keys import MessageKeys
 from agnostic_data.chat.messages import Conversation, Message, read_messages
 from agnostic_data.chat.tools import TOOL_FIELDS, parsed, read_tools
-from agnostic_data.errors import RecordError, excerpt
+from agnostic_data.errors import RecordError, advise, excerpt
 from agnostic_data.schemas.fields import (
     Field,
     checked_text,
@@ -173,7 +173,7 @@ class ConversationReader(msgspec.Struct, kw_only=True):
             if name == _THINKING or variables[name] in ("", [], {}):
                 self.notices.tell(f"variable {name}", text)
             else:
-                self.doubt(f"variable {name}", f"{text} Pass a template= that does.")
+                self.doubt(f"variable {name}", f"{text} Pass a {advise('template=')} that does.")
 
 
 def unread_variables(names: Collection[str], templates: tuple[str, ...]) -> list[str]:

@@ -13,7 +13,7 @@ from agnostic_data.chat.keys import MessageKeys
 from agnostic_data.chat.messages import INLINE_REASONING, REASONING_KEYS, Conversation, Message, texts_of
 from agnostic_data.chat.ranked import COMPLETIONS, with_sides
 from agnostic_data.chat.remedies import TemplateRefusal, working_options
-from agnostic_data.errors import DataError, Doubt, RecordError, suggest
+from agnostic_data.errors import DataError, Doubt, RecordError, advise, marked, suggest
 from agnostic_data.schemas.fields import Field, top_level_names
 from agnostic_data.schemas.notices import Notices
 from agnostic_data.schemas.schema import Encoder
@@ -48,8 +48,8 @@ class ChatEncoder(Encoder, frozen=True):
 
             hint = suggest(name, sorted(variables_of(self._templates)))
             raise DataError(
-                f"The chat template does not read the variable {name!r}.{hint} "
-                "Remove it from variables=, or pass a template= that reads it."
+                f"The chat template does not read the variable {name!r}.{hint} Remove it from "
+                f"{advise('variables=')}, or pass a {advise('template=')} that reads it."
             )
 
     @property
@@ -81,7 +81,7 @@ class ChatEncoder(Encoder, frozen=True):
         """Refuse to leave something out, unless the user named the fields, or only a tokenizer is being trained."""
         if not self.fields_were_named and self.template is not None:
             schema = self.spelled_out(record, {})
-            remedy = f"name the fields: schema={schema}" if schema else "remove it with map="
+            remedy = f"name the fields: {advise(f'schema={schema}')}" if schema else f"remove it with {advise('map=')}"
             raise Doubt(f"{text} To go on without it, {remedy}.")
         notices.tell(topic, text)
 
@@ -106,7 +106,7 @@ class ChatEncoder(Encoder, frozen=True):
             advice = None
             if self.sides.schema_name == "Chat":  # The other schemas have none of the options.
                 advice = working_options(lambda options: replace(self, **options)._read(record, tokenizer, Notices()))
-            raise RecordError(f"{refusal} {advice or refusal.last_resort}") from None
+            raise RecordError(f"{marked(refusal)} {advice or refusal.last_resort}") from None
 
     def _read(self, record: Any, tokenizer: Tokenizer, notices: Notices) -> list["Example"]:
         conversations = self.conversations(record, notices)
@@ -181,7 +181,9 @@ def _learned_turns(conversation: Conversation) -> list[int]:
     messages = conversation.messages
     replies = [number for number in range(conversation.given, len(messages)) if messages[number]["role"] == "assistant"]
     if not replies:
-        raise RecordError("this conversation has no reply to learn. Add one, or use ad.Prompt() for generation.")
+        raise RecordError(
+            f"this conversation has no reply to learn. Add one, or use {advise('ad.Prompt()')} for generation."
+        )
     return [number for number in replies if messages[number].get("weight") != 0]
 
 

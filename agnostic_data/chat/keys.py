@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from agnostic_data.errors import Doubt, excerpt
+from agnostic_data.errors import Doubt, advise, excerpt
 from agnostic_data.schemas.notices import Notices
 from agnostic_data.sources.types import fold, plain_name
 
@@ -58,7 +58,7 @@ class MessageKeys:
                 found = (
                     f"the key {key!r} of the message {where} is {excerpt(value)}, and the template does not read it."
                 )
-                self._doubt(f"message key {key}", f"{found} Pass a template= that does.")
+                self._doubt(f"message key {key}", f"{found} Pass a {advise('template=')} that does.")
             else:
                 self._notices.tell(f"message key {key}", f"the key {key!r} of a message is left out.", unit="message")
 
@@ -69,10 +69,13 @@ class MessageKeys:
         if number not in (0, 1):
             raise _partly_learned(key, value, where, "Set it to 0 or 1")
         if number == off and role == "assistant" and self._train_on == "all":
-            conflict = 'train_on="all" learns every message. Pass train_on="assistant" to follow it.'
+            conflict = (
+                f"{advise(train_on='all')} learns every message. Pass {advise(train_on='assistant')} to follow it."
+            )
         elif number != off and role != "assistant" and self._train_on == "assistant":
             conflict = (
-                'only the assistant\'s messages are learned. Pass ad.Chat(train_on="all") to learn every message.'
+                f"only the assistant's messages are learned. Pass {advise('ad.Chat', train_on='all')} to learn "
+                "every message."
             )
         else:
             return number != off
@@ -83,8 +86,8 @@ class MessageKeys:
 def _partly_learned(key: str, value: Any, where: str, remedy: str) -> Doubt:
     """Naming the fields does not settle this, since it says nothing of whether to learn the message."""
     return Doubt(
-        f"the key {key!r} of the message {where} is {excerpt(value)}, but a message is learned in full or not at all. "
-        f"{remedy}, in the records or with map=."
+        f"the key {key!r} of the message {where} is {excerpt(value)}, but a message is learned in full or not at "
+        f"all. {remedy}, in the records or with {advise('map=')}."
     )
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from agnostic_data.errors import RecordError
+from agnostic_data.errors import RecordError, advise
 
 # Arguments of `ad.Chat` that may help, each with its effect.
 _OPTIONS: list[tuple[dict[str, Any], str]] = [
@@ -40,4 +40,4 @@ def working_options(attempt: Callable[[dict[str, Any]], object]) -> str | None:
 
 def _spelled(arguments: dict[str, Any]) -> str:
     listed = ", ".join(f"{name}={value!r}" for name, value in arguments.items())
-    return f"ad.Chat({listed})".replace("'", '"')
+    return advise(f"ad.Chat({listed})").replace("'", '"')

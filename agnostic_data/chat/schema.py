@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 from agnostic_data.chat.templated import TemplatedSchema
-from agnostic_data.errors import DataError
+from agnostic_data.errors import DataError, advise
 from agnostic_data.schemas.fields import Field, find, first_present, holds_messages, unclear
 from agnostic_data.schemas.schema import Allowed, Encoder, Template
 from agnostic_data.schemas.sides import (
@@ -19,7 +19,7 @@ from agnostic_data.schemas.sides import (
 )
 from agnostic_data.tokenizers.tokenizer import Tokenizer
 
-_EXAMPLE = "ad.Chat(prompt=..., response=...)"
+_EXAMPLE = advise("ad.Chat", prompt=..., response=...)
 
 
 class Chat(TemplatedSchema, frozen=True):
@@ -99,7 +99,7 @@ class Chat(TemplatedSchema, frozen=True):
         conversation = first_present(record, CONVERSATION_KEYS) or gemini_key(record)
         if self.field is not None or conversation is not None:
             return choose_sides("Chat", record, self.field, conversation)
-        prompt, response = only_pair(record, PAIR_KEYS, f"ad.Chat(field=...) or {_EXAMPLE}")
+        prompt, response = only_pair(record, PAIR_KEYS, f"{advise('ad.Chat', field=...)} or {_EXAMPLE}")
         return choose_sides("Chat", record, None, prompt, (response,))
 
     def _named_sides(self, record: Any) -> Sides:

@@ -17,7 +17,7 @@ from agnostic_data.chat.metering import Meter, metered_filters
 from agnostic_data.chat.remedies import TemplateRefusal
 from agnostic_data.chat.sandbox import Sandbox
 from agnostic_data.chat.tools import JsonArguments
-from agnostic_data.errors import DataError
+from agnostic_data.errors import DataError, marked
 
 # Private-use characters that show where things landed in the rendered text. Data may hold none from here up.
 FIRST_MARKER = 0xF8000
@@ -105,7 +105,7 @@ class ChatTemplate:
         except TemplateRefusal:
             return False
         except OverBudget as error:  # The template is at fault, so there is no record to blame or to skip.
-            raise DataError(f"Even for a chat of two short messages, {error}") from None
+            raise DataError(f"Even for a chat of two short messages, {marked(error)}") from None
         return QUESTION["content"] in text and words in text
 
     def render(self, conversation: Conversation, cue: bool = False) -> str:

@@ -11,7 +11,7 @@ from agnostic_data.api.mix import mix
 from agnostic_data.api.streaming import stream
 from agnostic_data.api.tokenizing import open_corpus, tokenize
 from agnostic_data.config.checking import LAYOUTS, arguments_of
-from agnostic_data.errors import Remedy, advise, marked, spelled
+from agnostic_data.errors import Remedy, spelled
 from agnostic_data.schemas.detection import SCHEMAS
 from agnostic_data.sources.file_formats import FORMATS
 
@@ -25,36 +25,6 @@ _SECTIONS: dict[str, list[Any]] = {
     "corpus": [open_corpus],
     "schema": list(SCHEMAS.values()),
 }
-# What stands for these names outside Python.
-_PHRASES = {
-    "use Corpus.split": "share the records out with the key splits",
-    "with corpus.chunk(size)": "with the key chunk",
-    "listed in corpus.skipped": "which prepare --json lists",
-    "made these ids, or None": "made these ids, or none at all (--tokenizer none)",
-    " (from_tokens and open_corpus take it": " (a corpus of token files takes it",
-    " to ad.mix": "",
-    "For limit=, use ad.tokenize": "Take out either limit or stream",
-    "Use ad.tokenize, not ad.stream": "Take stream out, to tokenize it all first",
-}
-_STRING = r'"(?:[^"\\]|\\.)*"' + r"|'(?:[^'\\]|\\.)*'"
-_FLAT_LIST = rf"\[(?:{_STRING}|[^\[\]\"'])*\]"
-_LIST = rf"\[(?:{_STRING}|{_FLAT_LIST}|[^\[\]\"'])*\]"
-_VALUE = rf"{_STRING}|{_LIST}|\{{(?:{_STRING}|[^}}\"'])*\}}|\d+(?:[,_]\d{{3}})*|True|False|None|\.\.\."
-_ADVICE = re.compile(
-    rf"(?<!\w)(?:{_STRING})(?!\w)"  # Quoted text is the user's own, and stays as it is.
-    rf"|(?<![\w/])(?:schema=)?ad\.(?P<callee>\w+)(?:\((?P<arguments>(?:{_STRING}|[^()\"'])*)\))?"
-    rf"|(?<![^\s(])(?<!--set )(?P<key>\w+)=(?P<value>{_VALUE})?(?![\w/])"
-)
-
-
-def _with_guessed_remedies(message: object) -> str:
-    """Mark what looks like advice, in a message whose author did not."""
-    text = marked(message)
-    if text != spelled(message):
-        return text
-    for python, plain in _PHRASES.items():
-        text = text.replace(python, advise(python, elsewhere=plain))
-    return _ADVICE.sub(lambda found: advise(found[0]) if found["callee"] or found["key"] else found[0], text)
 
 
 def respelled(message: object, in_config: bool) -> str:
@@ -78,7 +48,7 @@ def respelled(message: object, in_config: bool) -> str:
         except (SyntaxError, ValueError):  # A config can't hold this value.
             return remedy.python
 
-    return spelled(_with_guessed_remedies(message), spell)
+    return spelled(message, spell)
 
 
 def as_settings(section: str, values: dict[str, Any], in_config: bool) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from agnostic_data.errors import DataError, RecordError, a_type, check_int, counted
+from agnostic_data.errors import DataError, RecordError, a_type, check_int, counted, marked
 from agnostic_data.hashing import digest
 from agnostic_data.ragged import offsets_of
 from agnostic_data.store.documents import Parts
@@ -107,4 +107,4 @@ def _join(id_lists: list[Any], nouns: tuple[str, ...]) -> Encoded:
         labels = (f"{noun} {number}" for number in itertools.count() for noun in nouns)
         return Encoded.of(list(map(checked_ids, id_lists, labels)))
     except RecordError as error:
-        raise DataError(f"from_tokens: {error}") from None
+        raise DataError(f"from_tokens: {marked(error)}") from None

@@ -9,7 +9,7 @@ import numpy as np
 from agnostic_data.corpus.dedup import content_keys
 from agnostic_data.corpus.memory import FROM_TOKENS
 from agnostic_data.corpus.views import Selection, Share
-from agnostic_data.errors import DataError, check_int, check_number, counted, excerpt, listing, suggest
+from agnostic_data.errors import DataError, advise, check_int, check_number, counted, excerpt, listing, suggest
 from agnostic_data.hashing import digest, hash_each, random_key, random_uniform
 from agnostic_data.store.documents import Documents
 from agnostic_data.store.origins import RECORDS_PER_MEMBER, Lineage
@@ -42,12 +42,13 @@ def _check_by(corpus: Documents, by: str | None) -> None:
     if by is None and _parts_a_record(corpus):
         raise DataError(
             "This corpus has several chunks or copies of one record, so a split could train on one and hold out "
-            'another. Pass by="record" to keep them together, or by="chunk" to place each by itself.'
+            f"another. Pass {advise(by='record')} to keep them together, or {advise(by='chunk')} to place each by "
+            "itself."
         )
     if by is not None and (not isinstance(by, str) or by not in known):
         raise DataError(
-            f"by is {excerpt(by)}.{suggest(by, known)} Pass one of {listing(known)}. "
-            "To split by another field, name it in columns= when you tokenize."
+            f"by is {excerpt(by)}.{suggest(by, known)} Pass one of {listing(known)}. To split by another field, "
+            f"name it in {advise('columns=')} when you tokenize."
         )
 
 
@@ -60,9 +61,12 @@ def _parts_a_record(corpus: Documents) -> bool:
 
 def _way_to_more_groups(corpus: Documents, by: str | None) -> str:
     if by == "content" and len(np.unique(_record_numbers(corpus))) > len(np.unique(_keys(corpus, by))):
-        return 'pass by="record", since records that share a document go to one view'
+        return f"pass {advise(by='record')}, since records that share a document go to one view"
     if by in (None, "record", "content") and corpus.info.corpus_type.kind == "text":
-        return 'make more documents first with corpus.chunk(size), and pass by="chunk"'
+        return (
+            f"make more documents first {advise('with corpus.chunk(size)', elsewhere='with the key chunk')}, and "
+            f"pass {advise(by='chunk')}"
+        )
     return "add data"
 
 

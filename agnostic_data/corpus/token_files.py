@@ -12,7 +12,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from agnostic_data.corpus.memory import given_vocabulary, plain_index
-from agnostic_data.errors import DataError, check_choice, check_int, listing
+from agnostic_data.errors import DataError, advise, check_choice, check_int, listing
 from agnostic_data.hashing import Hasher, digest
 from agnostic_data.ragged import offsets_of
 from agnostic_data.storage.failures import refuse_pointer
@@ -121,7 +121,9 @@ class Foreign(Parts):
         """Cut a file into documents at `separator`. Separators stay in the documents, so no token is lost."""
         file = self._files[part]
         if file.indexed:
-            raise DataError(f"{file.path}: this file already says where its documents are. Leave separator= out.")
+            raise DataError(
+                f"{file.path}: this file already says where its documents are. Leave {advise('separator=')} out."
+            )
         data, first_byte = self.buffer(part, scattered=False)
         tokens = np.frombuffer(data, file.dtype, file.offsets[-1], first_byte)
         edges = [file.offsets]
@@ -177,9 +179,9 @@ def _describe(path: str, dtype: str | None) -> _File:
             return _File(path, np.dtype(name), LLMC_HEADER_BYTES, np.array([0, count]), separator_leads=True)
     if dtype is None:
         raise DataError(
-            f"{path}: this file has no header and no .idx beside it, so its token type is unknown. "
-            'Pass dtype="uint16" if the vocabulary has at most 65,536 ids, as in nanoGPT\'s files, or else '
-            'dtype="uint32", as in OLMo\'s.'
+            f"{path}: this file has no header and no .idx beside it, so its token type is unknown. Pass "
+            f"{advise(dtype='uint16')} if the vocabulary has at most 65,536 ids, as in nanoGPT's files, or else "
+            f"{advise(dtype='uint32')}, as in OLMo's."
         )
     count, rest = divmod(size, np.dtype(dtype).itemsize)
     if rest:
@@ -199,8 +201,9 @@ def _check_width(path: str, ids: np.ndarray, size: int) -> None:
     else:
         return
     raise DataError(
-        f"{path}: read as {ids.dtype}, it starts {', '.join(map(str, ids[:4]))}, and {fault}. "
-        f'Pass dtype="{likely}". If the ids really are {ids.dtype}, save them with np.save, which records the type.'
+        f"{path}: read as {ids.dtype}, it starts {', '.join(map(str, ids[:4]))}, and {fault}. Pass "
+        f"{advise(dtype=likely)}. If the ids really are {ids.dtype}, save them with np.save, which records the "
+        "type."
     )
 
 
@@ -303,7 +306,7 @@ def export(corpus: Documents, prefix: str, format: str, eos: int | None, dtype: 
     vocab_size = corpus.info.vocabulary.size or _largest_id(corpus) + 1
     largest = max(vocab_size - 1, eos or 0)
     if dtype == "uint16" and largest >= 2**16:
-        raise DataError(f"Ids go up to {largest:,}, and uint16 holds only 65,535. Leave dtype= out.")
+        raise DataError(f"Ids go up to {largest:,}, and uint16 holds only 65,535. Leave {advise('dtype=')} out.")
     location, _, name = prefix.rpartition("/")
     if format == "megatron":
         narrow = dtype == "uint16" or (dtype is None and vocab_size < _MEGATRON_UINT16_BELOW)

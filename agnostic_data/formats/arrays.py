@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from agnostic_data.errors import DataError, a_type, excerpt, listing
+from agnostic_data.errors import DataError, a_type, advise, excerpt, listing
 
 MAX_BYTES = 16 * 2**30  # The limit on arrays that grow faster than the batch that they are made from.
 _ENDINGS_WITHOUT_IDS = (
@@ -31,7 +31,9 @@ def field_of(batch: Mapping[str, Any], *names: str) -> Any:
         instead = f"its fields are {listing(batch)}"
     else:
         instead = f"it is {a_type(batch)}"
-    raise DataError(f"This batch has no {names[0]}; {instead}. Leave format= out, or use a format that keeps it.")
+    raise DataError(
+        f"This batch has no {names[0]}; {instead}. Leave {advise('format=')} out, or use a format that keeps it."
+    )
 
 
 def is_array(value: Any) -> bool:

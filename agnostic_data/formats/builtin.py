@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from agnostic_data.errors import DataError, check_choice
+from agnostic_data.errors import DataError, advise, check_choice
 from agnostic_data.formats.arrays import check_fits
 from agnostic_data.formats.format import (
     BatchView,
@@ -40,7 +40,9 @@ class XYFormat(Format):
 
     def check_layout(self, layout: Layout) -> None:
         if layout.sequences_per_row == 2:
-            raise DataError('format="xy" has no place for the two sides of a preference. Leave format= out.')
+            raise DataError(
+                f"{advise(format='xy')} has no place for the two sides of a preference. Leave {advise('format=')} out."
+            )
 
     def report_filler(self, layouts: list[Layout], has_filler_rows: bool) -> None:
         if has_filler_rows:
@@ -210,9 +212,13 @@ class EncoderDecoderFormat(Format):
     def check_layout(self, layout: Layout) -> None:
         plainly_padded = layout.one_per_sequence and not (layout.continues or layout.train_on_padding or layout.left)
         if not (plainly_padded and layout.info.corpus_type.kind == "pair"):
-            raise DataError('format="encoder_decoder" needs one whole pair in each row. Use ad.pad on pairs.')
+            raise DataError(
+                f"{advise(format='encoder_decoder')} needs one whole pair in each row. Use {advise('ad.pad')} on pairs."
+            )
         if (layout.frame.bos, layout.frame.eos) != (self.structure.frame.bos, self.structure.frame.eos):
-            raise DataError('For format="encoder_decoder", give every source of a mixture the same BOS and EOS.')
+            raise DataError(
+                f"For {advise(format='encoder_decoder')}, give every source of a mixture the same BOS and EOS."
+            )
 
     def make(self, batch: BatchView, documents: DocumentNumbers) -> dict[str, np.ndarray]:
         ids = batch["input_ids"]  # Each row is BOS, condition, response, EOS and padding.
@@ -262,7 +268,10 @@ class GenerationFormat(Format):
 
     def check_layout(self, layout: Layout) -> None:
         if layout.info.corpus_type.kind != "prompt":
-            raise DataError('format="generation" needs prompts without their answers. Pass schema=ad.Prompt().')
+            raise DataError(
+                f"{advise(format='generation')} needs prompts without their answers. Pass "
+                f"{advise('schema=ad.Prompt()')}."
+            )
 
     def make(self, batch: BatchView, documents: DocumentNumbers) -> dict[str, np.ndarray]:
         attended = padding_mask(batch["segment_ids"] > 0)
@@ -280,23 +289,26 @@ class ClassificationFormat(Format):
 
     def check_layout(self, layout: Layout) -> None:
         if not layout.one_per_sequence or layout.sequences_per_row == 2:
-            raise DataError('format="classification" needs one document in each row. Use ad.pad on text.')
+            raise DataError(
+                f"{advise(format='classification')} needs one document in each row. Use {advise('ad.pad')} on text."
+            )
         if layout.frame.eos != self.structure.frame.eos:
-            raise DataError('For format="classification", give every source of a mixture the same EOS.')
+            raise DataError(f"For {advise(format='classification')}, give every source of a mixture the same EOS.")
         info, eos = layout.info, layout.frame.eos
         is_pair = info.corpus_type.kind == "pair" and not info.corpus_type.templated
         if is_pair and eos is not None and info.tokenizer and (separator := info.tokenizer.pair_separator(eos)):
             raise DataError(
-                'format="classification" would put no separator between the two texts of a pair. Join '
-                f'their fields with it, as in schema=ad.Text("{{first}}{separator}{{second}}", allow_special=True). '
-                "If the pairs hold every special token already, pass eos=False to ad.pad."
+                f"{advise(format='classification')} would put no separator between the two texts of a pair. Join "
+                "their fields with it, as in "
+                + advise(f'schema=ad.Text("{{first}}{separator}{{second}}", allow_special=True)')
+                + f". If the pairs hold every special token already, pass {advise(eos=False)} to {advise('ad.pad')}."
             )
 
     def report_filler(self, layouts: list[Layout], has_filler_rows: bool) -> None:
         if has_filler_rows and any(layout.info.column_types["label"].kind == "f" for layout in layouts):
             raise DataError(
-                f"The labels are floats, and a loss for regression would learn the {IGNORED} of a short last batch's "
-                'filler rows. Pass last="drop", or a batch_size that divides the number of rows.'
+                f"The labels are floats, and a loss for regression would learn the {IGNORED} of a short last "
+                f"batch's filler rows. Pass {advise(last='drop')}, or a batch_size that divides the number of rows."
             )
 
     def make(self, batch: BatchView, documents: DocumentNumbers) -> dict[str, np.ndarray]:

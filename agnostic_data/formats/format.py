@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from agnostic_data.errors import DataError, listing
+from agnostic_data.errors import DataError, advise, listing
 from agnostic_data.formats.masks import Kind
 from agnostic_data.layouts.frame import Frame
 from agnostic_data.layouts.layout import Layout
@@ -122,7 +122,7 @@ class Format(ABC):
         if self.marks_learned:
             return
         if layout.context:
-            raise self._unmarked("the targets that overlapping rows share", 'Pass overlap="learn", or leave')
+            raise self._unmarked("the targets that overlapping rows share", f"Pass {advise(overlap='learn')}, or leave")
         kind = layout.info.corpus_type.kind
         if self.has_keys:  # These formats mark the padding and the first prompt.
             if kind == "chat":
@@ -130,41 +130,43 @@ class Format(ABC):
         elif kind != "text":
             raise self._unmarked("the prompts")
         elif not layout.train_on_padding and layout.has_padding_targets:
-            raise self._unmarked("the padding", 'Use ad.blocks with tail="drop" and no isolate, or leave')
+            raise self._unmarked(
+                "the padding", f"Use {advise('ad.blocks')} with {advise(tail='drop')} and no isolate, or leave"
+            )
 
     def check_filler(self) -> None:
         """Refuse a short last batch, if this format's model would learn its filler."""
         if not self.has_keys:
-            raise self._unmarked("the filler rows of a short last batch", 'Pass last="drop", or leave')
+            raise self._unmarked("the filler rows of a short last batch", f"Pass {advise(last='drop')}, or leave")
 
     def check_changes(self, changes: Changes) -> None:
         """Refuse what the transforms do, if the model would not get it."""
-        added, name = changes.added, f'format="{self.name}"'
+        added, name = changes.added, advise(format=self.name)
         has_noise = "noise_mask" in added
         if self.structure.has_context and changes.chooses_targets:
             raise DataError(
-                'A transform chooses targets of its own, so overlap="context" can\'t score each token once. '
-                'Leave stride= out, or pass overlap="learn".'
+                f"A transform chooses targets of its own, so {advise(overlap='context')} can't score each token "
+                f"once. Leave {advise('stride=')} out, or pass {advise(overlap='learn')}."
             )
         if has_noise and self.loses_from_noise:
             raise DataError(
-                f"A transform masks some tokens, and {name} leaves out {self.loses_from_noise}. "
-                "Leave format= out, and learn the targets by their loss_weights."
+                f"A transform masks some tokens, and {name} leaves out {self.loses_from_noise}. Leave "
+                f"{advise('format=')} out, and learn the targets by their loss_weights."
             )
         if changes.weighted and not self.keeps_weights:
             raise DataError(
-                f"A transform gives loss_weights other than 0 and 1, and {name} has no place for them. "
-                f"Leave format= out{self._or_extras()}, and weigh the loss."
+                f"A transform gives loss_weights other than 0 and 1, and {name} has no place for them. Leave "
+                f"{advise('format=')} out{self._or_extras()}, and weigh the loss."
             )
         if changes.unlearned:
             raise self._unmarked("the targets to which a transform gives the weight 0")
         if added and not self.has_keys:
             raise DataError(
-                f"A transform adds {listing(added)}, and {name} has no place for that. "
-                "Leave format= out, or return only the six fields from the last transform."
+                f"A transform adds {listing(added)}, and {name} has no place for that. Leave {advise('format=')} "
+                "out, or return only the six fields from the last transform."
             )
         if "labels" in added and "labels" in self.own_keys:
-            raise DataError(f"A transform adds 'labels', which {name} makes itself. Leave format= out.")
+            raise DataError(f"A transform adds 'labels', which {name} makes itself. Leave {advise('format=')} out.")
         if changes.unshifted:
             raise DataError(
                 f"A transform made the targets equal to the inputs, and {name} moves them one place to the right. "
@@ -174,18 +176,19 @@ class Format(ABC):
         # No position_ids would suit every model: BERT counts from 0, and RoBERTa from 2.
         if has_noise and self.shifts_targets and self.structure.left and "position_ids" not in added:
             raise DataError(
-                "A masked LM such as BERT counts positions from a row's first column, so padding on the left moves its "
-                'tokens. Pass side="right" to ad.pad, or add a transform that returns "position_ids".'
+                "A masked LM such as BERT counts positions from a row's first column, so padding on the left moves "
+                f"its tokens. Pass {advise(side='right')} to {advise('ad.pad')}, or add a transform that returns "
+                '"position_ids".'
             )
 
     def _unmarked(self, what: str, leave: str = "Leave") -> DataError:
         return DataError(
-            f'format="{self.name}" can\'t say which targets are learned, so {what} would be learned too. '
-            f"{leave} format= out{self._or_extras()}, and weigh the loss by loss_weights."
+            f"{advise(format=self.name)} can't say which targets are learned, so {what} would be learned too. "
+            f"{leave} {advise('format=')} out{self._or_extras()}, and weigh the loss by loss_weights."
         )
 
     def _or_extras(self) -> str:
-        return ' or pass extras=["loss_weights"]' if self.has_keys else ""
+        return (" or pass " + advise('extras=["loss_weights"]')) if self.has_keys else ""
 
 
 def weights_in_place(batch: BatchView) -> np.ndarray:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from agnostic_data.errors import DataError, check_choice, check_int, excerpt, listing
+from agnostic_data.errors import DataError, advise, check_choice, check_int, excerpt, listing
 from agnostic_data.formats.arrays import (
     arange,
     check_fits,
@@ -99,8 +99,8 @@ def fields_for(batch: Mapping[str, Any], kind: Kind | Predicate) -> dict[str, An
     is_attention_mask = segments is batch.get("attention_mask")
     if is_attention_mask and segments.ndim > getattr(batch.get("input_ids"), "ndim", 3):
         raise DataError(
-            "This batch has no segment_ids, and its attention_mask is a square mask already. "
-            "Leave format= out, or make your mask in a transform and return it as attention_mask."
+            "This batch has no segment_ids, and its attention_mask is a square mask already. Leave "
+            f"{advise('format=')} out, or make your mask in a transform and return it as attention_mask."
         )
     fields = {}
     if callable(kind):

@@ -5,7 +5,7 @@ from typing import cast
 
 import numpy as np
 
-from agnostic_data.errors import DataError, counted, excerpt, warn
+from agnostic_data.errors import DataError, advise, counted, excerpt, warn
 from agnostic_data.ragged import offsets_of
 from agnostic_data.store.documents import SMALL, Documents
 from agnostic_data.tokenizers.spelling import BORDER, Sought
@@ -26,8 +26,8 @@ def sought_in(documents: Documents, text: str) -> Sought:
         raise DataError(f"find: {text[:60]!a} is not valid Unicode, so no document holds it. Pass UTF-8.") from None
     if (tokenizer := documents.info.tokenizer) is None:
         raise DataError(
-            "find needs a tokenizer, and this corpus was made from ids without one. "
-            "Pass tokenizer= to ad.tokenize, or to ad.open_corpus for token files."
+            f"find needs a tokenizer, and this corpus was made from ids without one. Pass {advise('tokenizer=')} "
+            "to ad.tokenize, or to ad.open_corpus for token files."
         )
     return Sought(text, cast(Tokenizer, tokenizer))  # The core knows it only as a `Decoder`.
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from agnostic_data.batches.pipeline import Pipeline
-from agnostic_data.errors import DataError, DataWarning
+from agnostic_data.errors import DataError, DataWarning, advise
 from agnostic_data.inspect.dropped import Respell, dropped_report
 from agnostic_data.inspect.report import Amount, Refusal, SourceStats, StatsReport, Tally, Trial
 from agnostic_data.inspect.sources import contents_of, histogram, sample_of, tallies_of
@@ -133,7 +133,11 @@ def _likely_mistakes(
 
     of_all = f"of {documents.num_documents:,} documents"
     if frame.eos is None and kind != "prompt" and without_eos > documents.num_documents / 2:
-        remedy = "Use a tokenizer that has one." if special.eos is None else "Pass eos=True, or fix the chat template."
+        remedy = (
+            "Use a tokenizer that has one."
+            if special.eos is None
+            else f"Pass {advise(eos=True)}, or fix the chat template."
+        )
         yield f"{without_eos:,} {of_all} have no EOS, so nothing teaches the model to write one. {remedy}"
     if unknown_tokens > _MANY_UNKNOWN * documents.num_tokens:
         yield f"{unknown_tokens / documents.num_tokens:.1%} of the tokens are unknown. Use another tokenizer."

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from agnostic_data.errors import DataError, check_choice, check_int, counted
+from agnostic_data.errors import DataError, advise, check_choice, check_int, counted
 from agnostic_data.layouts.cache import PlanArrays, planned, windows
 from agnostic_data.layouts.frame import Auto, Intervals, frame_for, where
 from agnostic_data.layouts.held import Held
@@ -40,11 +40,14 @@ def blocks_layout(
     check_choice("isolate", isolate, (None, False, True))
     check_choice("tail", tail, (None, "drop", "pad"))
     if info.corpus_type.sides == 2 or info.corpus_type.kind == "prompt":
-        raise DataError("blocks cuts documents anywhere, and preferences and prompts must stay whole. Use ad.pad.")
+        raise DataError(
+            f"blocks cuts documents anywhere, and preferences and prompts must stay whole. Use {advise('ad.pad')}."
+        )
     if isolate is None and (kind := info.corpus_type.kind) != "text":
         raise DataError(
-            f"blocks cuts {kind}s anywhere, so some responses would be learned without their "
-            "prompts. Use ad.pack, which keeps them whole. To cut them anyway, pass isolate=True or isolate=False."
+            f"blocks cuts {kind}s anywhere, so some responses would be learned without their prompts. Use "
+            f"{advise('ad.pack')}, which keeps them whole. To cut them anyway, pass {advise(isolate=True)} or "
+            f"{advise(isolate=False)}."
         )
     stride = length if stride is None else check_int("stride", stride, 1, sys.maxsize)
     return Blocks(
@@ -87,7 +90,7 @@ class Blocks(Layout):
         return {**stride, **({"tail": "pad"} if self.tail == "drop" else {})}
 
     def remedy(self, drops: bool = True) -> str:
-        return 'To keep the last tokens, pass tail="pad".'
+        return f"To keep the last tokens, pass {advise(tail='pad')}."
 
 
 class BlocksPlan(Plan):
@@ -251,7 +254,7 @@ class BlocksPlan(Plan):
         length = self.layout.length
         return (
             f"The corpus has {counted(self._size, 'token')}, BOS and EOS included, and a row of length {length:,} "
-            f'needs {length + 1:,}. Add data, lower length, or pass tail="pad".'
+            f"needs {length + 1:,}. Add data, lower length, or pass {advise(tail='pad')}."
         )
 
     def describe_loss(self) -> str:
@@ -262,5 +265,5 @@ class BlocksPlan(Plan):
             return ""
         return (
             f"blocks dropped the last {lost:,} of {counted(total, 'token')}, which don't fill a row. "
-            f'{self.layout.remedy()} To drop them without a warning, pass tail="drop".'
+            f"{self.layout.remedy()} To drop them without a warning, pass {advise(tail='drop')}."
         )

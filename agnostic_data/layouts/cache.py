@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from agnostic_data.errors import DataError
+from agnostic_data.errors import DataError, advise
 from agnostic_data.hashing import digest
 from agnostic_data.storage.checked import CheckedArray, CheckedFile, recall, seal, warn_of_remaking
 from agnostic_data.storage.folder import Blob, BlobWriter, Folder
@@ -89,7 +89,9 @@ class _PlanFile(CheckedFile):
             if not self.folder.holds(self.blob):
                 self._save()
         if not self.folder.holds(self.blob):
-            raise DataError(f"{self.path}: this file is damaged and can't be replaced. Pass another cache_dir=.")
+            raise DataError(
+                f"{self.path}: this file is damaged and can't be replaced. Pass another {advise('cache_dir=')}."
+            )
 
 
 def _load(folder: Folder, key: str, save: Callable[[], None]) -> PlanArrays | None:

@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from agnostic_data.errors import DataError, check_choice, counted
+from agnostic_data.errors import DataError, advise, check_choice, counted
 from agnostic_data.layouts.frame import Framed, Intervals, where
 from agnostic_data.layouts.layout import Cause, Layout, Losses, Plan, Stats
 from agnostic_data.ragged import owners, ranges
@@ -21,7 +21,9 @@ def overflow_for(info: CorpusInfo, overflow: Overflow | None) -> Overflow:
     check_choice("overflow", overflow, (None, "split", "truncate", "drop", "error"))
     corpus_type = info.corpus_type
     if overflow == "split" and (corpus_type.sides == 2 or corpus_type.kind == "prompt"):
-        raise DataError('A preference or a prompt can\'t be split. Pass overflow="truncate", "drop" or "error".')
+        raise DataError(
+            f'A preference or a prompt can\'t be split. Pass {advise(overflow="truncate")}, "drop" or "error".'
+        )
     if overflow is not None:
         return overflow
     if corpus_type.kind == "text":
@@ -48,7 +50,7 @@ class WholeLayout(Layout):
         limits = ["length", *(name for name, cap in caps.items() if cap is not None)]
         advice = f"To keep more, raise {' or '.join(limits)}."
         if corpus_type.kind != "text" and self.trim.cut == "end":
-            advice += ' To make room by cutting the start of prompts, pass cut="start".'
+            advice += f" To make room by cutting the start of prompts, pass {advise(cut='start')}."
         if drops and corpus_type.kind in ("pair", "chat"):
             advice += " A pair or chat that is left with nothing to learn is dropped."
         return advice
@@ -89,8 +91,9 @@ class WholePlan(Plan):
         lengths = self.documents.lengths(0, self.documents.num_documents)
         shortest = counted(int(lengths[lengths > 0].min()), "token")
         return (
-            f"With length={self.layout.length:,}, every document ({self.stats.documents_dropped:,}) was dropped as "
-            f"too long or as having nothing to learn; the shortest has {shortest}. {self.layout.remedy()}"
+            f"With {advise(f'length={self.layout.length:,}')}, every document ({self.stats.documents_dropped:,}) "
+            f"was dropped as too long or as having nothing to learn; the shortest has {shortest}. "
+            f"{self.layout.remedy()}"
         )
 
     def describe_loss(self) -> str:
@@ -106,8 +109,8 @@ class WholePlan(Plan):
         documents, remedy = self.documents, self.layout.remedy(stats.documents_dropped > 0)
         total = f"{counted(documents.num_documents, 'document')} and {counted(documents.num_tokens, 'token')}"
         return (
-            f"{self.layout.name} {' and '.join(losses)}, of {total} in all. {remedy} "
-            f'To accept the loss without a warning, pass overflow="{self.layout.overflow}".'
+            f"{self.layout.name} {' and '.join(losses)}, of {total} in all. {remedy} To accept the loss without a "
+            f"warning, pass {advise(overflow=self.layout.overflow)}."
         )
 
 
@@ -200,8 +203,9 @@ class Fit:
             first = too_long.argmax()
             origin = self.documents.origin_of(int(self._numbers[first]))
             raise DataError(
-                f"{origin}: this {'preference' if sides_share_row else 'document'} needs {needed[first]:,} slots, but "
-                f'length is {length:,}. Raise length, or pass overflow="truncate" or "drop" to cut or skip and count.'
+                f"{origin}: this {('preference' if sides_share_row else 'document')} needs {needed[first]:,} "
+                f'slots, but length is {length:,}. Raise length, or pass {advise(overflow="truncate")} or "drop" '
+                "to cut or skip and count."
             )
         if not sides_share_row:
             return np.minimum(sizes, length)

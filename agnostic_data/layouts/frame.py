@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from agnostic_data.errors import DataError, check_choice, check_int
+from agnostic_data.errors import DataError, advise, check_choice, check_int
 from agnostic_data.ragged import owners
 from agnostic_data.store.documents import Documents
 from agnostic_data.store.info import CorpusInfo
@@ -82,11 +82,13 @@ def frame_for(
         max_prompt = check_int("max_prompt", max_prompt, 0, sys.maxsize)
         if corpus_type.kind == "text":
             raise DataError(
-                "max_prompt does nothing to plain text. Leave it out, and choose what happens with overflow=."
+                "max_prompt does nothing to plain text. Leave it out, and choose what happens with "
+                f"{advise('overflow=')}."
             )
         if corpus_type.templated and cut == "end":
             raise DataError(
-                'max_prompt would cut through the chat template. To keep each prompt\'s end, pass cut="start".'
+                "max_prompt would cut through the chat template. To keep each prompt's end, pass "
+                f"{advise(cut='start')}."
             )
     auto = bos == "auto" and bos_id is not None, eos == "auto" and eos_id is not None
     return Frame(bos_id, eos_id, check_int("pad_id", pad_id, 0, MAX_ID), max_prompt, *auto)
@@ -97,8 +99,10 @@ def _special_id(role: str, wanted: Auto, token: int | None, by_default: bool) ->
     check_choice(role, wanted, ("auto", True, False))
     if wanted is True and token is None:
         raise DataError(
-            f"{role}=True, but this corpus has no {role.upper()} id. Pass {role}=False, or use a tokenizer that "
-            f"has one (from_tokens and open_corpus take it as {role}=)."
+            f"{advise(f'{role}=True')}, but this corpus has no {role.upper()} id. Pass {advise(f'{role}=False')}, "
+            "or use a tokenizer that has one"
+            f"{advise(' (from_tokens and open_corpus take it', elsewhere=' (a corpus of token files takes it')} as "
+            f"{advise(f'{role}=')})."
         )
     added = by_default if wanted == "auto" else wanted
     return token if added else None
@@ -253,7 +257,10 @@ def trim_for(info: CorpusInfo, cut: Cut, max_response: int | None, first_token: 
     check_choice("cut", cut, ("end", "start"))
     kind = info.corpus_type.kind
     if cut == "start" and kind == "text":
-        raise DataError('cut="start" shortens prompts, and plain text has none. Leave it out, and use overflow=.')
+        raise DataError(
+            f"{advise(cut='start')} shortens prompts, and plain text has none. Leave it out, and use "
+            f"{advise('overflow=')}."
+        )
     if max_response is not None:
         max_response = check_int("max_response", max_response, 1, 2**31 - 1)
         if kind in ("text", "prompt"):

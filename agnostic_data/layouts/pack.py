@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from agnostic_data.errors import DataError, check_int
+from agnostic_data.errors import DataError, advise, check_int
 from agnostic_data.hashing import random_bits, random_key, random_order
 from agnostic_data.layouts.best_fit import best_fit
 from agnostic_data.layouts.cache import WINDOW, PlanArrays, planned, read_through, windows
@@ -33,7 +33,7 @@ def pack_layout(
     """Check the options of `ad.pack` for this corpus, and settle their defaults. `first_token` is for `trim_for`."""
     length = check_int("length", length, 1, MAX_LENGTH)
     if info.corpus_type.kind == "prompt":
-        raise DataError("Generation needs a row for each prompt. Use ad.pad.")
+        raise DataError(f"Generation needs a row for each prompt. Use {advise('ad.pad')}.")
     return Pack(
         info=info,
         length=length,

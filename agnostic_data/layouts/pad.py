@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from agnostic_data.errors import DataError, check_choice, check_int
+from agnostic_data.errors import DataError, advise, check_choice, check_int
 from agnostic_data.layouts.cache import PlanArrays, planned, windows
 from agnostic_data.layouts.fit import Fit, Overflow, WholeLayout, WholePlan, overflow_for
 from agnostic_data.layouts.frame import Auto, Cut, Intervals, frame_for, trim_for
@@ -35,7 +35,9 @@ def pad_layout(
     side = side or ("left" if info.corpus_type.kind == "prompt" else "right")
     check_choice("train_on_padding", train_on_padding, (False, True))
     if train_on_padding and (side == "left" or info.corpus_type.kind == "prompt"):
-        raise DataError('train_on_padding needs padding that follows a response. Use side="right", and pairs or text.')
+        raise DataError(
+            f"train_on_padding needs padding that follows a response. Use {advise(side='right')}, and pairs or text."
+        )
     return Pad(
         info=info,
         length=length,

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from agnostic_data.errors import DataError, counted, listing
+from agnostic_data.errors import DataError, advise, counted, listing
 from agnostic_data.order.ramp import Cursor
 
 STATE_VERSION = 2
@@ -159,7 +159,7 @@ def _changed_data(old: Stored | Streamed, new: Stored | Streamed, called: str) -
         if old.fingerprint != new.fingerprint:
             return [f"{called} has other tokens, from another text, order, tokenizer or schema"]
         is_recut = old.parts and new.parts and old.parts != new.parts
-        return [f'{called} is stored in other parts, and shuffle="local" goes by parts'] if is_recut else []
+        return [f"{called} is stored in other parts, and {advise(shuffle='local')} goes by parts"] if is_recut else []
     if not isinstance(old, Streamed) or not isinstance(new, Streamed):
         return [
             f"{called} was a stream and is not" if isinstance(old, Streamed) else f"{called} was no stream and is one"

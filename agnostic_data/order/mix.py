@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from agnostic_data.errors import DataError
+from agnostic_data.errors import DataError, advise
 from agnostic_data.layouts.frame import Intervals
 from agnostic_data.layouts.layout import Plan
 from agnostic_data.order.description import State
@@ -90,8 +90,9 @@ class MixedRows(RowSource):
             stop = first + self.counts(self.num_rows)[number]
         if stop - first > _MAX_REPEATS * num_rows:
             raise DataError(
-                f"An epoch of this mixture goes through {source.name!r} {(stop - first) // num_rows:,} times, "
-                "too often to list its steps. Leave out num_rows=, and epoch= will choose one of those times."
+                f"An epoch of this mixture goes through {source.name!r} {(stop - first) // num_rows:,} times, too "
+                f"often to list its steps. Leave out {advise('num_rows=')}, and epoch= will choose one of those "
+                "times."
             )
         found = [np.zeros((2, 0), np.int64)]
         own_epochs = range(first // num_rows, -(-stop // num_rows) if stop > first else 0)

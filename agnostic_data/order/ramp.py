@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from agnostic_data.errors import DataError
+from agnostic_data.errors import DataError, advise
 
 
 class Cursor(NamedTuple):
@@ -57,8 +57,8 @@ def check_fills_a_batch(num_rows: int, sizes: dict[int, int]) -> None:
     """Refuse an epoch of which ``last="drop"`` would leave nothing."""
     if num_rows < max(sizes.values()):
         raise DataError(
-            f'There are {num_rows:,} rows, too few for a batch of {max(sizes.values()):,} with last="drop". '
-            'Lower batch_size, or pass last="pad".'
+            f"There are {num_rows:,} rows, too few for a batch of {max(sizes.values()):,} with "
+            f"{advise(last='drop')}. Lower batch_size, or pass {advise(last='pad')}."
         )
 
 

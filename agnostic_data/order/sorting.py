@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from agnostic_data.errors import DataError
+from agnostic_data.errors import DataError, advise
 from agnostic_data.layouts.frame import Intervals
 from agnostic_data.order.description import State
 from agnostic_data.order.ramp import Cursor
@@ -44,8 +44,10 @@ class SortedRows(RowSource):
         epoch, indices, places = self.child.places_with(source, epoch, wanted)
         if any(one.open_ended for one in self.sources):
             raise DataError(
-                "group_by_length sorts these rows among a stream's, so their steps can't be found without reading the "
-                "stream. Use ad.tokenize, not ad.stream, or leave out group_by_length."
+                "group_by_length sorts these rows among a stream's, so their steps can't be found without reading "
+                "the stream. "
+                f"{advise('Use ad.tokenize, not ad.stream', elsewhere='Take stream out, to tokenize it all first')}, "
+                "or leave out group_by_length."
             )
         _, pool_numbers = np.unique(places // self._size, return_inverse=True)
         moved = np.empty_like(places)

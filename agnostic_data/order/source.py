@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from agnostic_data.errors import DataError
+from agnostic_data.errors import DataError, advise
 from agnostic_data.hashing import random_key
 from agnostic_data.layouts.frame import Intervals
 from agnostic_data.layouts.layout import Contents, Layout, Plan
@@ -24,7 +24,10 @@ class UnknownLengthError(DataError, TypeError):
 
 def needs_whole_corpus(what: str) -> str:
     """The message for something that a stream can't do."""
-    return f"{what} needs the whole corpus, and a stream has only an era at a time. Use ad.tokenize, not ad.stream."
+    return (
+        f"{what} needs the whole corpus, and a stream has only an era at a time. "
+        f"{advise('Use ad.tokenize, not ad.stream', elsewhere='Take stream out, to tokenize it all first')}."
+    )
 
 
 class Edition(NamedTuple):

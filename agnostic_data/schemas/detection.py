@@ -5,7 +5,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from agnostic_data.chat.schema import Chat
-from agnostic_data.errors import Doubt
+from agnostic_data.errors import Doubt, advise
 from agnostic_data.schemas.fields import unclear
 from agnostic_data.schemas.pair import Pair, PairEncoder
 from agnostic_data.schemas.preference import Preference
@@ -27,7 +27,10 @@ SCHEMAS: dict[str, type[Schema]] = {
     "tokens": Tokens,
     "prompt": Prompt,
 }
-_EXAMPLES = "ad.Text(field=...), ad.Pair(prompt=..., response=...), ad.Chat(field=...) or ad.Prompt()"
+_EXAMPLES = (
+    f"{advise('ad.Text', field=...)}, {advise('ad.Pair', prompt=..., response=...)}, "
+    f"{advise('ad.Chat', field=...)} or {advise('ad.Prompt()')}"
+)
 
 
 def detect(record: Any) -> Schema:
@@ -63,9 +66,16 @@ def check_needs_no_template(encoder: Encoder, tokenizer: Tokenizer | None) -> No
     """
     if isinstance(encoder, PairEncoder) and tokenizer is not None and tokenizer.chat_template():
         name = encoder.schema_name
-        templated = "ad.Chat()" if name == "Pair" else f"ad.{name}(template=True)"
+        templated = advise("ad.Chat()") if name == "Pair" else advise(f"ad.{name}", template=True)
         raise Doubt(
-            "this record holds plain strings, but the tokenizer has a chat template. To apply it, as a chat model "
-            f"expects, pass schema={templated}. To encode the strings as they are, pass schema=ad.{name}()."
-            + ("" if name == "Pair" else " They are then read as by ad.Chat() and by ad.Pair().")
+            (
+                "this record holds plain strings, but the tokenizer has a chat template. To apply it, as a chat "
+                f"model expects, pass {advise(f'schema={templated}')}. To encode the strings as they are, pass "
+                f"{advise(f'schema=ad.{name}()')}."
+            )
+            + (
+                ""
+                if name == "Pair"
+                else f" They are then read as by {advise('ad.Chat()')} and by {advise('ad.Pair()')}."
+            )
         )

@@ -7,7 +7,7 @@ import string
 from collections.abc import Iterable
 from typing import Any
 
-from agnostic_data.errors import DataError, RecordError, excerpt, listing, suggest
+from agnostic_data.errors import DataError, RecordError, advise, excerpt, listing, suggest
 from agnostic_data.sources.restoring import UNREADABLE_BYTES
 from agnostic_data.sources.types import fold
 
@@ -76,8 +76,8 @@ def required(record: Any, field: Field) -> Any:
     if value is MISSING:
         keys = record if isinstance(record, dict) else ()
         raise RecordError(
-            f"this record has no field {field!r}; {describe(record)}.{suggest(field, keys)} "
-            "Add the field, or name the right one in schema=."
+            f"this record has no field {field!r}; {describe(record)}.{suggest(field, keys)} Add the field, or name "
+            f"the right one in {advise('schema=')}."
         )
     return value
 
@@ -102,8 +102,10 @@ def unclear(record: Any, example: str) -> RecordError:
     only_text = isinstance(record, dict) and all(isinstance(value, str) for value in record.values())
     hint = ""
     if only_text or isinstance(record, list):
-        hint = " For a table with no header, use column numbers: ad.Pair(prompt=0, response=1)."
-    return RecordError(f"it is not clear what this record means; {describe(record)}. Pass schema={example}.{hint}")
+        hint = f" For a table with no header, use column numbers: {advise('ad.Pair', prompt=0, response=1)}."
+    return RecordError(
+        f"it is not clear what this record means; {describe(record)}. Pass {advise(f'schema={example}')}.{hint}"
+    )
 
 
 def describe(record: Any) -> str:
@@ -137,7 +139,7 @@ def text_at(record: Any, field: Field, join: str | None = None, in_format: bool 
         if join is None:
             raise RecordError(
                 f'the field {field!r} is a list of strings. Pick one, as in "{field}.0". For a side of a pair, '
-                'ad.Pair(join=" ") joins them.'
+                f"{advise('ad.Pair', join=' ')} joins them."
             )
         value = join.join(value)
     elif in_format and type(value) in (int, float) and abs(value) < math.inf:  # NaN fails this test too.

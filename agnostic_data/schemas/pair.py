@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from agnostic_data.errors import advise
 from agnostic_data.schemas.fields import Field, text_at, unclear
 from agnostic_data.schemas.notices import Notices
 from agnostic_data.schemas.schema import Allowed, Encoder, Schema
@@ -15,7 +16,7 @@ from agnostic_data.tokenizers.long_text import Encodes, check_cuts, encode_texts
 from agnostic_data.tokenizers.special_spellings import allowing
 from agnostic_data.tokenizers.tokenizer import Tokenizer
 
-_EXAMPLE = "ad.Pair(prompt=..., response=...)"
+_EXAMPLE = advise("ad.Pair", prompt=..., response=...)
 _MOST_TOKENS_IN_A_CHARACTER = 4
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from agnostic_data.chat.ranked import COMPLETIONS, ranked_prompt_key
 from agnostic_data.chat.templated import TemplatedSchema
+from agnostic_data.errors import advise
 from agnostic_data.schemas.fields import Field
 from agnostic_data.schemas.pair import PairEncoder
 from agnostic_data.schemas.schema import Allowed, Encoder, Template
@@ -70,7 +71,7 @@ class Preference(TemplatedSchema, frozen=True):
         if self.chosen is not None and self.rejected is not None:
             return self.chosen, self.rejected
         chosen, rejected = only_pair(
-            record, _response_pairs(record), "ad.Preference(prompt=..., chosen=..., rejected=...)"
+            record, _response_pairs(record), advise("ad.Preference", prompt=..., chosen=..., rejected=...)
         )
         return chosen if self.chosen is None else self.chosen, rejected if self.rejected is None else self.rejected
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from agnostic_data.chat.templated import TemplatedSchema
+from agnostic_data.errors import advise
 from agnostic_data.schemas.fields import Field, has_field, unclear
 from agnostic_data.schemas.pair import PairEncoder
 from agnostic_data.schemas.schema import Allowed, Encoder, Template
@@ -49,7 +50,7 @@ class Prompt(TemplatedSchema, frozen=True):
     def _encoder(self, record: Any, tokenizer: Tokenizer | None) -> Encoder:
         sides = choose_sides("Prompt", record, self.field, prompt_key(record))
         if sides.prompt is None:
-            raise unclear(record, "ad.Prompt(field=...)")
+            raise unclear(record, advise("ad.Prompt", field=...))
         if not self._needs_a_template(sides, record, tokenizer):
             return PairEncoder(sides)
         return self._chat_encoder(sides, record, tokenizer, prompts_only=True)

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from agnostic_data.errors import Doubt
+from agnostic_data.errors import Doubt, advise
 from agnostic_data.schemas.fields import (
     Field,
     find,
@@ -52,8 +52,10 @@ class Sides(msgspec.Struct, frozen=True):
         for name in self.rivals:
             if optional(record, name):
                 raise Doubt(
-                    f"this record's {name!r} would be left out, since the first record's prompt is {self.prompt!r}. "
-                    f"Name the fields, as in schema=ad.{self.schema_name}(prompt=...), or use ad.Chat() for a history."
+                    f"this record's {name!r} would be left out, since the first record's prompt is "
+                    f"{self.prompt!r}. Name the fields, as in "
+                    f"{advise(f'schema=ad.{self.schema_name}', prompt=...)}, or use {advise('ad.Chat()')} for a "
+                    "history."
                 )
 
     def prompt_text(self, record: Any, join: str | None = None) -> str:
@@ -93,7 +95,7 @@ class Sides(msgspec.Struct, frozen=True):
             for name, fields in arguments.items()
             if fields
         ]
-        return f"ad.{self.schema_name}({', '.join(spelled)})"
+        return advise(f"ad.{self.schema_name}({', '.join(spelled)})")
 
     def are_messages(self, record: Any) -> bool:
         """Whether any side holds messages, which only a chat template can turn into text."""

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from agnostic_data.errors import advise
 from agnostic_data.schemas.fields import (
     Field,
     find,
@@ -62,7 +63,9 @@ class Text(Schema, frozen=True):
         if not has_field(record, "text"):
             return False
         if present_pairs(record):
-            raise unclear(record, "ad.Text() or ad.Pair(), neither of which applies a chat template")
+            raise unclear(
+                record, f"{advise('ad.Text()')} or {advise('ad.Pair()')}, neither of which applies a chat template"
+            )
         return True
 
     @property
@@ -112,7 +115,7 @@ class TextEncoder(Encoder, frozen=True):
         return [self.field]
 
     def spelled_out(self, record: Any, added: dict[str, str]) -> str:
-        return f"ad.Text({format_string([self.field, *added])})"
+        return advise(f"ad.Text({format_string([self.field, *added])})")
 
 
 def _formatted(record: dict[str, LongText], field: Field) -> LongText:

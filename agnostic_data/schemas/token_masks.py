@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from agnostic_data.errors import RecordError, counted, excerpt
+from agnostic_data.errors import RecordError, advise, counted, excerpt
 from agnostic_data.schemas.fields import Field, optional
 from agnostic_data.store.tokenized import IGNORED
 
@@ -44,8 +44,8 @@ def learned_by_mask(value: Any, field: Field, num_ids: int) -> np.ndarray:
     mask = one_for_each(value, field, num_ids)
     if len(others := mask[(mask != 0) & (mask != 1)]):
         raise RecordError(
-            f"the field {field!r} holds {others[0]}, but a mask holds only 0 and 1. "
-            f"If these are labels, pass schema=ad.Tokens(labels={field!r})."
+            f"the field {field!r} holds {others[0]}, but a mask holds only 0 and 1. If these are labels, pass "
+            f"{advise(f'schema=ad.Tokens(labels={field!r})')}."
         )
     return mask == 1
 

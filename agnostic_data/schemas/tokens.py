@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 from msgspec.structs import force_setattr, replace
 
-from agnostic_data.errors import Doubt, RecordError
+from agnostic_data.errors import Doubt, RecordError, advise
 from agnostic_data.schemas import token_masks
 from agnostic_data.schemas.fields import (
     Field,
@@ -116,7 +116,7 @@ class Tokens(Schema, frozen=True):
     def _encoder(self, record: Any, tokenizer: Tokenizer | None) -> Encoder:
         ids = first_present(record, _ID_KEYS) if self.ids is None else self.ids
         if ids is None:
-            raise unclear(record, "ad.Tokens(ids=...)")
+            raise unclear(record, advise("ad.Tokens", ids=...))
         companions = _companions_by_name(ids)
         if not companions and not has_field(record, _INPUT_IDS):  # Plain `labels` would describe `input_ids`.
             companions = {key: key for key in COMPANION_KEYS if key not in (ids, self.condition)}
@@ -257,13 +257,15 @@ class TokensEncoder(Encoder, frozen=True):
             if (learned & ~mask).any():
                 raise Doubt(
                     f"the field {field!r} leaves out ids that the labels mark as learned. To choose, pass "
-                    f"schema={self._naming(labels=self.companions['labels'])} or {self._naming(mask=[*masks])}."
+                    + advise(f"schema={self._naming(labels=self.companions['labels'])}")
+                    + f" or {self._naming(mask=[*masks])}."
                 )
         is_masked = bool(masks) or isinstance(self._companion(record, "labels"), list)
         if not self.fields_were_named and is_masked != self.first_is_masked:
             raise Doubt(
-                "only some records have labels or a mask, and this one differs from the first. Give each record one, "
-                f"or tokenize the two kinds apart. To learn those without one whole, pass schema={self._naming()}."
+                "only some records have labels or a mask, and this one differs from the first. Give each record "
+                "one, or tokenize the two kinds apart. To learn those without one whole, pass "
+                f"{advise(f'schema={self._naming()}')}."
             )
         return learned
 
@@ -276,7 +278,9 @@ class TokensEncoder(Encoder, frozen=True):
         if not isinstance(value, list) or (value and isinstance(value[0], str)):
             return None
         field, has_ignored = self.companions["labels"], IGNORED in value
-        as_response = f"If it is the response, pass schema=ad.Tokens(ids={field!r}, condition={self.ids!r})."
+        as_response = (
+            f"If it is the response, pass {advise(f'schema=ad.Tokens(ids={field!r}, condition={self.ids!r})')}."
+        )
         if len(value) != len(ids) and has_ignored:
             raise RecordError(f"the field {field!r} does not have one value for each of the ids. {as_response}")
         labels = token_masks.one_for_each(value, field, len(ids)) if has_ignored else token_masks.whole_numbers(value)
@@ -287,13 +291,13 @@ class TokensEncoder(Encoder, frozen=True):
         if not has_ignored and self.fields_were_named:
             return None
         if has_ignored:
-            otherwise = f"To learn the ids where it is not -100, pass schema={self._naming(labels=field)}."
+            otherwise = f"To learn the ids where it is not -100, pass {advise(f'schema={self._naming(labels=field)}')}."
         else:
-            otherwise = f"To leave it out, pass schema={self._naming()}."
+            otherwise = f"To leave it out, pass {advise(f'schema={self._naming()}')}."
         if labels is not None and token_masks.are_shifted(labels, ids):
             raise Doubt(
-                f"the field {field!r} is shifted, but each label must stand at its own id. Put -100 in front of it and "
-                f"drop its last value, in the records or with map=. {otherwise}"
+                f"the field {field!r} is shifted, but each label must stand at its own id. Put -100 in front of it "
+                f"and drop its last value, in the records or with {advise('map=')}. {otherwise}"
             )
         raise Doubt(f"the field {field!r} is not the ids, so it would not be learned. {as_response} {otherwise}")
 
@@ -308,7 +312,7 @@ class TokensEncoder(Encoder, frozen=True):
             if not self.fields_were_named:
                 raise Doubt(
                     f"the field {self.companions[key]!r} does not fit the ids, so it can't tell packed documents "
-                    f"apart. Correct it. To leave it out, pass schema={self._naming()}."
+                    f"apart. Correct it. To leave it out, pass {advise(f'schema={self._naming()}')}."
                 )
         return None
 
@@ -322,19 +326,21 @@ class TokensEncoder(Encoder, frozen=True):
             value, remedy = record[key], ""
             if name in _PROMPT_SIZES and has_no_prompt and value:
                 found = "says where the prompt ends, but every id would be learned"
-                remedy = f" If it counts the prompt's ids, pass schema={self._naming(mask=[key])}."
+                remedy = f" If it counts the prompt's ids, pass {advise(f'schema={self._naming(mask=[key])}')}."
             elif not is_number_list(value) or name == "conditionattentionmask":
                 continue
             elif _SIDES.fullmatch(name) and has_no_prompt and len(value) != len(ids):
                 found = "tells the prompt from the response, but every id would be learned"
-                remedy = " Add labels that are -100 in the prompt, in the records or with map=."
+                remedy = f" Add labels that are -100 in the prompt, in the records or with {advise('map=')}."
             elif (len(value) in sizes and key not in self.unrelated) or _SIGNALS.fullmatch(name):
                 if value in (ids.tolist(), [1] * len(value)) or (learned is not None and value == learned.tolist()):
                     continue  # It says nothing new.
                 found, remedy = "may bear on what is learned, but nothing reads it", self._how_to_use(record, key, ids)
             else:
                 continue
-            raise Doubt(f"the field {key!r} {found}.{remedy} To leave it out, pass schema={self._naming()}.")
+            raise Doubt(
+                f"the field {key!r} {found}.{remedy} To leave it out, pass {advise(f'schema={self._naming()}')}."
+            )
 
     def _how_to_use(self, record: dict[str, Any], key: str, ids: np.ndarray) -> str:
         """Advice for an unused list that could be labels or a mask. It keeps the record's other masks in use."""
@@ -344,16 +350,20 @@ class TokensEncoder(Encoder, frozen=True):
         masks = self._usual_masks(record)
         if np.isin(numbers, (0, 1)).all():
             labels = None if self._detected_labels(record, ids) is None else self.companions["labels"]
-            return f" If 1 marks the ids to learn, pass schema={self._naming(labels, [*masks, key])}."
+            return f" If 1 marks the ids to learn, pass {advise(f'schema={self._naming(labels, [*masks, key])}')}."
         if ((numbers == ids) | (numbers == IGNORED)).all():
-            return f" If it is -100 for the ids that are not learned, pass schema={self._naming(key, masks)}."
+            return (
+                f" If it is -100 for the ids that are not learned, pass {advise(f'schema={self._naming(key, masks)}')}."
+            )
         return ""
 
     def _naming(self, labels: str | None = None, mask: Sequence[str] = ()) -> str:
         """For advice: the schema that names these fields, and reads the same ids as this one."""
         ids = None if self.ids == _INPUT_IDS and (labels or mask) else self.ids
         named = {"ids": ids, "condition": self.condition, "labels": labels, "mask": mask[0] if len(mask) == 1 else mask}
-        return f"ad.Tokens({', '.join(f'{name}={value!r}' for name, value in named.items() if value or value == 0)})"
+        return advise(
+            f"ad.Tokens({', '.join((f'{name}={value!r}' for name, value in named.items() if value or value == 0))})"
+        )
 
     def encode(self, examples: list[_Example], tokenizer: Tokenizer | None) -> Tokenized:
         tokens = Encoded.of([example.ids for example in examples])
@@ -382,7 +392,7 @@ def _known_ids(value: Any, field: Field, tokenizer: Tokenizer | None, padding: i
     size = tokenizer.vocabulary.size if tokenizer else None
     if size is not None and ids.max(initial=0) >= size:
         raise RecordError(
-            f"the field {field!r} holds {ids.max()}, but the tokenizer has only {size:,} ids. "
-            "Pass the tokenizer that made these ids, or None."
+            f"the field {field!r} holds {ids.max()}, but the tokenizer has only {size:,} ids. Pass the tokenizer "
+            f"that made these ids, or {advise('None', elsewhere='none at all (--tokenizer none)')}."
         )
     return ids

@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from agnostic_data.errors import Doubt, excerpt, listing
+from agnostic_data.errors import Doubt, advise, excerpt, listing
 from agnostic_data.schemas.fields import top_level_names
 from agnostic_data.schemas.notices import Notices
 from agnostic_data.schemas.schema import Encoder
@@ -162,33 +162,34 @@ class UnusedFields:
         """Naming the fields settles every doubt but a flag, so that advice must tell of them all."""
         key, bearing = min(doubts.items(), key=lambda doubt: doubt[1] not in _FLAGS)
         field, value, name = f"the field {key!r}", record.get(key), json.dumps(key, ensure_ascii=False)
-        as_column = f"To keep it beside the tokens for your loss, pass columns=[{name}]."
+        as_column = f"To keep it beside the tokens for your loss, pass {advise(f'columns=[{name}]')}."
         if bearing is Bearing.IS_GOOD:
             return (
                 f"{field} is {excerpt(value)}, which may mark the response as bad. To leave such records out, pass "
-                f'filters=[({name}, "not in", [{json.dumps(value) if isinstance(value, str) else value}])]. {as_column}'
+                + advise(f'filters=[({name}, "not in", [{(json.dumps(value) if isinstance(value, str) else value)}])]')
+                + f". {as_column}"
             )
         if bearing is Bearing.WEIGHT:
             if plain_name(key).startswith("advantage"):
                 return f"{field} is {excerpt(value)}, but every record would count the same. {as_column}"
             full = '"1", "1.0", ""' if isinstance(value, str) else "1"
             return (
-                f"{field} is {excerpt(value)}, but every record would count the same. {as_column} "
-                f'To learn only the records of full weight, pass filters=[({name}, "in", [{full}, None])].'
+                f"{field} is {excerpt(value)}, but every record would count the same. {as_column} To learn only "
+                "the records of full weight, pass " + advise(f'filters=[({name}, "in", [{full}, None])]') + "."
             )
         others = f", and so would {listing(list(doubts)[1:])}" * (len(doubts) > 1)
         side = _SIDES.get(bearing)
         advice = [f"{field} {f'looks like a part of the {side}, and ' * bool(side)}would be left out{others}."]
         added = {one: _SIDES[kind] for one, kind in doubts.items() if kind in _SIDES and isinstance(record[one], str)}
         if len(added) == len(doubts) and (schema := self._encoder.spelled_out(record, added)):
-            advice.append(f"If every record has it, pass schema={schema} to put it in.")
+            advice.append(f"If every record has it, pass {advise(f'schema={schema}')} to put it in.")
         elif side:
-            advice.append("To put it in, write it into the text with map=.")
+            advice.append(f"To put it in, write it into the text with {advise('map=')}.")
         elif isinstance(value, int | float):
             advice.append(as_column)
         if schema := self._encoder.spelled_out(record, {}):
-            return " ".join([*advice, f"To leave it out, name the fields: schema={schema}."])
-        return " ".join([*advice, "To leave it out, remove it with map=."])
+            return " ".join([*advice, f"To leave it out, name the fields: {advise(f'schema={schema}')}."])
+        return " ".join([*advice, f"To leave it out, remove it with {advise('map=')}."])
 
 
 def _spelled(value: Any) -> str:

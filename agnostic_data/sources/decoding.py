@@ -14,7 +14,7 @@ import sys
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import IO, Any
 
-from agnostic_data.errors import DataError
+from agnostic_data.errors import DataError, advise
 from agnostic_data.sources.types import not_utf8
 from agnostic_data.storage.failures import POINTER_BYTES, refuse_pointer
 from agnostic_data.storage.locations import REQUEST_BYTES, open_binary
@@ -196,10 +196,14 @@ def decode_chunks(file: SourceFile, chunks: Iterable[bytes], encoding: str = "ut
         # Count the lines of the failed chunk up to the bad byte. Outside the UTF family, an LF is always one byte.
         before = error.object[: error.start].decode(error.encoding if "utf" in encoding else "latin-1")
         line += before.count("\n")
-        wrong = f"this is not valid {encoding} ({error.reason}). Pass the file's real encoding as encoding=."
+        wrong = (
+            f"this is not valid {encoding} ({error.reason}). Pass the file's real encoding as {advise('encoding=')}."
+        )
         raise DataError(f"{file.label}:{line}: {not_utf8(error) if encoding == 'utf-8' else wrong}") from None
     except UnicodeError as error:
-        raise DataError(f"{file.label}:{line}: {error}. Name the byte order, as in encoding='utf-16-le'.") from None
+        raise DataError(
+            f"{file.label}:{line}: {error}. Name the byte order, as in " + advise("encoding='utf-16-le'") + "."
+        ) from None
 
 
 def unix_newlines(chunks: Iterable[bytes]) -> Iterator[bytes]:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from agnostic_data.errors import DataError, listing
+from agnostic_data.errors import DataError, advise, listing
 from agnostic_data.sources.types import ReadOptions, fold
 from agnostic_data.store.origins import SourceFile
 
@@ -101,7 +101,9 @@ def _find_delimiter(file: SourceFile, sample: list[str], options: ReadOptions, u
     if usual == "\t" and usual in by_shape:  # Commas may well be part of the text, but tabs seldom are.
         return usual
     if len(by_shape) > 1:
-        raise DataError(f"{file.label}:1: the cells could be parted by any of {listing(by_shape)}. Pass delimiter=.")
+        raise DataError(
+            f"{file.label}:1: the cells could be parted by any of {listing(by_shape)}. Pass {advise('delimiter=')}."
+        )
     return by_shape[0] if by_shape else usual
 
 
@@ -135,7 +137,8 @@ def _find_header(file: SourceFile, rows: list[list[str]], options: ReadOptions) 
         if options.header is None and len(rows[at]) == 1 and at > _TITLES_OF_ONE_COLUMN:
             raise DataError(
                 f"{file.label}:1: {at} rows stand above {rows[at][0]!r}, which may be a header or a record. Pass "
-                "header=True to leave them out, or header=False and schema=ad.Text(0) to read every row."
+                f"{advise(header=True)} to leave them out, or {advise(header=False)} and "
+                f"{advise('schema=ad.Text(0)')} to read every row."
             )
         return at
     usual_width = Counter(map(count_filled, rows)).most_common(1)[0][0]
@@ -145,12 +148,14 @@ def _find_header(file: SourceFile, rows: list[list[str]], options: ReadOptions) 
     if count_filled(rows[0]) < usual_width:
         raise DataError(
             f"{file.label}:1: the first row, {listing(rows[0])}, has fewer cells than most, so it may be a title. "
-            "Remove it, or pass header=False if it is a record, or header=True if a header follows."
+            f"Remove it, or pass {advise(header=False)} if it is a record, or {advise(header=True)} if a header "
+            "follows."
         )
     # A first row of name-like cells is suspect if most of the other rows don't look like that.
     first_like_names, *others_like_names = [all(_NAME.fullmatch(cell.strip()) for cell in cells) for cells in rows]
     if first_like_names and sum(others_like_names) * 2 < len(others_like_names):
         raise DataError(
-            f"{file.label}:1: the first row, {listing(rows[0])}, may be a header. Pass header=True or header=False."
+            f"{file.label}:1: the first row, {listing(rows[0])}, may be a header. Pass {advise(header=True)} or "
+            f"{advise(header=False)}."
         )
     return None

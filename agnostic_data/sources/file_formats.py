@@ -6,7 +6,7 @@ import json
 import re
 from typing import Any
 
-from agnostic_data.errors import DataError
+from agnostic_data.errors import DataError, advise
 from agnostic_data.sources.array_record import ARRAY_RECORD
 from agnostic_data.sources.columnar import ARROW, PARQUET
 from agnostic_data.sources.decoding import (
@@ -115,12 +115,12 @@ def _detect(file: SourceFile, options: ReadOptions, stop: int | None) -> FileFor
             line = before.count(b"\n") + 1
             raise DataError(
                 f"{file.label}:{line}: this line holds a zero byte (NUL), which text seldom does. Remove it, or to "
-                'read the file as it is, name its format, as in format="text" or "csv".'
+                f'read the file as it is, name its format, as in {advise(format="text")} or "csv".'
             )
         raise DataError(
-            f"{file.label}:1: this file holds zero bytes, so it is not UTF-8 text, Parquet or Arrow. If it is UTF-16, "
-            'pass encoding="utf-16-le" or "utf-16-be". '
-            'To read it as it is, name its format, as in format="text" or "csv".'
+            f"{file.label}:1: this file holds zero bytes, so it is not UTF-8 text, Parquet or Arrow. If it is "
+            f'UTF-16, pass {advise(encoding="utf-16-le")} or "utf-16-be". To read it as it is, name its format, '
+            f'as in {advise(format="text")} or "csv".'
         )
     if by_suffix.binary and len(raw_head) < _SHORTEST_BINARY_BYTES:
         raise DataError(f"{file.label}: this file is cut short, at {len(raw_head)} bytes. Fetch it again.")

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from agnostic_data.errors import DataError, a_type, listing, suggest
+from agnostic_data.errors import DataError, a_type, advise, listing, suggest
 from agnostic_data.sources import hub, hub_repository
 from agnostic_data.sources.decoding import COMPRESSED_SUFFIXES
 from agnostic_data.sources.folder_checks import Doubts, refuse_merging
@@ -146,7 +146,7 @@ def _locations_of(items: Iterable[Any]) -> list[str]:
 
 def _refuse_revision(revision: str | None, locations: list[str]) -> None:
     if revision is not None and not any(map(HubUrl.parse, locations)):
-        raise DataError("The source is not on the hub, so it has no revisions. Pass revision=None.")
+        raise DataError(f"The source is not on the hub, so it has no revisions. Pass {advise(revision=None)}.")
 
 
 def _find_on_hub(
@@ -161,7 +161,7 @@ def _find_on_hub(
 ) -> _Found:
     """The data files of a repository, or of a path in one, at the commit that the revision stands for."""
     if revision and parts.revision and revision != parts.revision:
-        raise DataError(f"{location} names a revision, and revision is {revision!r}. Pass revision=None.")
+        raise DataError(f"{location} names a revision, and revision is {revision!r}. Pass {advise(revision=None)}.")
     is_whole = parts.kind == "dataset" and not parts.path
     is_bare = is_whole and not (revision or parts.revision)
     if is_bare and os.path.isdir(parts.name):  # To datasets, a local folder comes before the hub.
@@ -266,7 +266,8 @@ def _files_of_split(source: str, found: list[_Found], split: str) -> list[Source
     if not any(chosen):
         _refuse(source, split=None if choices else split)
         raise DataError(
-            f"{source} has no split {split!r}.{suggest(split, choices)} Pass split= as one of {listing(choices)}."
+            f"{source} has no split {split!r}.{suggest(split, choices)} Pass {advise('split=')} as one of "
+            f"{listing(choices)}."
         )
     return [file for one, names in zip(found, chosen, strict=True) for file in one.checked(names)]
 
@@ -274,4 +275,7 @@ def _files_of_split(source: str, found: list[_Found], split: str) -> list[Source
 def _refuse(name: str, **arguments: str | None) -> None:
     for argument, value in arguments.items():
         if value is not None:
-            raise DataError(f"{name} has no {argument}s to choose from. Leave {argument}= out, or use Corpus.split.")
+            raise DataError(
+                f"{name} has no {argument}s to choose from. Leave {advise(f'{argument}=')} out, or "
+                f"{advise('use Corpus.split', elsewhere='share the records out with the key splits')}."
+            )

@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from msgspec.structs import replace
 
-from agnostic_data.errors import DataError, listing
+from agnostic_data.errors import DataError, advise, listing
 from agnostic_data.sources.decoding import COMPRESSED_SUFFIXES
 from agnostic_data.sources.file_formats import DATA_SUFFIXES, format_of, is_stray
 from agnostic_data.sources.patterns import ARCHIVE
@@ -209,8 +209,9 @@ def refuse_merging(location: str, kind: str, choices: list[str]) -> NoReturn:
     """`kind` is "split" or "subset"."""
     choice = next((choice for choice in choices if choice.startswith("train")), choices[0])
     raise DataError(
-        f"{location} has the {kind}s {listing(choices)}, which would be read as one. "
-        f'Pass {kind}="{choice}" to read one. {_LIST_THEM}'
+        f"{location} has the {kind}s {listing(choices)}, which would be read as one. Pass "
+        + advise(f'{kind}="{choice}"')
+        + f" to read one. {_LIST_THEM}"
     )
 
 

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from agnostic_data.errors import DataError, listing, suggest
+from agnostic_data.errors import DataError, advise, listing, suggest
 from agnostic_data.sources.restoring import column_shapes
 from agnostic_data.storage.folder import Folder
 from agnostic_data.storage.retrying import RequestError
@@ -56,7 +56,9 @@ def choose(name: str, argument: str, choices: list[str], asked: str | None) -> s
         return choices[0]
     if asked is None or asked not in choices:
         fault = f"several {argument}s" if asked is None else f"no {argument} {asked!r}"
-        raise DataError(f"{name} has {fault}.{suggest(asked, choices)} Pass {argument}= as one of {listing(choices)}.")
+        raise DataError(
+            f"{name} has {fault}.{suggest(asked, choices)} Pass {advise(f'{argument}=')} as one of {listing(choices)}."
+        )
     return asked
 
 

@@ -11,7 +11,7 @@ import shutil
 from collections.abc import Iterator
 from typing import Any
 
-from agnostic_data.errors import DataError, listing, require
+from agnostic_data.errors import DataError, advise, listing, require
 from agnostic_data.sources.hub import choose_split, dump_files
 from agnostic_data.sources.types import ReadOptions
 from agnostic_data.storage.locks import work_lock
@@ -73,8 +73,8 @@ def files_to_stream(
         raise DataError(f"{location}: {fault}, which a stream can't follow. Use ad.tokenize. {as_they_are}")
     if kind == "text" and (options.per, options.separator) != (per := _UNITS[config.sample_by], None):
         raise DataError(
-            f"{location}: each {per} of this data set's text files is a record. "
-            f'Pass schema=ad.Text(per="{per}"). {as_they_are}'
+            f"{location}: each {per} of this data set's text files is a record. Pass "
+            f"{advise('schema=ad.Text', per=per)}. {as_they_are}"
         )
     return urls
 
@@ -161,6 +161,6 @@ def _loading(location: str) -> Iterator[None]:
         raise
     except Exception as error:  # The hub's clients raise errors of many types.
         raise DataError(
-            f"{location}: can't be loaded ({type(error).__name__}: {without_secrets(error)}). "
-            "Check the name, subset=, your connection and your access token."
+            f"{location}: can't be loaded ({type(error).__name__}: {without_secrets(error)}). Check the name, "
+            f"{advise('subset=')}, your connection and your access token."
         ) from error

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Generator
 from typing import Any, TypeVar
 
-from agnostic_data.errors import DataError, RecordError
+from agnostic_data.errors import DataError, RecordError, marked
 from agnostic_data.sources.file_formats import format_of, read_slice
 from agnostic_data.sources.types import NOT_RECORDS, ReadOptions, Records, UnreadColumns
 from agnostic_data.store.origins import Notice, Slice, SourceFile
@@ -49,6 +49,6 @@ def map_records(
                 result = function(record)
             except RecordError as error:
                 if on_bad is None:
-                    raise DataError(f"{file.label}:{line}: {error}") from None
+                    raise DataError(f"{file.label}:{line}: {marked(error)}") from None
                 result = on_bad(line, error)
             yield line, result

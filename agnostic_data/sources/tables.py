@@ -6,7 +6,7 @@ import itertools
 import re
 from collections.abc import Iterator
 
-from agnostic_data.errors import DataError, RecordError, counted
+from agnostic_data.errors import DataError, RecordError, advise, counted, marked
 from agnostic_data.sources.decoding import open_utf8
 from agnostic_data.sources.dialects import QUOTED_CELL, Dialect, count_filled, csv_reader, find_dialect
 from agnostic_data.sources.splitting import split_lines
@@ -69,10 +69,19 @@ def _records(file: SourceFile, rows: Records, dialect: Dialect, options: ReadOpt
         if isinstance(cells, RecordError):
             yield line, cells
         elif len(cells) < width or any(cells[width:]):
-            remedy = f"Quote cells that hold {dialect.delimiter!r} or a line break, or pass delimiter= or quotes=."
+            remedy = (
+                f"Quote cells that hold {dialect.delimiter!r} or a line break, or pass {advise('delimiter=')} or "
+                f"{advise('quotes=')}."
+            )
             yield line, RecordError(f"this row has {counted(len(cells), 'cell')}, but the first has {width}. {remedy}")
         elif guessed_no_quotes and any(map(QUOTED_CELL.fullmatch, cells)):
-            yield line, RecordError("a cell here looks quoted, unlike those above. Pass quotes=True or quotes=False.")
+            yield (
+                line,
+                RecordError(
+                    f"a cell here looks quoted, unlike those above. Pass {advise(quotes=True)} or "
+                    f"{advise(quotes=False)}."
+                ),
+            )
         elif names is None:
             yield line, cells[:width]
         elif cells == header:
@@ -116,7 +125,7 @@ class _Lines:
             self._row_bytes += 0 if line is None else len(line)
             if line is None or self._row_bytes > self._limit:
                 # This row can't be skipped: without its quote marks there is no telling where it ends.
-                raise DataError(f"{self._file.label}:{self.row_line}: {too_large(self._limit)}")
+                raise DataError(f"{self._file.label}:{self.row_line}: {marked(too_large(self._limit))}")
             try:
                 yield f"{line.decode()}\n"
             except UnicodeDecodeError as error:
@@ -125,7 +134,9 @@ class _Lines:
 
     def quoting_error(self, error: csv.Error) -> RecordError:
         """The error for a row that the parser refused. It is raised if the row can't safely be skipped."""
-        message = f"this row's quote marks don't pair up ({error}). Fix it, or pass quotes=False if they are text."
+        message = (
+            f"this row's quote marks don't pair up ({error}). Fix it, or pass {advise(quotes=False)} if they are text."
+        )
         if self._lines_read > self.row_line:  # An open quote has swallowed later rows: skipping would lose them.
             raise DataError(f"{self._file.label}:{self.row_line}: {message}")
         return RecordError(message)

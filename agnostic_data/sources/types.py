@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from agnostic_data.errors import RecordError
+from agnostic_data.errors import RecordError, advise
 from agnostic_data.store.origins import Notice, Shape, Slice, SourceFile
 
 MAX_RECORD_BYTES = 64 << 20
@@ -142,6 +142,6 @@ def too_large(limit: int) -> RecordError:
 def not_utf8(error: UnicodeDecodeError) -> RecordError:
     """The error for a record that can't be decoded, naming the first bad byte."""
     return RecordError(
-        f"byte 0x{error.object[error.start]:02x} is not valid UTF-8. "
-        'If the file is in another encoding, name it, as in encoding="cp1252".'
+        f"byte 0x{error.object[error.start]:02x} is not valid UTF-8. If the file is in another encoding, name it, "
+        f"as in {advise(encoding='cp1252')}."
     )

@@ -5,7 +5,7 @@ import errno
 import os
 import re
 
-from agnostic_data.errors import DataError
+from agnostic_data.errors import DataError, advise
 
 POINTER_BYTES = range(120, 160)
 _POINTER = re.compile(rb"version https://git-lfs\.github\.com/spec/v1\s+oid sha256:\w+\s+size \d+\s*")
@@ -37,17 +37,17 @@ def obstacle(location: str, error: OSError) -> DataError | None:
         with contextlib.suppress(OSError):
             if (owner := os.stat(nearest).st_uid) != os.geteuid():
                 return DataError(
-                    f"{location}: permission denied, since {nearest} belongs to another user (uid {owner}). Choose a "
-                    "folder of your own (cache_dir= for the cache). To share one, its owner runs chmod -R g+rwX on "
-                    "it, and all its users set umask 002."
+                    f"{location}: permission denied, since {nearest} belongs to another user (uid {owner}). Choose "
+                    f"a folder of your own ({advise('cache_dir=')} for the cache). To share one, its owner runs "
+                    "chmod -R g+rwX on it, and all its users set umask 002."
                 )
     return None
 
 
 def unwritable(location: str, error: OSError) -> DataError:
     return obstacle(location, error) or DataError(
-        f"{location}: can't write here ({error.strerror or error}). "
-        "Free some space or fix the folder's permissions, or choose another folder (cache_dir= for the cache)."
+        f"{location}: can't write here ({error.strerror or error}). Free some space or fix the folder's "
+        f"permissions, or choose another folder ({advise('cache_dir=')} for the cache)."
     )
 
 

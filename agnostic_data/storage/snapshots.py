@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote, unquote
 
-from agnostic_data.errors import DataError
+from agnostic_data.errors import DataError, advise
 from agnostic_data.storage.retrying import RequestError, interruptibly, reply_of, with_retries
 from agnostic_data.storage.urls import options_for, use_options
 
@@ -207,7 +207,7 @@ def _ask(url: str, request: Callable[[], T], **policy: Any) -> T:
 
 def _refusal(url: str, code: str) -> DataError:
     is_tokenizer = "://" not in url or url.startswith("hf://models/")
-    token = "set HF_TOKEN" + ("" if is_tokenizer else ' or pass storage_options={"token": ...}')
+    token = "set HF_TOKEN" + ("" if is_tokenizer else (" or pass " + advise('storage_options={"token": ...}')))
     if code == "GatedRepo":
         return DataError(f"{url}: this repository is gated. Ask for access on its page, then {token}.")
     if code == "RevisionNotFound":

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from agnostic_data.errors import DataError
+from agnostic_data.errors import DataError, advise
 from agnostic_data.ragged import groups, offsets_of, ranges
 from agnostic_data.storage.folder import Folder
 from agnostic_data.store.gather import copy_runs, spill_runs
@@ -372,6 +372,6 @@ class Parts(Documents):
             path = self.origin_at(int(self._first_documents[part]), int(self._first_tokens[part])).path
             more = "" if self.info.tokenizer_hash is None else " Check too that this tokenizer made it."
             raise DataError(
-                f"{path}: some ids are not from 0 to {largest:,}, such as {ids[wrong[0]]:,}. "
-                f"Check the file, and dtype=.{more}"
+                f"{path}: some ids are not from 0 to {largest:,}, such as {ids[wrong[0]]:,}. Check the file, and "
+                f"{advise('dtype=')}.{more}"
             )

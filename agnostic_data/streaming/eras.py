@@ -14,7 +14,7 @@ from agnostic_data.build.mapping import Mapper
 from agnostic_data.build.opening import READERS
 from agnostic_data.build.source import ScannedSource
 from agnostic_data.build.workers import Workers
-from agnostic_data.errors import DataError, listing
+from agnostic_data.errors import DataError, advise, listing
 from agnostic_data.hashing import digest
 from agnostic_data.order.description import Summary
 from agnostic_data.storage.folder import Folder
@@ -131,7 +131,8 @@ class Eras:
             if np.promote_types(usual, store.info.column_types.get(name, usual)) != usual:
                 raise DataError(
                     f"{listing(self.files(era), 3)}: the column {name!r} has floats in era {era}, but the stream's "
-                    "first values are whole numbers. Make each value a float, in the records or with map=."
+                    "first values are whole numbers. Make each value a float, in the records or with "
+                    f"{advise('map=')}."
                 )
         store.info = replace(store.info, column_types={**store.info.column_types, **self.info.column_types})
 

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from agnostic_data.errors import DataError, counted, listing
+from agnostic_data.errors import DataError, advise, counted, listing
 from agnostic_data.hashing import Hasher, digest, random_key
 from agnostic_data.order.description import Summary
 from agnostic_data.sources.decoding import raw_chunks, unreadable
@@ -163,7 +163,7 @@ def changes(saved: Summary, files: list[ListedFile]) -> str:
     if saved.num_files != len(files):
         facts.append(f"it had {counted(saved.num_files, 'file')} and has {len(files):,}")
     if facts and saved.revision:
-        facts.append(f'revision="{saved.revision}" has the files as they were')
+        facts.append(f"{advise(revision=saved.revision)} has the files as they were")
     return "; ".join(facts)
 
 

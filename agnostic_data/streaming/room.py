@@ -3,7 +3,7 @@
 import functools
 import os
 
-from agnostic_data.errors import DataError, warn
+from agnostic_data.errors import DataError, advise, warn
 from agnostic_data.store.cache import EraFolder
 from agnostic_data.store.documents import Documents
 from agnostic_data.streaming.eras import Eras
@@ -59,9 +59,9 @@ class Room:
         if not self.make(place) and not self._has_warned and (found := self._shelf.num_bytes()) > self._max_bytes:
             self._has_warned = True
             warn(
-                f"The stream's eras take {found:,} bytes, which is more than max_cache_bytes={self._max_bytes:_}. "
-                "All are in use, by a batch that spans several or by loaders at different steps, so none can be "
-                "evicted. Raise max_cache_bytes."
+                f"The stream's eras take {found:,} bytes, which is more than "
+                f"{advise(f'max_cache_bytes={self._max_bytes:_}')}. All are in use, by a batch that spans several "
+                "or by loaders at different steps, so none can be evicted. Raise max_cache_bytes."
             )
 
     def _measure(self, place: int, documents: Documents) -> None:
@@ -74,8 +74,9 @@ class Room:
         needed = sum(disk + tokens * (size - source) // source for size in self._two_largest)
         if needed > self._max_bytes:
             raise DataError(
-                f"max_cache_bytes is {self._max_bytes:,}, but the era in use and the next one need about {needed:,} "
-                f"bytes. Pass max_cache_bytes={2 * needed:_}, or a smaller era_bytes, which changes the order."
+                f"max_cache_bytes is {self._max_bytes:,}, but the era in use and the next one need about "
+                f"{needed:,} bytes. Pass {advise(f'max_cache_bytes={2 * needed:_}')}, or a smaller era_bytes, "
+                "which changes the order."
             )
 
     @functools.cached_property

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from agnostic_data.errors import DataError, a_type, require, suggest
+from agnostic_data.errors import DataError, a_type, advise, marked, require, suggest
 from agnostic_data.storage.locations import check_location
 from agnostic_data.store.tokenized import ROLES, Definition
 from agnostic_data.tokenizers.byte_tokenizer import ByteTokenizer
@@ -63,8 +63,8 @@ def load_tokenizer(given: Any, trust_remote_code: bool = False) -> Tokenizer:
         files = HubRepository(on_hub[1], on_hub[2])
     except DataError as error:
         raise DataError(
-            f"{name}: no such tokenizer file or folder.{suggest(name, ['bytes'])} "
-            f"As a name on the hub, it can't be fetched: {str(error).removeprefix(f'{on_hub[1]}: ')}"
+            f"{name}: no such tokenizer file or folder.{suggest(name, ['bytes'])} As a name on the hub, it can't "
+            f"be fetched: {marked(error).removeprefix(f'{on_hub[1]}: ')}"
         ) from None
     return _from_repository(files, trust_remote_code)
 
@@ -127,7 +127,9 @@ def _from_repository(files: Repository, trust_remote_code: bool) -> Tokenizer:
     if data and not runs_code:
         return _from_json(name, data, files)
     if has_code and not trust_remote_code:
-        raise DataError(f"{name}: this tokenizer runs its own code. If you trust it, pass trust_remote_code=True.")
+        raise DataError(
+            f"{name}: this tokenizer runs its own code. If you trust it, pass {advise(trust_remote_code=True)}."
+        )
     if config or read("config.json"):
         for file in ("special_tokens_map.json", "added_tokens.json", "chat_template.jinja"):
             read(file, needed=False)  # transformers would take a failed fetch of one of these for a missing file.

@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from agnostic_data.errors import DataError, RecordError
+from agnostic_data.errors import DataError, RecordError, advise
 from agnostic_data.store.tokenized import Encoded
 
 # These four count characters.
@@ -165,8 +165,8 @@ def _encode_passages(
         encoded = tokenizer.encode(texts).split()
         if not _starts_with(encoded[0], start.context_ids):  # What came before this cut has been yielded already.
             raise DataError(
-                f"The ids near {text[start.at : start.at + 40]!r} depend on text that is far away, so this "
-                'document can\'t be encoded in pieces. Split it. In a text file, ad.Text(per="paragraph") does.'
+                f"The ids near {text[start.at : start.at + 40]!r} depend on text that is far away, so this document "
+                f"can't be encoded in pieces. Split it. In a text file, {advise('ad.Text', per='paragraph')} does."
             )
         confirmed = [
             cut

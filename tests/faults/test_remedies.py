@@ -418,6 +418,10 @@ def messages_in_the_source():
             node = nodes.pop()
             if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
                 continue
+            if isinstance(node, ast.Call) and ast.unparse(node.func) == "advise":
+                callee = "".join(one.value for one in node.args if isinstance(one, ast.Constant))
+                named = ", ".join(f"{one.arg}=" for one in node.keywords if one.arg not in (None, "elsewhere"))
+                yield f"{path.name}:{node.lineno}", f"{callee}({named})" if named else callee
             if isinstance(node, ast.Constant) and isinstance(node.value, str) and " " in node.value:
                 if not re.search(r"<\w+ |\{%|\(\?", node.value):  # HTML, Jinja and regular expressions.
                     yield f"{path.name}:{node.lineno}", node.value

@@ -15,7 +15,6 @@ from command import app
 SKIP = f"Pass {advise(on_error='skip')}."
 
 
-@pytest.mark.xfail(reason="Unmarked advice is guessed at.", strict=True)
 @pytest.mark.parametrize("name", ["run seed=1.jsonl", "run ad.pad header=True .jsonl", 'a on_error="skip" b.jsonl'])
 @pytest.mark.parametrize(
     ("in_config", "remedy"), [(False, "pass --set on_error=skip."), (True, "pass on_error: skip.")]
