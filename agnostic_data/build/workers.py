@@ -1,47 +1,76 @@
-"""Run a build's work on threads and processes of our own, or on the user's executor."""
+"""Spread tasks over this machine's cores, or hand them to the user's executor.
 
+Tasks wait in one queue. Some threads of this process run them here, and others each feed a thread of a worker process.
+A call that fails in a worker is made again here, so an error is always the one that a single thread would raise.
+"""
+
+import collections
 import contextlib
 import copy
+import functools
+import math
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import CancelledError, Executor, Future
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import CancelledError, Executor, Future, wait
+from contextvars import ContextVar, copy_context
+from pathlib import Path
+from typing import Any, Literal, TypeVar
 
-from agnostic_data.build.encoding_ahead import encoding_processes
-from agnostic_data.build.processes import CAN_START, Processes
-from agnostic_data.build.running import Job, run_task
-from agnostic_data.build.tasks import Receipt, Task
-from agnostic_data.errors import DataError, a_type, check_int
-from agnostic_data.schemas.schema import Encoder
+from agnostic_data.build.worker_process import (
+    CAN_START,
+    POLL_SECONDS,
+    REPORT,
+    Channel,
+    HasFunction,
+    Parcel,
+    Unportable,
+    Work,
+    WorkerProcess,
+    end_all,
+)
+from agnostic_data.errors import DataError, a_type, advise, check_int, warn
 from agnostic_data.storage.retrying import thread_pool
-from agnostic_data.tokenizers.python_tokenizer import PythonTokenizer
-from agnostic_data.tokenizers.tokenizer import Tokenizer
 
 T = TypeVar("T")
-_MOST_THREADS = 8  # Tokenizer libraries use every core already. More threads would only wait for the GIL.
-_SECONDS_TO_STOP = 0.05  # How often work in the background looks whether it should stop.
-_BYTES_PER_PROCESS = 4 << 20  # Less than this is done by the time that a worker process has started.
+
+_CORES_PER_PROCESS = 3  # Even work that frees the GIL holds it for about a third of the time.
+_MOST_THREADS = 8  # In one process, unless the user asks for more. Others would only wait for the GIL.
+# Less than this is done by the time that a worker process has started.
+_BYTES_PER_PROCESS = 64 << 20
+_BYTES_PER_PROCESS_WITH_GIL = 4 << 20
+_SCAN_BYTES = 4 << 20  # Scanning a group of files takes about as long as tokenizing this much.
+_MEMORY_PER_PROCESS = 800 << 20  # Twice what one needs.
+
+_QUEUE: ContextVar["_Queue | None"] = ContextVar("queue", default=None)
+
+
+def report(characters: int = 0) -> None:
+    """Say that the current task has encoded some more characters. Raises `CancelledError` if it should stop."""
+    REPORT.get()(characters)
+
+
+def ahead(step: Callable[[Any], T], items: Iterable[Any]) -> Iterator[T]:
+    """`map(step, items)` inside a task. Worker processes that find no task to run take some of the items."""
+    queue = _QUEUE.get()
+    return queue.ahead(step, iter(items)) if queue and queue.num_channels else map(step, items)
 
 
 class Workers:
-    """Runs work in parallel, and gives the results in the order of the work.
+    """Runs tasks in parallel, and gives the results in the order of the tasks.
 
     Args:
-        executor: The user's executor, or None to use threads of our own.
-        threads: How many of those threads to use, and the most processes. By default, it depends on the cores.
+        executor: The user's executor, "processes" to run every task in our worker processes, or None to choose.
+        threads: How many threads to use, in all processes together. By default, it depends on the cores.
     """
 
-    def __init__(self, executor: Executor | None, threads: int | None) -> None:
-        if executor is not None and not hasattr(executor, "submit"):
-            raise DataError(f"executor is {a_type(executor)}. Pass a concurrent.futures.Executor.")
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        # One more thread than there are cores, since one is often waiting for the disk.
-        self._threads = min(cores + 1, _MOST_THREADS) if threads is None else check_int("threads", threads)
-        self._most_processes = min(cores, self._threads)  # This one included.
-        self._executor = executor
-        self._processes: Processes | None = None
+    def __init__(self, executor: Executor | Literal["processes"] | None, threads: int | None) -> None:
+        self._forced = executor == "processes"
+        if executor is not None and not self._forced and not hasattr(executor, "submit"):
+            raise DataError(f'executor is {a_type(executor)}. Pass a concurrent.futures.Executor, or "processes".')
+        self._executor = None if isinstance(executor, str) else executor
+        self._threads = None if threads is None else check_int("threads", threads)
         self._stop: threading.Event | None = None
 
     def stopped_by(self, stop: threading.Event) -> "Workers":
@@ -54,86 +83,285 @@ class Workers:
         """A copy for another process, to which an executor can't be sent."""
         return Workers(None, self._threads)
 
-    @contextlib.contextmanager
-    def ready_for(self, encoder: Encoder, tokenizer: Tokenizer | None, num_bytes: int) -> Iterator[None]:
-        """Keep worker processes for `run` during the block, if a source of this kind and size repays them."""
-        count = min(self._most_processes - 1, num_bytes // _BYTES_PER_PROCESS)
-        holds_the_gil = encoder.corpus_type.templated  # Templates run in Python.
-        # A tokenizer written in Python may need the user's main module.
-        can_start = self._executor is None and not isinstance(tokenizer, PythonTokenizer) and CAN_START
-        with contextlib.ExitStack() as stack:
-            if count and holds_the_gil and can_start and tokenizer is not None:
-                self._processes = stack.enter_context(encoding_processes(count, encoder, tokenizer))
-                stack.callback(setattr, self, "_processes", None)
-            yield
+    def ready_for(self, *_: Any) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
 
     def map(self, function: Callable[..., T], items: Iterable[Any]) -> list[T]:
-        """Call `function` on each item."""
-        with self._pool() as pool:
-            return list(_in_order([pool.submit(function, item) for item in items], self._stop))
+        return self.run(function, items)
 
-    def run(self, job: Job, tokenizer: Tokenizer | None, tasks: list[Task]) -> list[Receipt]:
-        """Run a build's tasks, with a progress bar if there is a terminal to show it."""
-        with _progress_bar(sum(task.size for task in tasks), wanted=self._stop is None) as advance:
-            if self._executor is None:
-                return self._run_on_threads(job, tokenizer, tasks, advance)
-            # Workers load the tokenizer from the store. One written in Python can't be stored, so it is sent along.
-            to_send = tokenizer if isinstance(tokenizer, PythonTokenizer) else None
-            futures = [self._executor.submit(run_task, job, to_send, task) for task in tasks]
-            for task, future in zip(tasks, futures, strict=True):
-                future.add_done_callback(lambda _, size=task.size: advance(size))  # type: ignore[misc]
-            return list(_in_order(futures, self._stop))
+    def scan(self, function: Callable[[Any], T], groups: Sequence[Any]) -> list[T]:
+        """Call `function` on each group of files."""
+        return self.run(function, groups, sizes=[_SCAN_BYTES] * len(groups))
 
-    def _run_on_threads(
-        self, job: Job, tokenizer: Tokenizer | None, tasks: list[Task], advance: Callable[[int], None]
-    ) -> list[Receipt]:
-        """After an error or Ctrl-C, the tasks that are still running stop when they next report progress."""
-        stopping = threading.Event()
+    def run(
+        self,
+        function: Callable[[Any], T],
+        tasks: Iterable[Any],
+        *old: Any,
+        sizes: Sequence[int] | None = None,
+        holds_gil: bool = False,
+        portable: bool = True,
+        mapper: HasFunction | None = None,
+        warm_up: Callable[[], object] | None = None,
+        bar: bool = False,
+    ) -> list[T]:
+        """Call `function` on each task. If several fail, the error is that of the first.
 
-        def work(task: Task) -> Receipt:
-            unreported = task.size
+        Args:
+            function: It may call `report` and `ahead`. A worker process gets a pickled copy.
+            tasks: Its arguments.
+            sizes: Each task's bytes of source. Without them, no process is started.
+            holds_gil: Whether the work is mostly Python, so that a process can use only one core.
+            portable: Whether worker processes may be used at all.
+            mapper: Holds the user's function that the work calls. If that keeps state, the work stays here.
+            warm_up: What a worker process calls before it takes a task.
+            bar: Whether to show progress, if there is a terminal.
+        """
+        if old:
+            from agnostic_data.build.running import run_task
 
-            def report(characters: int) -> None:
-                nonlocal unreported
-                if stopping.is_set():
+            task = functools.partial(run_task, function, tasks, report=report)
+            return self.run(task, old[0], sizes=[one.size for one in old[0]], portable=False, bar=True)
+        tasks, work, stop = list(tasks), Work(function, mapper, warm_up), self._stop or threading.Event()
+        portable = portable and CAN_START and bool(sizes)
+        sizes = sizes or [0] * len(tasks)
+        with _progress_bar(sum(sizes), wanted=bar and self._stop is None) as advance:
+            if self._executor is not None:
+                futures = [self._executor.submit(function, task) for task in tasks]
+                for size, future in zip(sizes, futures, strict=True):
+                    future.add_done_callback(lambda _, size=size: advance(size))  # type: ignore[misc]
+                return self._in_order(futures, lambda future: future.result())
+            queue = _Queue(work, [_Call(function, *pair) for pair in zip(tasks, sizes, strict=True)], advance, stop)
+            with queue.running(*self._plan(sizes, holds_gil, portable)) as calls:
+                return self._in_order(calls, queue.result)
+
+    def _plan(self, sizes: Sequence[int], holds_gil: bool, portable: bool) -> tuple[list[int], int, int]:
+        """The threads of each worker process; and those of this one, while the workers help and if they don't."""
+        cores = _usable_cores()
+        threads = self._threads or cores + 1  # One is often waiting for the disk.
+        alone = self._threads or min(threads, _MOST_THREADS)
+        count = math.ceil(min(cores, threads) / (1 if holds_gil else _CORES_PER_PROCESS))  # This process included.
+        if not self._forced:
+            count = min(count, 1 + sum(sizes) // (_BYTES_PER_PROCESS_WITH_GIL if holds_gil else _BYTES_PER_PROCESS))
+        if not portable or (count == 1 and not self._forced):
+            return [], alone, alone
+        count = min(count, max(1, _usable_memory() // _MEMORY_PER_PROCESS))
+        most = 1 if holds_gil and threads <= cores + 1 else alone  # A user who asks for more has a map that waits.
+        each = [min(most, len(range(number, threads, count))) for number in range(count)]
+        if self._forced:
+            return each[: len(sizes)], 0, alone
+        # Only slow work repays sending it piecemeal, through `ahead`, to a process that has no task.
+        return each[1 : None if holds_gil else math.ceil(len(sizes) / each[-1])], each[0], alone
+
+    def _in_order(self, futures: Sequence[Any], result: Callable[[Any], T]) -> list[T]:
+        """The results. If one is an error, what has not started is cancelled."""
+        stop, results = self._stop, []
+        try:
+            for future in futures:
+                while stop is not None and not (future.done() or stop.is_set()):
+                    with contextlib.suppress(TimeoutError):
+                        future.exception(POLL_SECONDS)
+                if stop is not None and stop.is_set():
                     raise CancelledError
-                if amount := min(characters, unreported):  # A compressed file has more characters than bytes.
-                    advance(amount)
-                    unreported -= amount
+                results.append(result(future))
+        finally:
+            for future in futures:
+                future.cancel()
+        return results
 
-            receipt = run_task(job, tokenizer, task, report, self._processes)
-            advance(unreported)
-            return receipt
 
-        with self._pool() as pool:
+class _Call(Future[Any]):
+    """A call that any thread may make. One from `ahead` has its own parcel."""
+
+    def __init__(
+        self, function: Callable[[Any], Any], argument: Any, size: int = 0, parcel: Parcel | None = None
+    ) -> None:
+        super().__init__()
+        self.function, self.argument, self.parcel = function, argument, parcel
+        self.unreported = size
+
+    def make(self, function: Callable[[Any], Any]) -> None:
+        try:
+            self.set_result(function(self.argument))
+        except BaseException as error:
+            self.set_exception(error)
+
+
+class _Queue:
+    """The calls of one `Workers.run`, and the threads that make them."""
+
+    def __init__(self, work: Work, tasks: list[_Call], advance: Callable[[int], None], stop: threading.Event) -> None:
+        self._work, self._advance, self._stop = work, advance, stop
+        self._tasks = collections.deque(tasks)
+        self._steps: collections.deque[_Call] = collections.deque()
+        self._changed = threading.Condition()
+        self._stopping = False
+        self._alone = False  # Whether a worker has failed, so that the rest of the work is done here.
+        self._num_ready = 0  # The channels that have loaded the work.
+        self.num_channels = 0
+
+    @contextlib.contextmanager
+    def running(self, threads_of_workers: list[int], num_here: int, num_alone: int) -> Iterator[list[_Call]]:
+        """Gives the tasks. When the block ends, those that are still running stop at their next `report`."""
+        tasks, workers = list(self._tasks), []
+        try:
+            if threads_of_workers:
+                parcel = Parcel(self._work)
+        except Unportable:
+            threads_of_workers = []
+        self.num_channels, self._alone = sum(threads_of_workers), not threads_of_workers
+        with contextlib.ExitStack() as last, thread_pool(num_alone + self.num_channels) as pool:
             try:
-                return list(_in_order([pool.submit(work, task) for task in tasks], self._stop))
+                for number in range(min(num_alone, len(tasks))):
+                    pool.submit(self._work_here, is_spare=number >= num_here)
+                for threads in threads_of_workers:
+                    try:
+                        workers.append(WorkerProcess(threads))
+                    except OSError:  # The system allows no more processes or open files.
+                        if not workers:
+                            self._go_alone()
+                        break
+                    last.callback(workers[-1].close)
+                    for channel in workers[-1].channels:
+                        pool.submit(self._feed, channel, parcel)
+                yield tasks
             finally:
-                stopping.set()
+                with self._changed:
+                    self._stopping = True
+                    self._changed.notify_all()
+                end_all(workers, gently=not all(task.done() for task in tasks))
 
-    def _pool(self) -> contextlib.AbstractContextManager[Executor]:
-        """A pool to use in a `with`. Ours is shut down afterwards, and the user's is left running."""
-        if self._executor is not None:
-            return contextlib.nullcontext(self._executor)
-        return thread_pool(self._threads)
+    def result(self, call: _Call) -> Any:
+        """Wait for a call, and make it again here if it failed in a worker."""
+        failure = call.exception()
+        if not isinstance(failure, Unportable):
+            return call.result()
+        result = copy_context().run(self._reporting, call, call.function, call.argument)
+        if isinstance(failure.__cause__, EOFError | ConnectionError) and not self._stopping:
+            warn(f"A worker process died, so the work went on in this one. To save memory, lower {advise('threads=')}.")
+        return result
 
+    def _take(self, *queues: collections.deque[_Call]) -> _Call | None:
+        with self._changed:
+            for queue in queues:
+                while queue and not self._stopping:
+                    if (call := queue.popleft()).set_running_or_notify_cancel():
+                        return call
+        return None
 
-def _in_order(futures: list[Future[T]], stop: threading.Event | None) -> Iterator[T]:
-    """Yield the results in order, and cancel what has not started if one fails.
+    def _go_alone(self) -> None:
+        with self._changed:
+            self._alone = True
+            self._changed.notify_all()
 
-    The error that is raised is then the first in the data, whichever worker finishes first.
-    """
-    try:
-        for future in futures:
-            while stop is not None and not (future.done() or stop.is_set()):
-                with contextlib.suppress(TimeoutError):
-                    future.exception(_SECONDS_TO_STOP)
-            if stop is not None and stop.is_set():
+    def _reporting(self, call: _Call, function: Callable[[Any], T], argument: Any) -> T:
+        def report(characters: int) -> None:
+            if self._stopping or self._stop.is_set():
                 raise CancelledError
-            yield future.result()
-    finally:
-        for future in futures:
-            future.cancel()
+            if amount := min(characters, call.unreported):  # A compressed file has more characters than bytes.
+                self._advance(amount)
+                call.unreported -= amount
+
+        REPORT.set(report)
+        result = function(argument)
+        report(call.unreported)
+        return result
+
+    def _work_here(self, is_spare: bool) -> None:
+        _QUEUE.set(self)
+        with self._changed:
+            self._changed.wait_for(lambda: not is_spare or self._alone or self._stopping)
+        while call := self._take(self._tasks):
+            call.make(functools.partial(self._reporting, call, call.function))
+
+    def _feed(self, channel: Channel, parcel: Parcel) -> None:
+        """Pass calls to one thread of a worker, once it is ready."""
+
+        def send(parcel: Parcel, argument: Any) -> Any:
+            try:
+                return channel.call(parcel, argument)
+            except Exception as error:
+                self._go_alone()
+                raise Unportable from error
+
+        try:
+            channel.load(parcel)
+            with self._changed:
+                self._num_ready += 1
+            while not (self._alone or self._stopping):
+                if call := self._take(self._tasks, self._steps):
+                    call.make(functools.partial(self._reporting, call, functools.partial(send, call.parcel or parcel)))
+                with self._changed:
+                    self._changed.wait_for(lambda: self._tasks or self._steps or self._alone or self._stopping)
+        finally:
+            self._go_alone()
+
+    def ahead(self, step: Callable[[Any], T], items: Iterator[Any]) -> Iterator[T]:
+        while self._tasks or self._alone or not self._num_ready:
+            if (item := next(items, self)) is self:
+                return
+            yield step(item)
+        try:
+            parcel = Parcel(self._work._replace(function=step, warm_up=None))
+        except Unportable:
+            yield from map(step, items)
+            return
+        calls: collections.deque[_Call] = collections.deque()
+        try:
+            while True:
+                # Keep an item waiting for each worker, and no more than a few results for each.
+                while len(self._steps) <= self._num_ready and len(calls) < 3 * (self._num_ready + 1):
+                    try:
+                        calls.append(_Call(step, next(items), parcel=parcel))
+                    except Exception as error:  # The end, or a fault that must wait for those before it.
+                        while calls:
+                            yield self._first_result(calls)
+                        if isinstance(error, StopIteration):
+                            return
+                        raise
+                    with self._changed:
+                        self._steps.append(calls[-1])
+                        self._changed.notify_all()
+                if calls and calls[0].done():
+                    yield self.result(calls.popleft())
+                else:
+                    self._help(calls)
+        finally:
+            for call in calls:
+                call.cancel()
+
+    def _first_result(self, calls: collections.deque[_Call]) -> Any:
+        while not calls[0].done():
+            self._help(calls)
+        return self.result(calls.popleft())
+
+    def _help(self, calls: collections.deque[_Call]) -> None:
+        """Make a call that no worker has taken, or else wait a little for the first of `calls`."""
+        report()
+        if call := self._take(self._steps):
+            call.make(call.function)
+        elif calls:
+            wait([calls[0]], POLL_SECONDS)
+
+
+def _cgroup_limit(*names: str) -> list[int]:
+    """The numbers in some of a container's files of limits. There are none where there is no limit."""
+    try:
+        numbers = [int(word) for name in names for word in Path("/sys/fs/cgroup", name).read_text().split()]
+    except (OSError, ValueError):
+        return []
+    return numbers if all(number > 0 for number in numbers) else []
+
+
+def _usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quota = _cgroup_limit("cpu.max") or _cgroup_limit("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
+    return min(cores, math.ceil(quota[0] / quota[1])) if quota else cores
+
+
+def _usable_memory() -> int:
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([installed, *_cgroup_limit("memory.max"), *_cgroup_limit("memory/memory.limit_in_bytes")])
 
 
 @contextlib.contextmanager

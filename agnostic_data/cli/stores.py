@@ -50,7 +50,9 @@ def prepare(
     unique: options.Unique = False,
     shuffle: Annotated[int | None, Option(metavar="SEED", help="Put the documents in a random order.")] = None,
     on_error: Annotated[str | None, Option(help="What to do with a bad record: raise (the default) or skip.")] = None,
-    threads: Annotated[int | None, Option(min=1, help="How many threads to use. By default, up to 8.")] = None,
+    threads: Annotated[
+        int | None, Option(min=1, help="How many threads to use. By default, one more than the cores.")
+    ] = None,
     dask: Annotated[
         str | None, Option(metavar="ADDRESS", help="Tokenize on the Dask cluster whose scheduler is here.")
     ] = None,
