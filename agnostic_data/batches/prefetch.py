@@ -7,7 +7,7 @@ import time
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any, TypeVar
 
-from agnostic_data import forks
+from agnostic_data.background import Pausable
 from agnostic_data.errors import DataError
 
 T = TypeVar("T")
@@ -71,21 +71,18 @@ def _from_thread(items: Iterator[T]) -> Generator[T, None, bool]:
 
     def stop() -> None:
         returned.put([])
-        drawing.is_dismissed = True
+        drawing.cancel()
         # The garbage collector may call this on the thread itself, or in a fork's child. Neither can wait for it.
-        if forks.generation() == generation and thread is not threading.current_thread():
-            thread.join()
-        drawing.close()
+        if not drawing.is_left_behind and drawing is not threading.current_thread():
+            drawing.join()
 
-    thread = threading.Thread(target=produce, name="agnostic-data-prefetch", daemon=True)
-    generation = forks.generation()
-    drawing = forks.Pausable(thread)
+    drawing = Pausable("prefetch", produce)
     returned.put([None] * _DEPTH)
-    thread.start()
+    drawing.start()
     atexit.register(stop)  # A daemon thread that is inside a framework when Python exits can crash it.
     handed: list[Any] = []
     try:
-        while forks.generation() == generation or not ready.empty():
+        while not drawing.is_left_behind or not ready.empty():
             item, error = ready.get()
             if isinstance(error, StopIteration):
                 return True

@@ -24,8 +24,8 @@ from types import ModuleType
 from typing import Any, NamedTuple, Protocol
 
 from agnostic_data import forks
+from agnostic_data.background import STOP
 from agnostic_data.errors import DataWarning, marked, warn
-from agnostic_data.storage.retrying import STOP
 
 # Windows can't hand a child several pipes, and a frozen application has no interpreter to start.
 CAN_START = os.name == "posix" and bool(sys.executable) and not getattr(sys, "frozen", False)

@@ -18,6 +18,7 @@ from contextvars import ContextVar, copy_context
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
+from agnostic_data.background import thread_pool
 from agnostic_data.build.worker_process import (
     CAN_START,
     POLL_SECONDS,
@@ -31,7 +32,6 @@ from agnostic_data.build.worker_process import (
     end_all,
 )
 from agnostic_data.errors import DataError, a_type, advise, check_int, warn
-from agnostic_data.storage.retrying import thread_pool
 
 T = TypeVar("T")
 

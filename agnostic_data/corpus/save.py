@@ -12,13 +12,13 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
+from agnostic_data.background import interruptibly
 from agnostic_data.errors import DataError, listing
 from agnostic_data.hashing import digest
 from agnostic_data.ragged import offsets_of, ranges
 from agnostic_data.storage.failures import damaged
 from agnostic_data.storage.folder import UNFINISHED, Blob, Folder, sums_name
 from agnostic_data.storage.locations import local_cache_location
-from agnostic_data.storage.retrying import interruptibly
 from agnostic_data.store.documents import SMALL, Documents, Parts
 from agnostic_data.store.manifest import (
     MANIFEST,

@@ -15,10 +15,10 @@ from agnostic_data.corpus.memory import given_vocabulary, plain_index
 from agnostic_data.errors import DataError, advise, check_choice, check_int, listing
 from agnostic_data.hashing import Hasher, digest
 from agnostic_data.ragged import offsets_of
+from agnostic_data.storage.checked import Map, cached_map
 from agnostic_data.storage.failures import refuse_pointer
 from agnostic_data.storage.folder import Folder
 from agnostic_data.storage.locations import open_binary, stamp
-from agnostic_data.storage.maps import Map, cached_map
 from agnostic_data.store.documents import SMALL, Documents, Parts
 from agnostic_data.store.info import CorpusInfo, Decoder
 from agnostic_data.store.manifest import Index, token_type

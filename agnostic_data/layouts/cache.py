@@ -10,10 +10,9 @@ import numpy as np
 
 from agnostic_data.errors import DataError, advise
 from agnostic_data.hashing import digest
-from agnostic_data.storage.checked import CheckedArray, CheckedFile, recall, seal, warn_of_remaking
+from agnostic_data.storage.checked import CheckedArray, CheckedFile, Map, recall, seal, warn_of_remaking
 from agnostic_data.storage.folder import Blob, BlobWriter, Folder
 from agnostic_data.storage.locks import work_lock
-from agnostic_data.storage.maps import Map
 from agnostic_data.store.cache import SavedPlan
 from agnostic_data.store.documents import SMALL, Documents
 

@@ -8,11 +8,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from agnostic_data.errors import DataError, a_type, advise, listing, suggest
-from agnostic_data.sources import hub, hub_repository
+from agnostic_data.sources import hub
 from agnostic_data.sources.decoding import COMPRESSED_SUFFIXES
-from agnostic_data.sources.folder_checks import Doubts, refuse_merging
+from agnostic_data.sources.folder_checks import Doubts, data_names, refuse_merging
 from agnostic_data.sources.in_memory import write_records
-from agnostic_data.sources.markers import data_names
 from agnostic_data.sources.patterns import Listing, as_folder, in_each_archive, list_files
 from agnostic_data.sources.split_names import HELD_OUT, Splits, declared_subsets, named_splits, sharded_splits
 from agnostic_data.sources.types import ReadOptions
@@ -107,7 +106,7 @@ def find_files(
     else:
         files = _files_of_split(locations[0] if len(locations) == 1 else "The source", found, split)
     if download and limit is None:
-        hub_repository.download([file.location for file in files if file.location.startswith("hf://")])
+        hub.download([file.location for file in files if file.location.startswith("hf://")])
     return files
 
 
@@ -165,22 +164,22 @@ def _find_on_hub(
     is_whole = parts.kind == "dataset" and not parts.path
     is_bare = is_whole and not (revision or parts.revision)
     if is_bare and os.path.isdir(parts.name):  # To datasets, a local folder comes before the hub.
-        return _already_chosen(hub_repository.files_without_the_hub(location, parts.name, split, subset), split)
+        return _already_chosen(hub.files_without_the_hub(location, parts.name, split, subset), split)
     try:
         snapshot = pin(location, parts._replace(revision=revision or parts.revision))
     except RequestError as error:
         if not is_bare:
             raise
-        return _already_chosen(hub_repository.files_without_the_hub(location, parts.name, split, subset, error), split)
+        return _already_chosen(hub.files_without_the_hub(location, parts.name, split, subset, error), split)
     # With nothing chosen, hf://datasets/owner/name@revision is a folder, as it is to fsspec.
     is_folder = parts.revision and location.startswith("hf://datasets/") and split is None and subset is None
     if is_folder or not is_whole:
         return _find(snapshot.url(parts.path), split, subset, (), options)
-    if (dumped := hub_repository.dumped_files(snapshot, split, subset)) is not None:
+    if (dumped := hub.dump_files(snapshot.url(subset or ""), split)) is not None:
         return _already_chosen(dumped, split)
     if download:
-        return _already_chosen(hub_repository.arrow_files(location, snapshot, split, subset, limit), split)
-    paths = hub_repository.files_to_stream(location, snapshot, split, subset, options)
+        return _already_chosen(hub.arrow_files(location, snapshot, split, subset, limit), split)
+    paths = hub.files_to_stream(location, snapshot, split, subset, options)
     files = {name: file for path in paths for name, file in _files_at(path, path, False).items()}
     return _Found(files, {split: list(files)} if split else {})
 

@@ -1,6 +1,7 @@
 """List the files that a path, folder, pattern or URL stands for.
 
 A name that exists is never a pattern. So brackets in the working directory, or in a file's name, mean themselves.
+Local folders are not left to fsspec, whose glob passes over links and unreadable folders in silence.
 """
 
 import glob

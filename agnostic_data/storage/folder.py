@@ -13,11 +13,12 @@ from typing import IO, Annotated, Any
 import msgspec
 from xxhash import xxh3_64_digest as block_sum
 
+from agnostic_data.background import interruptibly
 from agnostic_data.errors import DataError
 from agnostic_data.hashing import Hasher
 from agnostic_data.storage.failures import damaged, unwritable
 from agnostic_data.storage.locations import filesystem, inside, is_remote, open_binary, stamp
-from agnostic_data.storage.retrying import interruptibly, upload_seconds, with_retries
+from agnostic_data.storage.retrying import upload_seconds, with_retries
 from agnostic_data.storage.urls import with_options
 
 BLOCK_BYTES = 4096  # A page, so that checking reads no more of a file than using it does.

@@ -4,11 +4,11 @@ import contextlib
 import os
 import re
 import sys
-import threading
 import time
 from collections.abc import Iterator
 from weakref import WeakSet
 
+from agnostic_data.background import Background, sleep
 from agnostic_data.errors import DataError
 from agnostic_data.storage.failures import open_files_share, unwritable
 from agnostic_data.storage.locations import is_remote
@@ -122,17 +122,17 @@ class _Lease:
     def __init__(self, lock_path: str, shared: bool) -> None:
         self.shared = shared
         self.path = f"{lock_path}.{os.urandom(8).hex()}.{'shared' if shared else 'alone'}"
-        self._ended = threading.Event()
         open(self.path, "xb").close()
-        threading.Thread(target=self._renew, name="agnostic-data-lease", daemon=True).start()
+        self._renewing = Background("lease", self._renew)
+        self._renewing.start()
 
     def _renew(self) -> None:
-        while not self._ended.wait(LEASE_SECONDS / _RENEWALS_PER_LEASE):
+        while not self._renewing.stop.wait(LEASE_SECONDS / _RENEWALS_PER_LEASE):
             with contextlib.suppress(OSError):
                 os.utime(self.path)
 
     def end(self) -> None:
-        self._ended.set()
+        self._renewing.cancel()
         _remove_quietly(self.path)
 
 
@@ -180,7 +180,7 @@ def _wait_for(lock: FileLock, location: str) -> bool:
         if time.monotonic() >= announce_at:
             announce_at = float("inf")
             print(f"agnostic-data: waiting for another process to finish {location}", file=sys.stderr, flush=True)
-        time.sleep(_POLL_SECONDS)
+        sleep(_POLL_SECONDS)
     return True
 
 

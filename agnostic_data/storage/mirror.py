@@ -3,15 +3,14 @@
 import contextlib
 import os
 import re
-import threading
 
+from agnostic_data.background import Background
 from agnostic_data.errors import DataError
-from agnostic_data.storage.checked import CheckedFile, warn_of_remaking
+from agnostic_data.storage.checked import CheckedFile, Map, forget_maps, warn_of_remaking
 from agnostic_data.storage.failures import damaged
 from agnostic_data.storage.folder import BLOCK_BYTES, SUM_BYTES, Blob, Folder, sums_name
 from agnostic_data.storage.locations import filesystem
 from agnostic_data.storage.locks import work_lock
-from agnostic_data.storage.maps import Map, forget_maps
 from agnostic_data.storage.retrying import with_retries
 
 COPY_NAME = re.compile(r"[0-9a-f]{32}")  # A copy is named by the hash of its content.
@@ -24,7 +23,7 @@ class Mirror:
         self._remote = remote
         self._local = local
         self._max_bytes = max_bytes
-        self._ahead: threading.Thread | None = None
+        self._ahead: Background[list[str]] | None = None
 
     def copy_of(self, blob: Blob) -> CheckedFile:
         """The local copy of a file. Nothing is fetched until it is mapped."""
@@ -54,15 +53,9 @@ class Mirror:
             if room >= 0 and self._local.size(blob.hash) is None:
                 wanted.append(blob)
         if wanted and not (self._ahead and self._ahead.is_alive()):
-            self._ahead = threading.Thread(
-                target=self._fetch_quietly, args=(wanted,), name="agnostic-data-fetch", daemon=True
-            )
+            # A failure is dropped, since the read that needs the file tries again, and reports.
+            self._ahead = Background("fetch", lambda: [self._fetch(blob, retries=False) for blob in wanted])
             self._ahead.start()
-
-    def _fetch_quietly(self, blobs: list[Blob]) -> None:
-        with contextlib.suppress(DataError):  # The read that needs the file tries again, and reports.
-            for blob in blobs:
-                self._fetch(blob, retries=False)
 
     def _fetch(self, blob: Blob, retries: bool = True) -> str:
         """Make sure that there is a local copy, and return its path."""

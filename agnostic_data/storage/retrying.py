@@ -1,18 +1,15 @@
 """The one policy for remote requests: an idle timeout, a few more tries, and then an error with the real cause."""
 
-import contextlib
-import contextvars
 import errno
 import os
 import re
 import threading
-import time
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
+from concurrent.futures import CancelledError
 from typing import Any, TypeVar
 
-from agnostic_data import forks
-from agnostic_data.errors import WORKING_FOR, DataError, users_line
+from agnostic_data.background import interruptibly, sleep
+from agnostic_data.errors import DataError
 from agnostic_data.storage.urls import Options, Url, without_secrets
 
 T = TypeVar("T")
@@ -22,10 +19,6 @@ RETRY_WAITS = (0.1, 0.5, 2.0, 8.0)  # The seconds to wait before each new try of
 _LONGEST_WAIT = 330  # The hub counts requests over five minutes, so it never asks for a longer wait.
 _MOST_ASKED_WAITS = 10
 _SLOWEST_UPLOAD = 50_000  # Bytes a second.
-_POLL_SECONDS = 0.05
-
-# Only the main thread sees Ctrl-C. Another gives up its requests once this event is set.
-STOP: contextvars.ContextVar[threading.Event | None] = contextvars.ContextVar("stop", default=None)
 
 
 class RequestError(DataError):
@@ -77,9 +70,9 @@ def with_retries(url: str, action: Callable[[], T], *, retries: bool = True, sta
             is_denied = isinstance(error, PermissionError) or status in (401, 403)
             if status in (429, 503) and asked_waits and (seconds := _asked_wait(headers)) is not None:
                 asked_waits -= 1
-                _sleep(min(seconds, _LONGEST_WAIT))
+                sleep(min(seconds, _LONGEST_WAIT))
             elif waits and stalls and not is_denied:
-                _sleep(waits.pop(0))
+                sleep(waits.pop(0))
             else:
                 cause = error.__cause__ or error
                 detail = f"{type(cause).__name__}: {' '.join(without_secrets(cause).split())}".removesuffix(": ")
@@ -95,55 +88,6 @@ def _is_direct(url: str) -> bool:
     """Whether a request needs no thread of its own, since Ctrl-C reaches it or it only reads a local archive."""
     container = Url.parse(url).container
     return threading.current_thread() is threading.main_thread() or bool(container and "://" not in container)
-
-
-def interruptibly(action: Callable[[], T], timeout: float = float("inf")) -> T:
-    """Call `action` on a daemon thread, which is left behind if the work is stopped or `timeout` seconds pass."""
-    future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(action())
-        except BaseException as error:
-            future.set_exception(error)
-
-    _check_wanted()
-    deadline = time.monotonic() + timeout
-    context = contextvars.copy_context()
-    threading.Thread(target=context.run, args=(run,), name="agnostic-data-request", daemon=True).start()
-    while not wait([future], _POLL_SECONDS).done:
-        _check_wanted()
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"no answer in {timeout:.0f} seconds")
-    return future.result()
-
-
-@contextlib.contextmanager
-def thread_pool(threads: int) -> Iterator[ThreadPoolExecutor]:
-    """Threads that give up their requests when the block ends, so that an error or Ctrl-C waits for no server."""
-    stop, line = threading.Event(), users_line()
-
-    def start() -> None:
-        STOP.set(stop)
-        WORKING_FOR.set(line)
-
-    with ThreadPoolExecutor(threads, "agnostic-data", start) as pool:
-        try:
-            yield pool
-        finally:
-            stop.set()
-
-
-def _check_wanted() -> None:
-    if ((stop := STOP.get()) and stop.is_set()) or forks.is_dismissed():
-        raise CancelledError
-
-
-def _sleep(seconds: float) -> None:
-    deadline = time.monotonic() + seconds
-    while time.monotonic() < deadline:
-        _check_wanted()
-        time.sleep(_POLL_SECONDS)
 
 
 def reply_of(error: BaseException) -> tuple[int | None, Mapping[str, str]]:

@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote, unquote
 
+from agnostic_data.background import interruptibly
 from agnostic_data.errors import DataError, advise
-from agnostic_data.storage.retrying import RequestError, interruptibly, reply_of, with_retries
+from agnostic_data.storage.retrying import RequestError, reply_of, with_retries
 from agnostic_data.storage.urls import options_for, use_options
 
 T = TypeVar("T")

@@ -9,10 +9,9 @@ import numpy as np
 from msgspec.structs import replace
 
 from agnostic_data.errors import DataError
-from agnostic_data.storage.checked import BrokenSealError, seal, unseal
+from agnostic_data.storage.checked import BrokenSealError, forget_maps, seal, unseal
 from agnostic_data.storage.failures import damaged, obstacle
 from agnostic_data.storage.folder import Blob, Folder
-from agnostic_data.storage.maps import forget_maps
 from agnostic_data.store.tokenized import CorpusType, Definition, Vocabulary
 
 FORMAT = "agnostic-data"

@@ -3,8 +3,6 @@
 Each file is planned as one or more equal *shares*, by its name and size alone. The shares are shuffled and grouped into
 *eras*. When an era is built, each of its shares becomes a slice of whole records, and the era becomes a store.
 
-`api.streaming.stream` makes the `Eras` and their `EraCache`. The modules here answer two questions:
-
-- What is in an era? `eras` puts it together from `listing`, `info`, `slices`, `locating` and `era_build`.
-- When is it built and removed? `era_cache` decides, with `fetching`, `background` and `room`.
+`api.streaming.stream` makes the `Eras`, which say what is in each era, and their `EraCache`, which decides when one is
+built and removed. `listing` has the files as they were first seen, and `slices` cuts them.
 """

@@ -20,8 +20,7 @@ from agnostic_data.storage.folder import Folder
 from agnostic_data.store.manifest import Part
 from agnostic_data.store.origins import Origins
 from agnostic_data.store.tokenized import CorpusType
-from agnostic_data.streaming.locating import STRAY, locate
-from agnostic_data.streaming.slices import Share
+from agnostic_data.streaming.slices import STRAY, Share, locate
 from agnostic_data.tokenizers.tokenizer import Tokenizer
 
 _STRAY_FILE = "this file is not data, so it is skipped. To read it, pass a list of all the files as the source."

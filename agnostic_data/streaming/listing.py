@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from agnostic_data.background import thread_pool
 from agnostic_data.errors import DataError, advise, counted, listing
 from agnostic_data.hashing import Hasher, digest, random_key
 from agnostic_data.order.description import Summary
@@ -16,7 +17,6 @@ from agnostic_data.sources.scanning import stamp_file
 from agnostic_data.sources.types import SourceFile
 from agnostic_data.storage.failures import POINTER_BYTES
 from agnostic_data.storage.locations import Stamp, is_remote, listed_stamps, open_binary
-from agnostic_data.storage.retrying import thread_pool
 from agnostic_data.storage.urls import Url, revealed
 
 _COMMIT = re.compile(r"^(hf://[^@]+)@([0-9a-f]{40})/")

@@ -7,8 +7,9 @@ from typing import Any
 
 import msgspec
 
+from agnostic_data.background import interruptibly
 from agnostic_data.errors import DataError
-from agnostic_data.storage.retrying import IDLE_SECONDS, interruptibly
+from agnostic_data.storage.retrying import IDLE_SECONDS
 from agnostic_data.storage.snapshots import HubUrl, Snapshot, pin
 
 

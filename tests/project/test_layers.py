@@ -6,7 +6,7 @@ import re
 
 from helpers import ROOT
 
-CORE = ["errors", "forks", "hooks", "hashing", "ragged"]
+CORE = ["errors", "forks", "background", "hooks", "hashing", "ragged"]
 CORE += ["storage", "store", "corpus", "layouts", "order", "formats", "batches"]
 INGEST = ["sources", "tokenizers", "schemas", "chat", "build", "streaming"]
 # Each may import only from those before it. Chats and the other schemas are one layer.

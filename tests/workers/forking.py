@@ -14,7 +14,7 @@ import threading
 import time
 
 import agnostic_data as ad
-from agnostic_data import adapting, forks
+from agnostic_data import adapting, background
 from agnostic_data.api.corpus import documents_of
 from agnostic_data.batches import pipeline
 from agnostic_data.store import documents as table
@@ -81,9 +81,9 @@ class Trap:
 
     def in_both(self, work):
         self.reached.wait()
-        patience, forks._PATIENCE_SECONDS = forks._PATIENCE_SECONDS, 0
+        patience, background._PATIENCE_SECONDS = background._PATIENCE_SECONDS, 0
         found = in_both(work, self.released.set)
-        forks._PATIENCE_SECONDS = patience
+        background._PATIENCE_SECONDS = patience
         return found
 
 

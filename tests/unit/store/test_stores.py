@@ -4,7 +4,7 @@ import shutil
 
 import agnostic_data as ad
 from agnostic_data.api.corpus import documents_of
-from agnostic_data.storage import maps
+from agnostic_data.storage import checked
 from helpers import assert_same, files_in, random_corpus, write_jsonl
 
 
@@ -34,11 +34,11 @@ def test_one_more_file_tokenizes_little_more_than_that_file(tmp_path, cache, enc
 def test_few_parts_are_mapped_at_once(tmp_path, monkeypatch):
     monkeypatch.setattr("agnostic_data.store.writer.PART_DOCUMENTS", 1)
     monkeypatch.setattr("agnostic_data.store.documents._TOKENS_AT_ONCE", 20)
-    monkeypatch.setattr(maps, "MAX_MAPS", 4)
-    monkeypatch.setattr(maps, "_open", type(maps._open)())
+    monkeypatch.setattr(checked, "MAX_MAPS", 4)
+    monkeypatch.setattr(checked, "_open", type(checked._open)())
     corpus = random_corpus()
     corpus.save(tmp_path / "store")
     opened = ad.open_corpus(tmp_path / "store")
-    assert not maps._open
+    assert not checked._open
     assert_same(ad.Batches(ad.pack(opened, 32), 8), ad.Batches(ad.pack(corpus, 32), 8))
-    assert len(maps._open) == 4 < len(documents_of(opened).manifest.parts)
+    assert len(checked._open) == 4 < len(documents_of(opened).manifest.parts)

@@ -94,7 +94,7 @@ def disk(folder):
 
 def is_ready(keeper, number):
     """Whether the era is finished on disk."""
-    return keeper._shelf.is_finished(number)
+    return keeper._folder.is_finished(number)
 
 
 def is_building():
