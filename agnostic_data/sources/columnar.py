@@ -1,21 +1,24 @@
 """Parquet and Arrow. These files have no lines, so a row's number, from 1, is given as its line."""
 
 import contextlib
+import functools
+import itertools
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any
 
+import numpy as np
+
 from agnostic_data.errors import DataError, require
+from agnostic_data.sources.blocks import MISSING, Block, Blocks, Which, gathered, split_at_faults
 from agnostic_data.sources.decoding import compression_of, raw_chunks, unreadable
-from agnostic_data.sources.restoring import column_shapes, restorer
+from agnostic_data.sources.restoring import column_shapes, restored, restorer, shapes_to_restore
 from agnostic_data.sources.types import (
     NUMBER_LISTS,
     TOKENIZER_LISTS,
     FileFormat,
     ReadOptions,
-    Records,
-    UnreadColumns,
     fold,
     plain_name,
     too_large,
@@ -25,18 +28,112 @@ from agnostic_data.storage.locations import open_binary
 from agnostic_data.store.origins import Slice, SourceFile
 
 _REQUEST_BYTES = 1 << 16  # pyarrow asks for just what it needs, so little is fetched beyond that.
-_BATCH_ROWS = 256  # At most this many rows become Python objects at once.
+# Rows are fetched this many at a time, since a file's sizes don't show how large its repeated values will be.
+_BATCH_ROWS = 256
 _BATCH_BYTES = 1 << 22  # Parquet is read in fewer rows than that, if they would be larger than this.
+_SMALLEST_ROW_BYTES = 64  # A smaller row counts as this large, which bounds the rows of a block.
+
+_Batches = tuple[list[str], Iterable[Any]]  # The names of all of a file's columns, and batches of those to read.
 
 
-def _read_parquet(file: SourceFile, slice: Slice, options: ReadOptions) -> Records:
-    with _opened(file, "parquet") as stream:
-        yield from _numbered_records(_parquet_batches(stream, slice, options), slice, options)
+class _Table(Block):
+    """Rows of an Arrow table. A column becomes Python objects only when its values are asked for."""
+
+    def __init__(self, table: Any, lines: np.ndarray, options: ReadOptions, blamed: Callable[[], Any]) -> None:
+        super().__init__(table, lines)
+        self._places = {name: place for place, name in enumerate(table.schema.names)}
+        self._shapes = {shape.name: shape for shape in shapes_to_restore(column_shapes(table.schema), options)}
+        self._blamed = blamed
+
+    def records(self) -> list[Any]:
+        columns = map(self._column, self._places)
+        return list(map(dict, map(zip, itertools.repeat(self._places), zip(*columns, strict=True))))
+
+    def record(self, index: int) -> Any:
+        index = range(len(self))[index]
+        return {key: self._as_list(key, self._held.column(at).slice(index, 1))[0] for key, at in self._places.items()}
+
+    def key_sets(self) -> list[tuple[str, ...] | None]:
+        return [tuple(self._places)] if len(self) else []
+
+    def number_lists(self, key: Any) -> tuple[np.ndarray, np.ndarray] | None:
+        if key not in self._places or not len(self):
+            return None
+        types = require("pyarrow.types", "hf")
+        column = self._held.column(self._places[key])
+        if not (types.is_list(column.type) or types.is_large_list(column.type)):
+            return super().number_lists(key)
+        if column.null_count or not _is_number(column.type.value_type):
+            return None
+        lists = column.combine_chunks()
+        offsets = _as_numpy(lists.offsets).astype(np.int64)
+        items = lists.values.slice(offsets[0], offsets[-1] - offsets[0])
+        return None if items.null_count else (_as_numpy(items), offsets - offsets[0])
+
+    def _select(self, which: Which) -> Any:
+        arrow = require("pyarrow", "hf")
+        rows = np.arange(len(self), dtype=np.int64)[which]
+        if (np.diff(rows) == 1).all():
+            return self._held.slice(rows[0] if len(rows) else 0, len(rows))
+        try:
+            return self._held.take(
+                arrow.Array.from_buffers(arrow.int64(), len(rows), [None, arrow.py_buffer(rows.copy())])
+            )
+        except arrow.ArrowNotImplementedError:  # As for views of strings.
+            return arrow.concat_tables([self._held.slice(row, 1) for row in rows.tolist()])
+
+    def _column(self, key: Any) -> list[Any]:
+        return (
+            self._as_list(key, self._held.column(self._places[key])) if key in self._places else [MISSING] * len(self)
+        )
+
+    def _as_list(self, key: str, column: Any) -> list[Any]:
+        try:
+            values = column.to_pylist()
+        except Exception:
+            with self._blamed():
+                raise
+        shape = self._shapes.get(key)
+        return [restored(value, shape) for value in values] if shape else values
 
 
-def _read_arrow(file: SourceFile, slice: Slice, options: ReadOptions) -> Records:
-    with _opened(file, "arrow") as stream:
-        yield from _numbered_records(_arrow_batches(stream, options), slice, options)
+def _as_numpy(numbers: Any) -> np.ndarray:
+    """An Arrow array that has no nulls. Its own `to_numpy` would import pandas, which takes half a second."""
+    if numbers.type == "bool":
+        bits = np.unpackbits(np.frombuffer(numbers.buffers()[1] or b"", np.uint8), bitorder="little")
+        return bits[numbers.offset : numbers.offset + len(numbers)].view(bool)
+    return np.from_dlpack(numbers)
+
+
+def _read(
+    format: str, batches_of: Callable[..., _Batches], file: SourceFile, slice: Slice, options: ReadOptions
+) -> Blocks:
+    line = slice.first_line
+    with _opened(file, format) as stream:
+        names, batches = batches_of(stream, slice, options)
+        for group in gathered(batches, lambda batch: max(batch.nbytes, len(batch) * _SMALLEST_ROW_BYTES)):
+            table = require("pyarrow", "hf").Table.from_batches(group)
+            lines = np.arange(line, line + len(table))
+            line += len(table)
+            read = set(table.schema.names)
+            for block in _blocks(table, lines, options, functools.partial(_blamed, file, format)):
+                block.unread = [name for name in names if name not in read]
+                yield block
+
+
+def _blocks(table: Any, lines: np.ndarray, options: ReadOptions, blamed: Callable[[], Any]) -> Blocks:
+    """One block of the table's rows, unless some may be too large."""
+    limit = options.max_record_bytes
+    shares_storage = any(_shares_storage(field.type) for field in table.schema)
+    is_small = not shares_storage and table.nbytes <= limit
+    for rows in [table] if is_small else table.to_batches(_BATCH_ROWS):
+        own, lines = lines[: len(rows)], lines[len(rows) :]
+        if is_small or rows.nbytes <= limit:
+            yield _Table(table if is_small else table.from_batches([rows]), own, options, blamed)
+        else:
+            restore = restorer(column_shapes(table.schema), options)
+            records = [restore(_as_dict(rows.slice(at, 1), limit, shares_storage)) for at in range(len(rows))]
+            yield from split_at_faults(records, own)
 
 
 def _row_groups(file: SourceFile) -> list[tuple[int, int]]:
@@ -58,45 +155,6 @@ def bytes_of_row_groups(file: SourceFile, slice: Slice) -> list[tuple[int, int]]
                 start = column.dictionary_page_offset or column.data_page_offset
                 ranges.append((start, start + column.total_compressed_size))
         return ranges
-
-
-PARQUET = FileFormat(
-    name="parquet",
-    suffixes=(".parquet",),
-    read=_read_parquet,
-    binary=True,
-    magic=re.compile(rb"PAR1[^0-9A-Za-z \r\n]"),  # A text may start with "PAR1" too, so look at the next byte.
-    row_groups=_row_groups,
-)
-ARROW = FileFormat(
-    name="arrow",
-    suffixes=(".arrow", ".feather"),
-    read=_read_arrow,
-    binary=True,
-    magic=re.compile(rb"ARROW1\x00\x00|\xff\xff\xff\xff"),  # Arrow's file format, or its stream format.
-)
-
-
-def _numbered_records(batches: Iterable[Any], slice: Slice, options: ReadOptions) -> Records:
-    line = slice.first_line
-    restore = None
-    for batch in batches:
-        if isinstance(batch, UnreadColumns):
-            yield line, batch
-            continue
-        restore = restore or restorer(column_shapes(batch.schema), options)
-        for start in range(0, len(batch), _BATCH_ROWS):
-            rows = batch.slice(start, _BATCH_ROWS)
-            yield from enumerate(map(restore, _as_dicts(rows, options.max_record_bytes)), line)
-            line += len(rows)
-
-
-def _as_dicts(rows: Any, limit: int) -> list[Any]:
-    """A dict for each row of a batch, or an error for a row of more than `limit` bytes."""
-    if rows.nbytes <= limit:
-        return rows.to_pylist()
-    shares_storage = any(_shares_storage(field.type) for field in rows.schema)
-    return [_as_dict(rows.slice(at, 1), limit, shares_storage) for at in range(len(rows))]
 
 
 def _as_dict(row: Any, limit: int, shares_storage: bool) -> Any:
@@ -145,32 +203,31 @@ def _columns_to_read(schema: Any, options: ReadOptions) -> list[str]:
 
 def _lists_numbers(field: Any) -> bool:
     """Whether an Arrow field is one of `NUMBER_LISTS`. Its lists may be nested."""
-    types = require("pyarrow.types", "hf")
     item = kind = getattr(field.type, "storage_type", field.type)
     while hasattr(item, "value_field"):
         item = item.value_type
-    is_number = types.is_integer(item) or types.is_floating(item) or types.is_boolean(item)
-    return is_number and item is not kind and plain_name(field.name) not in TOKENIZER_LISTS
+    return _is_number(item) and item is not kind and plain_name(field.name) not in TOKENIZER_LISTS
 
 
-def _unread(names: list[str], columns: list[str]) -> UnreadColumns:
-    read = set(columns)
-    return UnreadColumns([name for name in names if name not in read])
+def _is_number(kind: Any) -> bool:
+    types = require("pyarrow.types", "hf")
+    return types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind)
 
 
-def _parquet_batches(stream: IO[bytes], slice: Slice, options: ReadOptions) -> Iterator[Any]:
+def _parquet_batches(stream: IO[bytes], slice: Slice, options: ReadOptions) -> _Batches:
     parquet = require("pyarrow.parquet", "hf").ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
     columns = _columns_to_read(parquet.schema_arrow, options)
-    yield _unread(parquet.schema_arrow.names, columns)
-    stop = parquet.num_row_groups if slice.stop is None else slice.stop
-    for group in range(slice.start, stop):
+
+    def batches_of(group: int) -> Iterator[Any]:
         metadata = parquet.metadata.row_group(group)
         rows_that_fit = metadata.num_rows * _BATCH_BYTES // max(metadata.total_byte_size, 1)
-        batch_rows = max(1, min(_BATCH_ROWS, rows_that_fit))
-        yield from parquet.iter_batches(batch_rows, [group], columns, use_threads=False)
+        return parquet.iter_batches(max(1, min(_BATCH_ROWS, rows_that_fit)), [group], columns, use_threads=False)
+
+    groups = range(slice.start, parquet.num_row_groups if slice.stop is None else slice.stop)
+    return parquet.schema_arrow.names, itertools.chain.from_iterable(map(batches_of, groups))
 
 
-def _arrow_batches(stream: IO[bytes], options: ReadOptions) -> Iterator[Any]:
+def _arrow_batches(stream: IO[bytes], slice: Slice, options: ReadOptions) -> _Batches:
     ipc = require("pyarrow.ipc", "hf")
     has_footer = stream.read(6) == b"ARROW1"
     stream.seek(-8, os.SEEK_END)
@@ -179,31 +236,55 @@ def _arrow_batches(stream: IO[bytes], options: ReadOptions) -> Iterator[Any]:
         raise OSError("the stream has no end marker")
     stream.seek(0)
     reader = ipc.open_file(stream) if has_footer else ipc.open_stream(stream)
-    batches = map(reader.get_batch, range(reader.num_record_batches)) if has_footer else reader
+    stored = map(reader.get_batch, range(reader.num_record_batches)) if has_footer else reader
     columns = _columns_to_read(reader.schema, options)
-    yield _unread(reader.schema.names, columns)
-    for batch in batches:
-        yield batch.select(columns)
+    batches = (batch.select(columns) for batch in stored)
+    return reader.schema.names, (
+        one.slice(at, _BATCH_ROWS) for one in batches for at in range(0, len(one), _BATCH_ROWS)
+    )
 
 
 @contextlib.contextmanager
 def _opened(file: SourceFile, format: str) -> Iterator[IO[bytes]]:
-    """Open the file for pyarrow, and turn what pyarrow raises while it is open into a `DataError`."""
+    """Open the file for pyarrow."""
     import tempfile
 
+    with _blamed(file, format), contextlib.ExitStack() as stack:
+        stream = stack.enter_context(open_binary(file.location, _REQUEST_BYTES))
+        refuse_pointer(file.label, head := stream.read(POINTER_BYTES.stop))
+        if compression_of(head):  # pyarrow needs to seek, so decompress to a temporary file first.
+            stream = stack.enter_context(tempfile.TemporaryFile())
+            stream.writelines(raw_chunks(file))
+        stream.seek(0)
+        yield stream
+
+
+@contextlib.contextmanager
+def _blamed(file: SourceFile, format: str) -> Iterator[None]:
+    """Turn what pyarrow raises into a `DataError` about the file."""
     arrow = require("pyarrow", "hf")
     try:
-        with contextlib.ExitStack() as stack:
-            stream = stack.enter_context(open_binary(file.location, _REQUEST_BYTES))
-            refuse_pointer(file.label, head := stream.read(POINTER_BYTES.stop))
-            if compression_of(head):  # pyarrow needs to seek, so decompress to a temporary file first.
-                stream = stack.enter_context(tempfile.TemporaryFile())
-                stream.writelines(raw_chunks(file))
-            stream.seek(0)
-            yield stream
+        yield
     except (arrow.ArrowException, OSError, UnicodeDecodeError) as error:
         if isinstance(error, OSError) and error.errno:  # The system failed, which says nothing of the file's bytes.
             raise unreadable(file, error) from None
         raise DataError(
             f"{file.label}: this {format} file is cut short or damaged ({error}). Fetch or write it again."
         ) from None
+
+
+PARQUET = FileFormat(
+    name="parquet",
+    suffixes=(".parquet",),
+    read=functools.partial(_read, "parquet", _parquet_batches),
+    binary=True,
+    magic=re.compile(rb"PAR1[^0-9A-Za-z \r\n]"),  # A text may start with "PAR1" too, so look at the next byte.
+    row_groups=_row_groups,
+)
+ARROW = FileFormat(
+    name="arrow",
+    suffixes=(".arrow", ".feather"),
+    read=functools.partial(_read, "arrow", _arrow_batches),
+    binary=True,
+    magic=re.compile(rb"ARROW1\x00\x00|\xff\xff\xff\xff"),  # Arrow's file format, or its stream format.
+)

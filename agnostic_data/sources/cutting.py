@@ -6,8 +6,8 @@ would give other parts, and a run that an earlier release saved would refuse to 
 tests/stored/test_fingerprints.py pins these rules.
 """
 
-from collections.abc import Iterator, Sequence
-from typing import IO
+from collections.abc import Iterable, Iterator, Sequence
+from typing import IO, NamedTuple
 
 import numpy as np
 
@@ -44,48 +44,65 @@ def can_split(format: str, options: ReadOptions) -> bool:
     return file_format.is_line_based(options) and options.encoding is None
 
 
-def line_slices(stream: IO[bytes], slice_bytes: int) -> Iterator[Slice]:
-    """Cut a stream into slices of whole lines, each of about `slice_bytes`, and hash each slice.
+class Stretch(NamedTuple):
+    """A range of whole lines. It becomes a `Slice` once the lines before it have been counted."""
 
-    A slice's size is counted from the first block boundary at or after its start. The slice ends at the last LF of
-    the block that fills it, or of the next block that has an LF.
+    digest: str
+    start: int
+    stop: int
+    num_line_ends: int
+
+
+def stretches(stream: IO[bytes], slice_bytes: int, skim: bool = False) -> Iterator[Stretch]:
+    """Cut a stream, from where it stands, into stretches of about `slice_bytes`, and hash each.
+
+    A stretch's size is counted from the first block boundary at or after its start. It ends at the last LF of the block
+    that fills it, or of the next block that has an LF. To `skim` is to read only such blocks, so that nothing but
+    `start` and `stop` is right.
     """
     hasher = Hasher()
-    slice_start = 0
-    first_line = 1
-    block_start = 0
-    line = 1
+    start = block_start = stream.tell()
+    line_ends = 0
     after_return = False
-    while block := stream.read(BLOCK_BYTES):
-        block_stop = block_start + len(block)
-        counted_from = (slice_start + BLOCK_BYTES - 1) // BLOCK_BYTES * BLOCK_BYTES
-        is_full = block_stop - counted_from >= slice_bytes
-        cut = block.rfind(b"\n") + 1 if is_full else 0
+    while True:
+        full_at = (start + BLOCK_BYTES - 1) // BLOCK_BYTES * BLOCK_BYTES + slice_bytes
+        if skim:
+            block_start = stream.seek(max(block_start, (full_at - 1) // BLOCK_BYTES * BLOCK_BYTES))
+        if not (block := stream.read(BLOCK_BYTES - block_start % BLOCK_BYTES)):
+            break
+        cut = block.rfind(b"\n") + 1 if block_start + len(block) >= full_at else 0
         if after_return and block.startswith(b"\n"):
-            line -= 1  # A CRLF lies across two blocks, and its CR was counted already.
+            line_ends -= 1  # A CRLF lies across two blocks, and its CR was counted already.
         after_return = block.endswith(b"\r")
         view = memoryview(block)
         if cut:
             hasher.update(view[:cut])
-            line += _count_line_ends(block, 0, cut)
-            slice_stop = block_start + cut
-            yield Slice(hasher.hexdigest(), slice_stop - slice_start, slice_start, slice_stop, first_line)
-            hasher = Hasher()
-            slice_start = slice_stop
-            first_line = line
+            yield Stretch(hasher.hexdigest(), start, block_start + cut, line_ends + _count_line_ends(block, 0, cut))
+            hasher, start, line_ends = Hasher(), block_start + cut, 0
         hasher.update(view[cut:])
-        line += _count_line_ends(block, cut, len(block))
-        block_start = block_stop
-    if block_start > slice_start:
-        yield Slice(hasher.hexdigest(), block_start - slice_start, slice_start, block_start, first_line)
+        line_ends += _count_line_ends(block, cut, len(block))
+        block_start += len(block)
+    if block_start > start:
+        yield Stretch(hasher.hexdigest(), start, block_start, line_ends)
+
+
+def line_slices(found: Iterable[Stretch]) -> Iterator[Slice]:
+    """The slices that all of a file's stretches make."""
+    first_line = 1
+    for one in found:
+        yield Slice(one.digest, one.stop - one.start, one.start, one.stop, first_line)
+        first_line += one.num_line_ends
 
 
 def _count_line_ends(block: bytes, start: int, stop: int) -> int:
     """How many times LF, CRLF or a lone CR stands in `block[start:stop]`."""
-    count = int(np.count_nonzero(np.frombuffer(block, np.uint8)[start:stop] == ord("\n")))
+    data = np.frombuffer(block, np.uint8)[start:stop]
+    ends = data == ord("\n")
     if block.find(b"\r", start, stop) >= 0:
-        count += block.count(b"\r", start, stop) - block.count(b"\r\n", start, stop)
-    return count
+        returns = data == ord("\r")
+        ends[1:] &= ~returns[:-1]
+        ends |= returns
+    return int(np.count_nonzero(ends))
 
 
 def row_group_slices(whole: Slice, row_groups: Sequence[tuple[int, int]]) -> Iterator[Slice]:

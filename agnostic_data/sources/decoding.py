@@ -1,4 +1,4 @@
-"""A file as chunks of UTF-8, however it was compressed, encoded and saved.
+"""A file as chunks or lines of UTF-8, however it was compressed, encoded and saved.
 
 Readers get bytes and not an `io.TextIOWrapper`, for three reasons. JSONL is parsed fastest from bytes. Records are
 limited by their size in bytes. And the wrapper decodes ahead of its caller, so a bad byte would fail at the wrong
@@ -103,14 +103,19 @@ def unreadable(file: SourceFile, error: OSError) -> DataError:
 
 def _decompress(file: SourceFile, stream: IO[bytes], compression: str) -> Iterator[bytes]:
     import bz2
-    import gzip
     import lzma
-    import zlib
 
     if sys.version_info >= (3, 14):
         from compression import zstd
     else:
         from backports import zstd
+
+    try:  # ISA-L is two or three times as fast as zlib, but it is not built for every processor.
+        from isal.igzip import GzipFile
+        from isal.isal_zlib import error as GzipError
+    except ImportError:
+        from gzip import GzipFile  # type: ignore[assignment]
+        from zlib import error as GzipError  # type: ignore[assignment]
 
     # By default, zstd refuses the large windows that `zstd --long` writes. So allow the largest that there is.
     window = zstd.DecompressionParameter.window_log_max
@@ -121,11 +126,11 @@ def _decompress(file: SourceFile, stream: IO[bytes], compression: str) -> Iterat
     }
     try:
         if compression == "gzip":
-            with gzip.GzipFile(fileobj=stream) as archive:
+            with GzipFile(fileobj=stream) as archive:
                 yield from iter(lambda: archive.read(CHUNK_BYTES), b"")
         else:
             yield from _decompress_members(stream, decompressors[compression])
-    except (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
+    except (EOFError, OSError, GzipError, lzma.LZMAError, zstd.ZstdError) as error:
         if isinstance(error, OSError) and error.errno:  # The system failed to read it, which says nothing of its bytes.
             raise unreadable(file, error) from None
         raise DataError(
@@ -221,3 +226,71 @@ def unix_newlines(chunks: Iterable[bytes]) -> Iterator[bytes]:
         if b"\r" in rest:
             rest = rest.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
         yield rest
+
+
+def split_lines(chunks: Iterable[bytes], limit: int) -> Iterator[bytes | None]:
+    r"""Yield each line, without its LF.
+
+    None stands for a line of more than `limit` bytes. It is yielded as soon as the limit is passed, so a caller that
+    refuses it does not wait for the rest to be read.
+
+    >>> list(split_lines([b"a\nb", b"c\nlong\n", b"d"], limit=3))
+    [b'a', b'bc', None, b'd']
+    """
+    for joined in lines_in_bulk(chunks, limit):
+        if joined is None:
+            yield None
+        else:
+            yield from joined.split(b"\n")
+
+
+def lines_in_bulk(chunks: Iterable[bytes], limit: int) -> Iterator[bytes | None]:
+    """Like `split_lines`, but neighbouring lines may come as one, with the LFs still between them.
+
+    This lets a caller parse many lines in one call.
+    """
+    held: list[bytes | memoryview] = []  # What has been read since the last LF.
+    held_bytes = 0
+    discarding = False  # Whether the line being read is too large, and None was already yielded for it.
+    for chunk in chunks:
+        held_bytes += len(chunk)
+        if (end := chunk.rfind(b"\n")) < 0:
+            held.append(chunk)
+        else:
+            finished = b"".join([*held, memoryview(chunk)[:end]])
+            if held_bytes <= limit and not discarding:
+                yield finished
+            else:
+                lines = finished.split(b"\n")[discarding:]
+                for fits, run in itertools.groupby(lines, lambda line: len(line) <= limit):
+                    same = list(run)
+                    yield from [b"\n".join(same)] if fits else [None] * len(same)
+            held = [chunk[end + 1 :]]
+            held_bytes = len(held[0])
+            discarding = False
+        if held_bytes > limit:
+            if not discarding:
+                yield None
+            held = []
+            held_bytes = 0
+            discarding = True
+    if held_bytes and not discarding:
+        yield b"".join(held)
+
+
+def fragments(chunks: Iterable[bytes], marker: bytes) -> Iterator[tuple[bytes, bool]]:
+    """Yield what `bytes.split` would, a fragment at a time. Each comes with whether it is the last of its stretch.
+
+    >>> list(fragments([b"a--bc-", b"-d"], b"--"))
+    [(b'a', True), (b'bc', False), (b'', True), (b'd', True)]
+    """
+    rest = b""
+    for chunk in chunks:
+        *finished, rest = (rest + chunk).split(marker)
+        for fragment in finished:
+            yield fragment, True
+        # The last few bytes are kept back, since they may be the start of a marker.
+        if (safe := len(rest) - len(marker) + 1) > 0:
+            yield rest[:safe], False
+            rest = rest[safe:]
+    yield rest, True

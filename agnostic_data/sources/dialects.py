@@ -56,7 +56,12 @@ def csv_reader(
     return csv.reader(lines, delimiter=delimiter, quoting=quoting, strict=strict, skipinitialspace=spaced)  # type: ignore[arg-type]
 
 
-def count_filled(cells: list[str]) -> int:
+def is_filled(cells: list[str]) -> bool:
+    """Whether any of the cells is not blank."""
+    return bool("".join(cells).strip())
+
+
+def _count_filled(cells: list[str]) -> int:
     """How many of the cells are not blank."""
     return sum(1 for cell in cells if cell.strip())
 
@@ -64,7 +69,7 @@ def count_filled(cells: list[str]) -> int:
 def _sample_rows(sample: list[str], delimiter: str, quotes: bool) -> list[list[str]]:
     """The sample's rows that are not blank, or none at all if it can't be parsed this way."""
     try:
-        return list(filter(count_filled, csv_reader(sample, delimiter, quotes, strict=False)))
+        return list(filter(is_filled, csv_reader(sample, delimiter, quotes, strict=False)))
     except csv.Error:
         return []
 
@@ -77,7 +82,7 @@ def _row_naming_a_column(rows: list[list[str]], options: ReadOptions) -> int | N
     wanted = set(options.columns)
     widest_above = -1
     for at, cells in enumerate(rows[:_TITLE_ROWS]):
-        width = count_filled(cells)
+        width = _count_filled(cells)
         if (len(cells) == 1 or widest_above < width) and not wanted.isdisjoint(map(fold, cells)):
             return at
         widest_above = max(widest_above, width)
@@ -117,7 +122,7 @@ def _uses_quotes(sample: list[str], delimiter: str) -> bool:
         return True
     rows: list[list[str]] = []
     try:
-        rows.extend(filter(count_filled, csv_reader(sample, delimiter, quotes=True)))
+        rows.extend(filter(is_filled, csv_reader(sample, delimiter, quotes=True)))
     except csv.Error as error:
         if "end of data" not in str(error):  # The sample may end inside a quoted cell, which is no fault.
             return False
@@ -141,11 +146,11 @@ def _find_header(file: SourceFile, rows: list[list[str]], options: ReadOptions) 
                 f"{advise('schema=ad.Text(0)')} to read every row."
             )
         return at
-    usual_width = Counter(map(count_filled, rows)).most_common(1)[0][0]
+    usual_width = Counter(map(_count_filled, rows)).most_common(1)[0][0]
     if options.header or not options.numbered:
-        return next((at for at, cells in enumerate(rows[:_TITLE_ROWS]) if count_filled(cells) >= usual_width), 0)
+        return next((at for at, cells in enumerate(rows[:_TITLE_ROWS]) if _count_filled(cells) >= usual_width), 0)
     # The schema names columns by number, so the table is taken to have no header, unless its first row is in doubt.
-    if count_filled(rows[0]) < usual_width:
+    if _count_filled(rows[0]) < usual_width:
         raise DataError(
             f"{file.label}:1: the first row, {listing(rows[0])}, has fewer cells than most, so it may be a title. "
             f"Remove it, or pass {advise(header=False)} if it is a record, or {advise(header=True)} if a header "

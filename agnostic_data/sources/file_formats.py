@@ -1,4 +1,4 @@
-"""The list of file formats, and how a file's format is told from its content and its name."""
+"""The list of file formats, how a file's format is told, and `read_blocks`, through which all records are read."""
 
 import contextlib
 import itertools
@@ -6,8 +6,10 @@ import json
 import re
 from typing import Any
 
-from agnostic_data.errors import DataError, advise
-from agnostic_data.sources.array_record import ARRAY_RECORD
+import numpy as np
+
+from agnostic_data.errors import DataError, RecordError, advise
+from agnostic_data.sources.blocks import Blocks
 from agnostic_data.sources.columnar import ARROW, PARQUET
 from agnostic_data.sources.decoding import (
     compression_of,
@@ -21,8 +23,8 @@ from agnostic_data.sources.json_files import JSON, may_be_cut_short
 from agnostic_data.sources.jsonl import JSONL
 from agnostic_data.sources.plain_text import TEXT
 from agnostic_data.sources.tables import CSV, TSV
-from agnostic_data.sources.tfrecord import TFRECORD, inflated_start
-from agnostic_data.sources.types import NOT_RECORDS, FileFormat, ReadOptions, Records
+from agnostic_data.sources.tfrecord import ARRAY_RECORD, TFRECORD, inflated_start
+from agnostic_data.sources.types import FileFormat, ReadOptions
 from agnostic_data.storage.locations import open_binary
 from agnostic_data.store.origins import Slice, SourceFile
 
@@ -47,20 +49,32 @@ _UNREAD = {
 }
 
 
-def read_slice(file: SourceFile, slice: Slice, options: ReadOptions, format: str) -> Records:
-    """Yield a slice's records, with the reader's notes and errors among them. `map_records` sorts those out."""
-    records = FORMATS[format].read(file, slice, options)
-    return records if slice.take is None else _first_records(records, slice.take)
+def read_blocks(file: SourceFile, slice: Slice, options: ReadOptions, format: str | None = None) -> Blocks:
+    """Yield a slice's blocks, with their records numbered. Closing the generator closes the file.
 
-
-def _first_records(records: Records, count: int) -> Records:
-    """Stop after `count` records. Bad records count, and notes don't."""
-    with contextlib.closing(records):
-        for line, record in records:
-            yield line, record
-            if not isinstance(record, NOT_RECORDS):
-                count -= 1
-            if count == 0:
+    Args:
+        file: The file to read.
+        slice: The stretch of it to read. If its `take` is set, reading stops after that many records, good or bad.
+        options: How to read the file.
+        format: The name of the file's format, or None to detect it.
+    """
+    format = format or format_of(file, options)
+    count = 0
+    with contextlib.closing(FORMATS[format].read(file, slice, options)) as blocks:
+        for whole in blocks:
+            skipped = []
+            for found in whole.skipped:
+                if count != slice.take:
+                    skipped.append(found)
+                    count += isinstance(found[1], RecordError)
+            fits = slice.take is None or count + len(whole) <= slice.take
+            block = whole if fits else whole.take(np.s_[: (slice.take or 0) - count])
+            block.numbers += count
+            count += len(block)
+            block.skipped, block.stop, block.format = skipped, count, format
+            if skipped or len(block):
+                yield block
+            if count == slice.take:
                 return
 
 

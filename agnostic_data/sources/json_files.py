@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from agnostic_data.errors import DataError
+from agnostic_data.sources.blocks import Blocks, Found, in_blocks
 from agnostic_data.sources.decoding import decode_chunks, open_utf8
 from agnostic_data.sources.jsonl import TOO_DEEP, text_near
-from agnostic_data.sources.types import MAX_RECORD_BYTES, FileFormat, ReadOptions, Records, too_large
+from agnostic_data.sources.types import MAX_RECORD_BYTES, FileFormat, ReadOptions, too_large
 from agnostic_data.store.origins import Slice, SourceFile
 
 _SPACE = re.compile(r"[ \t\r\n\ufeff]*")
@@ -18,20 +19,24 @@ _KEY_CHARACTERS = 4096  # How far to look ahead for such a key.
 _END_MARGIN = 32  # A number or an error this near the end of the text at hand may be due to the text being cut there.
 
 
-def _read_json(file: SourceFile, slice: Slice, options: ReadOptions) -> Records:
+def _read_json(file: SourceFile, slice: Slice, options: ReadOptions) -> Blocks:
     with open_utf8(file, slice, options.encoding) as chunks:
         cursor = _JsonCursor(file, decode_chunks(file, chunks), options.max_record_bytes)
-        while opening := cursor.peek():
-            if opening == "[":
-                for _ in cursor.members("]"):
-                    yield cursor.value()
-            elif cursor.holds_records_by_id(options):
-                for _ in cursor.members("}"):
-                    cursor.value()  # The id, which is not part of the record.
-                    cursor.expect(":")
-                    yield cursor.value()
-            else:
+        yield from in_blocks(_records(cursor, options))
+
+
+def _records(cursor: "_JsonCursor", options: ReadOptions) -> Found:
+    while opening := cursor.peek():
+        if opening == "[":
+            for _ in cursor.members("]"):
                 yield cursor.value()
+        elif cursor.holds_records_by_id(options):
+            for _ in cursor.members("}"):
+                cursor.value()  # The id, which is not part of the record.
+                cursor.expect(":")
+                yield cursor.value()
+        else:
+            yield cursor.value()
 
 
 JSON = FileFormat(name="json", suffixes=(".json",), read=_read_json)
@@ -86,13 +91,13 @@ class _JsonCursor:
         while self.expect("," + closing) == ",":
             yield
 
-    def value(self) -> tuple[int, Any]:
-        """Move past the next value, and return its line and the value, or an error if it is too large."""
+    def value(self) -> tuple[int, Any, int]:
+        """Move past the next value, and return its line, the value or an error if it is too large, and its size."""
         self.peek()
         line = self._line
         value, size = self._parse_ahead(0)
         self._move_to(self._at + size)
-        return line, value if size <= self._limit else too_large(self._limit)
+        return line, value if size <= self._limit else too_large(self._limit), size
 
     def holds_records_by_id(self, options: ReadOptions) -> bool:
         """Whether the object here holds records keyed by id, and so is not itself a record.

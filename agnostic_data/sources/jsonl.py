@@ -8,37 +8,37 @@ import msgspec
 import numpy as np
 
 from agnostic_data.errors import RecordError
-from agnostic_data.sources.decoding import open_utf8
+from agnostic_data.sources.blocks import MISSING, Block, Blocks, split_at_faults
+from agnostic_data.sources.decoding import lines_in_bulk, open_utf8
 from agnostic_data.sources.restoring import restorer
-from agnostic_data.sources.splitting import lines_in_bulk
-from agnostic_data.sources.types import FileFormat, ReadOptions, Records, not_utf8, too_large
+from agnostic_data.sources.types import FileFormat, ReadOptions, not_utf8, too_large
 from agnostic_data.store.origins import Slice, SourceFile
 
 TOO_DEEP = "this record is nested too deeply to read. Flatten it."
-_BLANK = object()  # Stands for a blank line, since None is what the line `null` gives.
+_DECODER = msgspec.json.Decoder()
 
 
-def _read_jsonl(file: SourceFile, slice: Slice, options: ReadOptions) -> Records:
-    decoder = msgspec.json.Decoder()
-    next_line = slice.first_line
+def _read_jsonl(file: SourceFile, slice: Slice, options: ReadOptions) -> Blocks:
+    line = slice.first_line
     with open_utf8(file, slice, options.encoding) as chunks:
-        for lines in lines_in_bulk(chunks, options.max_record_bytes):
-            records = [too_large(options.max_record_bytes)] if lines is None else _parse_lines(decoder, lines)
+        for data in lines_in_bulk(chunks, options.max_record_bytes):
+            whole = _parse_at_once(data) if data else None
+            if data is None:
+                records = [too_large(options.max_record_bytes)]
+            else:
+                records = whole or list(map(_parse_line, data.split(b"\n")))
             if options.shapes:
                 records = list(map(restorer(options.shapes, options), records))
-            numbered = enumerate(records, next_line)
-            if _BLANK in records:
-                yield from ((line, record) for line, record in numbered if record is not _BLANK)
-            else:
-                yield from numbered
-            next_line += len(records)
+            lines = np.arange(line, line + len(records))
+            line += len(records)
+            yield from [Block(records, lines)] if whole else split_at_faults(records, lines)
 
 
 JSONL = FileFormat(name="jsonl", suffixes=(".jsonl", ".ndjson"), read=_read_jsonl, is_line_based=lambda options: True)
 
 
-def _parse_lines(decoder: msgspec.json.Decoder[Any], lines: bytes) -> list[Any]:
-    """Give exactly one item for each line: its record, a `RecordError` or `_BLANK`.
+def _parse_at_once(lines: bytes) -> list[Any] | None:
+    """The record on each line, or None if the lines must be parsed one by one.
 
     msgspec's `decode_lines` is twice as fast as a call for each line, but it treats a newline as any other space. Its
     result is used only if every newline stands between `}` and `{`, and there are as many records as lines.
@@ -49,17 +49,18 @@ def _parse_lines(decoder: msgspec.json.Decoder[Any], lines: bytes) -> list[Any]:
     after = data.take(newlines + 1, mode="clip")
     if (before == ord("}")).all() and (after == ord("{")).all():
         with contextlib.suppress(ValueError, RecursionError):
-            records = decoder.decode_lines(lines)
+            records = _DECODER.decode_lines(lines)
             if len(records) == len(newlines) + 1:
                 return records
-    return [_parse_line(decoder, line) for line in lines.split(b"\n")]
+    return None
 
 
-def _parse_line(decoder: msgspec.json.Decoder[Any], line: bytes) -> Any:
+def _parse_line(line: bytes) -> Any:
+    """The line's record, a `RecordError`, or `MISSING` if it is blank."""
     try:
-        return decoder.decode(line)
+        return _DECODER.decode(line)
     except (ValueError, RecursionError):
-        return _parse_leniently(line) if line.strip() else _BLANK
+        return _parse_leniently(line) if line.strip() else MISSING
 
 
 def _parse_leniently(line: bytes) -> Any:

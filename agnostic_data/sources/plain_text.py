@@ -1,28 +1,30 @@
 """Plain text as records: by file, by line, by paragraph or between separators."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from agnostic_data.sources.decoding import decode_chunks, open_utf8
-from agnostic_data.sources.splitting import fragments, split_lines
-from agnostic_data.sources.types import FileFormat, LongText, ReadOptions, Records, not_utf8, too_large
+import numpy as np
+
+from agnostic_data.sources.blocks import Block, Blocks, Columns, Found, in_blocks
+from agnostic_data.sources.decoding import decode_chunks, fragments, lines_in_bulk, open_utf8, split_lines
+from agnostic_data.sources.types import FileFormat, LongText, ReadOptions, not_utf8, too_large
 from agnostic_data.store.origins import Slice, SourceFile
 
 _HELD_BYTES = 1 << 20  # A file that is one record is held in memory up to this size, and streamed beyond it.
 
 # Each record's first line and its bytes. None stands for a record that is too large.
-_RawRecords = Iterator[tuple[int, bytes | bytearray | None]]
+_RawRecords = Iterable[tuple[int, bytes | bytearray | None]]
 
 
-def _read_text(file: SourceFile, slice: Slice, options: ReadOptions) -> Records:
+def _read_text(file: SourceFile, slice: Slice, options: ReadOptions) -> Blocks:
     limit = options.max_record_bytes
     with open_utf8(file, slice, options.encoding, options.keep_newlines) as chunks:
         if options.separator is not None:
-            yield from _decode(_between_separators(chunks, options.separator.encode(), limit), limit)
+            yield from in_blocks(_decode(_between_separators(chunks, options.separator.encode(), limit), limit))
         elif options.per == "line":
-            yield from _decode(_lines(chunks, slice.first_line, limit), limit)
+            yield from _lines(chunks, slice.first_line, limit)
         elif options.per == "paragraph":
-            yield from _decode(_paragraphs(chunks, limit), limit)
+            yield from in_blocks(_decode(_paragraphs(chunks, limit), limit))
         else:
             yield from _whole_file(file, chunks, options)
 
@@ -38,16 +40,16 @@ def _is_line_based(options: ReadOptions) -> bool:
 TEXT = FileFormat(name="text", suffixes=(".txt",), read=_read_text, is_line_based=_is_line_based)
 
 
-def _decode(raw_records: _RawRecords, limit: int) -> Records:
+def _decode(raw_records: _RawRecords, limit: int) -> Found:
     """Decode each record on its own, so that a bad byte spoils only one. Its error has the line of that byte."""
     for line, data in raw_records:
         try:
-            yield line, too_large(limit) if data is None else {"text": data.decode()}
+            yield line, too_large(limit) if data is None else {"text": data.decode()}, len(data or b"")
         except UnicodeDecodeError as error:
-            yield line + error.object.count(b"\n", 0, error.start), not_utf8(error)
+            yield line + error.object.count(b"\n", 0, error.start), not_utf8(error), 0
 
 
-def _whole_file(file: SourceFile, chunks: Iterator[bytes], options: ReadOptions) -> Records:
+def _whole_file(file: SourceFile, chunks: Iterator[bytes], options: ReadOptions) -> Blocks:
     """Only a schema for plain text can take a `LongText`. For any other, the file is a record like the rest."""
     limit = options.max_record_bytes
     held = bytearray()
@@ -55,18 +57,32 @@ def _whole_file(file: SourceFile, chunks: Iterator[bytes], options: ReadOptions)
         held += chunk
         if len(held) > _HELD_BYTES and options.plain_text:
             all_chunks = itertools.chain([bytes(held)], chunks)
-            yield 1, {"text": LongText(decode_chunks(file, all_chunks))}
+            yield Block([{"text": LongText(decode_chunks(file, all_chunks))}], np.ones(1, np.int64))
             return
         if len(held) > max(limit, _HELD_BYTES):
-            yield 1, too_large(limit)
+            yield from in_blocks(_decode([(1, None)], limit))
             return
-    yield from _decode(iter([(1, held)]), limit)
+    yield from in_blocks(_decode([(1, held)], limit))
 
 
-def _lines(chunks: Iterator[bytes], first_line: int, limit: int) -> _RawRecords:
-    for number, line in enumerate(split_lines(chunks, limit), first_line):
-        if line is None or line.strip():
-            yield number, line
+def _lines(chunks: Iterator[bytes], line: int, limit: int) -> Blocks:
+    """Each line that is not blank is a record. The first has the number `line`."""
+    for data in lines_in_bulk(chunks, limit):
+        if data is None:
+            yield from in_blocks(_decode([(line, None)], limit))
+            line += 1
+            continue
+        raw = data.split(b"\n")
+        is_filled = bytes(map(bool, map(bytes.strip, raw)))
+        lines = line + np.flatnonzero(np.frombuffer(is_filled, bool))
+        line += len(raw)
+        try:
+            texts = list(map(bytes.decode, itertools.compress(raw, is_filled)))
+        except UnicodeDecodeError:
+            numbered = zip(lines.tolist(), itertools.compress(raw, is_filled), strict=True)
+            yield from in_blocks(_decode(numbered, limit))
+        else:
+            yield Columns({"text": texts}, lines)
 
 
 def _between_separators(chunks: Iterator[bytes], separator: bytes, limit: int) -> _RawRecords:

@@ -5,11 +5,20 @@ from collections.abc import Callable, Generator
 from typing import Any, TypeVar
 
 from agnostic_data.errors import DataError, RecordError, marked
-from agnostic_data.sources.file_formats import format_of, read_slice
+from agnostic_data.sources.file_formats import read_blocks
 from agnostic_data.sources.types import NOT_RECORDS, ReadOptions, Records, UnreadColumns
 from agnostic_data.store.origins import Notice, Slice, SourceFile
 
 T = TypeVar("T")
+
+
+def _one_by_one(file: SourceFile, slice: Slice, options: ReadOptions, format: str | None) -> Records:
+    with contextlib.closing(read_blocks(file, slice, options, format)) as blocks:
+        for number, block in enumerate(blocks):
+            if not number and block.format in ("parquet", "arrow"):
+                yield slice.first_line, UnreadColumns(list(block.unread))
+            yield from block.skipped
+            yield from zip(block.lines.tolist(), block.records(), strict=True)
 
 
 def map_records(
@@ -37,7 +46,7 @@ def map_records(
             as a title above a table. By default they are ignored.
         ahead: Wraps what the reader yields, to work on records before their turn.
     """
-    with contextlib.closing(read_slice(file, slice, options, format or format_of(file, options))) as records:
+    with contextlib.closing(_one_by_one(file, slice, options, format)) as records:
         for line, record in records if ahead is None else ahead(records):
             if isinstance(record, NOT_RECORDS):
                 if on_notice is not None:

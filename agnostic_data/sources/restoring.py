@@ -45,13 +45,18 @@ def column_shapes(schema: Any, json_is_parsed: bool = False) -> tuple[Shape, ...
     return tuple(filter(None, (shape_of(field.name, field.type, nested=False) for field in schema)))
 
 
-def restorer(columns: tuple[Shape, ...], options: ReadOptions) -> Callable[[Any], Any]:
-    """A function that restores a record with these columns, in place, and returns it. It passes errors through."""
+def shapes_to_restore(columns: tuple[Shape, ...], options: ReadOptions) -> list[Shape]:
+    """The shapes of the columns that the schema or a filter may use."""
 
     def is_wanted(shape: Shape) -> bool:  # A filter compares dates and decimals as Arrow gives them.
         return options.may_use(shape.name) or (options.is_filtered(shape.name) and shape.kind != "printed")
 
-    wanted = list(filter(is_wanted, columns)) if options.restore_records else []
+    return list(filter(is_wanted, columns)) if options.restore_records else []
+
+
+def restorer(columns: tuple[Shape, ...], options: ReadOptions) -> Callable[[Any], Any]:
+    """A function that restores a record with these columns, in place, and returns it. It passes errors through."""
+    wanted = shapes_to_restore(columns, options)
 
     def restore(record: Any) -> Any:
         if isinstance(record, dict):
@@ -64,19 +69,20 @@ def restorer(columns: tuple[Shape, ...], options: ReadOptions) -> Callable[[Any]
 def _restore_fields(fields: dict[str, Any], shapes: Any) -> None:
     for shape in shapes:
         if shape.name in fields:
-            fields[shape.name] = _restored(fields[shape.name], shape)
+            fields[shape.name] = restored(fields[shape.name], shape)
 
 
-def _restored(value: Any, shape: Shape) -> Any:
+def restored(value: Any, shape: Shape) -> Any:
+    """A value from Arrow, as it would read from JSON."""
     match shape.kind, value:
         case "struct", dict():
             fields = {key: item for key, item in value.items() if item is not None}
             _restore_fields(fields, shape.inner)
             return fields
         case "list", list():
-            return [_restored(item, shape.inner[0]) for item in value]
+            return [restored(item, shape.inner[0]) for item in value]
         case "map", list():
-            return {str(key): _restored(item, shape.inner[0]) if shape.inner else item for key, item in value}
+            return {str(key): restored(item, shape.inner[0]) if shape.inner else item for key, item in value}
         case "json", str():
             try:
                 return json.loads(value)

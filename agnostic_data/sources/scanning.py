@@ -2,29 +2,29 @@
 
 import contextlib
 import functools
+import itertools
 import os
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import IO, Any, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
 from agnostic_data.errors import DataError
 from agnostic_data.hashing import Hasher, digest
-from agnostic_data.sources.columnar import PARQUET, bytes_of_row_groups
-from agnostic_data.sources.cutting import BLOCK_BYTES, line_slices, row_group_slices, share_of_work
+from agnostic_data.sources.columnar import ARROW, PARQUET, bytes_of_row_groups
+from agnostic_data.sources.cutting import BLOCK_BYTES, Stretch, line_slices, row_group_slices, share_of_work, stretches
 from agnostic_data.sources.decoding import compression_of, unreadable, wide_encoding_of
-from agnostic_data.sources.file_formats import FORMATS, WHOLE_FILE, format_by_magic, format_of
-from agnostic_data.sources.reading import map_records
-from agnostic_data.sources.types import LongText, ReadOptions, UnreadColumns
+from agnostic_data.sources.file_formats import FORMATS, WHOLE_FILE, format_by_magic, format_of, read_blocks
+from agnostic_data.sources.types import LongText, ReadOptions
 from agnostic_data.storage.checked import recall, seal
 from agnostic_data.storage.folder import Folder
-from agnostic_data.storage.locations import Stamp, open_binary, stamp
+from agnostic_data.storage.locations import Stamp, is_remote, open_binary, stamp
 from agnostic_data.store.origins import Slice, SourceFile
 
 # Files are handed to workers in groups, each of which ends on reaching either size.
 _GROUP_FILES = 256
-_GROUP_BYTES = 64 << 20
+_GROUP_BYTES = 64 << 20  # A larger file of lines is shared among workers, if it is local.
 _READ_BYTES = 1 << 20
 _HASHED = "hash "
 
@@ -56,6 +56,11 @@ def check_unchanged(file: SourceFile, version: str, slice: Slice | None = None) 
         raise DataError(f"{file.label}: this file changed while it was being read. Run again once it is complete.")
 
 
+def has_digest(file: SourceFile, slice: Slice) -> bool:
+    """Whether a slice of lines still has the bytes that it was scanned with. Only those are read."""
+    return hash_slice(file, slice) == _HASHED + slice.digest
+
+
 def _holds(file: SourceFile, slice: Slice, version: str) -> bool:
     if slice.version:
         return slice.version.startswith(_HASHED) and hash_slice(file, slice) == slice.version
@@ -71,40 +76,60 @@ def _slices_at(file: SourceFile, version: str) -> set[Slice]:
 def hash_slice(file: SourceFile, slice: Slice) -> str:
     """A version for a stream's slice that depends only on its bytes."""
     hasher = Hasher()
-    try:
-        with open_binary(file.location) as stream:
-            if slice.stop is not None and format_by_magic(stream.read(1024)) is PARQUET:
-                ranges = bytes_of_row_groups(file, slice)
-            else:
-                ranges = [(slice.start, stream.seek(0, os.SEEK_END) if slice.stop is None else slice.stop)]
-            for start, stop in ranges:
-                stream.seek(start)
-                for at in range(start, stop, _READ_BYTES):
-                    hasher.update(stream.read(min(_READ_BYTES, stop - at)))
-    except OSError as error:
-        raise unreadable(file, error) from None
+    with _opened(file) as stream:
+        if slice.stop is not None and format_by_magic(stream.read(1024)) is PARQUET:
+            ranges = bytes_of_row_groups(file, slice)
+        else:
+            ranges = [(slice.start, stream.seek(0, os.SEEK_END) if slice.stop is None else slice.stop)]
+        for start, stop in ranges:
+            stream.seek(start)
+            for at in range(start, stop, _READ_BYTES):
+                hasher.update(stream.read(min(_READ_BYTES, stop - at)))
     return _HASHED + hasher.hexdigest()
 
 
 def scan_file(file: SourceFile) -> Scan:
     """Read a file's bytes once, to hash it and to find where it can be cut."""
     before = stamp_file(file)
-    try:
-        with open_binary(file.location) as stream:
-            head = stream.read(1024)
-            stream.seek(0)
-            format = format_by_magic(head)
-            # In these files an LF byte is not the end of a line, so each is hashed as one slice.
-            is_opaque = bool(format or compression_of(head) or wide_encoding_of(head))
-            slice_bytes = before.size + 1 if is_opaque else share_of_work(before.size)
-            slices = list(line_slices(stream, slice_bytes))
-    except OSError as error:
-        raise unreadable(file, error) from None
+    with _opened(file) as stream:
+        head = stream.read(1024)
+        stream.seek(0)
+        if not _is_opaque(head):
+            return _scan_of(file, before, head, stretches(stream, share_of_work(before.size)))
+        hasher = Hasher()
+        while data := stream.read(_READ_BYTES):
+            hasher.update(data)
+    return _scan_of(file, before, head, [Stretch(hasher.hexdigest(), 0, before.size, 0)])
+
+
+def has_plain_lines(file: SourceFile) -> bool:
+    """Whether the file's LF bytes are the ends of its lines."""
+    with _opened(file) as stream:
+        return not _is_opaque(stream.read(1024))
+
+
+def _is_opaque(head: bytes) -> bool:
+    """Whether this starts a file in which an LF byte is not the end of a line. Each is hashed as one slice."""
+    return bool(format_by_magic(head) or compression_of(head) or wide_encoding_of(head))
+
+
+def _scan_of(file: SourceFile, before: Stamp, head: bytes, found: Iterable[Stretch]) -> Scan:
+    slices = list(line_slices(found))
     whole = Slice(digest([slice.digest for slice in slices]), before.size)
-    if format and format.row_groups and before.size > BLOCK_BYTES:
+    if before.size > BLOCK_BYTES and (format := format_by_magic(head)) and format.row_groups:
         slices = list(row_group_slices(whole, format.row_groups(file)))
     check_unchanged(file, before.version)
-    return Scan(before.version, whole, tuple(slices) if len(slices) > 1 else (), binary=not is_opaque and b"\0" in head)
+    binary = b"\0" in head and not _is_opaque(head)
+    return Scan(before.version, whole, tuple(slices) if len(slices) > 1 else (), binary)
+
+
+@contextlib.contextmanager
+def _opened(file: SourceFile) -> Iterator[IO[bytes]]:
+    try:
+        with open_binary(file.location) as stream:
+            yield stream
+    except OSError as error:
+        raise unreadable(file, error) from None
 
 
 def scan_start(file: SourceFile, options: ReadOptions, count: int) -> Scan:
@@ -132,29 +157,58 @@ def _hash_start(file: SourceFile, options: ReadOptions, count: int) -> Slice:
 
     def add_to_hash(line: int, found: Any) -> None:
         nonlocal size
-        if isinstance(found, UnreadColumns) and not options.extra_columns:
-            return
         text = found.get("text") if isinstance(found, dict) else None
         chunks = text.chunks if isinstance(text, LongText) else [f"{line} {found!r}\n"]
         for chunk in chunks:
             hasher.update(chunk.encode())
             size += len(chunk)
 
-    start = replace(WHOLE_FILE, take=count)
-    records = map_records(
-        lambda record: record, file, start, options, on_bad=lambda _, error: error, on_notice=add_to_hash
-    )
     taken = 0
-    with contextlib.closing(records):
-        for line, record in records:
-            add_to_hash(line, record)
-            taken += 1
+    with contextlib.closing(read_blocks(file, replace(WHOLE_FILE, take=count), options)) as blocks:
+        for block in blocks:
+            if not taken and options.extra_columns and block.format in (PARQUET.name, ARROW.name):
+                hasher.update(f"1 UnreadColumns(names={list(block.unread)!r})\n".encode())
+            for line, found in [*block.skipped, *zip(block.lines.tolist(), block.records(), strict=True)]:
+                add_to_hash(line, found)
+            taken = block.stop
     return Slice(hasher.hexdigest(), size, take=taken or None)
 
 
-def scan_group(files: list[SourceFile]) -> list[Scan]:
-    """Scan several files. This is the unit of work that is sent to a worker."""
-    return [scan_file(file) for file in files]
+class Group(NamedTuple):
+    """The unit of work that is sent to a worker: whole files, or the stretch of one file that starts at `start`."""
+
+    files: list[SourceFile]
+    size: int  # In bytes.
+    start: int | None = None
+    slice_bytes: int = 0
+
+
+def scan_group(group: Group) -> list[Any]:
+    """A `Scan` of each of the group's files, or its `Stretch`."""
+    if group.start is None:
+        return [scan_file(file) for file in group.files]
+    with _opened(group.files[0]) as stream:
+        stream.seek(group.start)
+        return list(itertools.islice(stretches(stream, group.slice_bytes), 1))
+
+
+def _groups(stamps: dict[SourceFile, Stamp]) -> Iterator[Group]:
+    """Share out the work of scanning these files."""
+    files: list[SourceFile] = []
+    total = 0
+    for file, (size, _, _) in stamps.items():
+        if size > _GROUP_BYTES and not is_remote(file.location) and has_plain_lines(file):
+            with _opened(file) as stream:
+                for one in stretches(stream, share_of_work(size), skim=True):
+                    yield Group([file], min(one.stop, size) - one.start, one.start, share_of_work(size))
+            continue
+        files.append(file)
+        total += size
+        if total >= _GROUP_BYTES or len(files) == _GROUP_FILES:
+            yield Group(files, total)
+            files, total = [], 0
+    if files:
+        yield Group(files, total)
 
 
 class Scanner:
@@ -167,35 +221,36 @@ class Scanner:
         self._changed: set[str] = set()  # The names of the memos that `remember` has yet to write.
         self.bytes_hashed = 0
 
-    def scan(self, files: list[SourceFile], map_groups: Callable[..., Iterable[list[Scan]]]) -> list[Scan]:
+    def scan(self, files: list[SourceFile], map_groups: Callable[..., Iterable[list[Any]]]) -> list[Scan]:
         """Return a scan of each file, in order.
 
         Args:
             files: The files to scan. One that is listed twice is read once.
-            map_groups: Works like `map`. It is given `scan_group` and groups of files, and may run them in parallel.
+            map_groups: Works like `map`. It is given `scan_group` and a list of `Group`s, and may run them in parallel.
         """
         stamps = {file: stamp_file(file) for file in files}
         scans: dict[SourceFile, Scan] = {}
-        groups: list[list[SourceFile]] = []
-        room = 0
         for file, current in stamps.items():
             remembered = self._memo_for(file).get(file.location)
             if remembered and remembered.version == current.version:
                 scans[file] = remembered
-                continue
-            if room <= 0 or len(groups[-1]) == _GROUP_FILES:
-                groups.append([])
-                room = _GROUP_BYTES
-            groups[-1].append(file)
-            room -= current.size
+        new = {file: current for file, current in stamps.items() if file not in scans}
+        groups = list(_groups(new))
+        found: dict[SourceFile, list[Any]] = {file: [] for file in new}
         for group, results in zip(groups, map_groups(scan_group, groups), strict=True):
-            for file, scan in zip(group, results, strict=True):
-                scans[file] = scan
-                self.bytes_hashed += scan.whole.size
-                is_temporary = file.label != file.location  # It holds records that were passed in memory.
-                if stamps[file].settled and not is_temporary:
-                    self._memo_for(file)[file.location] = scan
-                    self._changed.add(self._memo_name(file))
+            for file, result in zip(group.files, results, strict=False):  # No stretch starts at a file's end.
+                found[file].append(result)
+        for file, before in new.items():
+            if found[file] and isinstance(found[file][0], Scan):
+                scans[file] = found[file][0]
+            else:
+                with _opened(file) as stream:
+                    scans[file] = _scan_of(file, before, stream.read(1024), found[file])
+            self.bytes_hashed += scans[file].whole.size
+            is_temporary = file.label != file.location  # It holds records that were passed in memory.
+            if before.settled and not is_temporary:
+                self._memo_for(file)[file.location] = scans[file]
+                self._changed.add(self._memo_name(file))
         return [scans[file] for file in files]
 
     def remember(self) -> None:

@@ -2,15 +2,20 @@
 
 import csv
 import functools
+import io
 import itertools
+import operator
 import re
 from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
 
 from agnostic_data.errors import DataError, RecordError, advise, counted, marked
-from agnostic_data.sources.decoding import open_utf8
-from agnostic_data.sources.dialects import QUOTED_CELL, Dialect, count_filled, csv_reader, find_dialect
-from agnostic_data.sources.splitting import split_lines
-from agnostic_data.sources.types import FileFormat, ReadOptions, Records, fold, not_utf8, too_large
+from agnostic_data.sources.blocks import MISSING, Block, Blocks, Columns, split_at_faults
+from agnostic_data.sources.decoding import lines_in_bulk, open_utf8
+from agnostic_data.sources.dialects import QUOTED_CELL, Dialect, csv_reader, find_dialect, is_filled
+from agnostic_data.sources.types import FileFormat, ReadOptions, fold, not_utf8, too_large
 from agnostic_data.store.origins import NOT_A_RECORD, Notice, Slice, SourceFile
 
 # The dialect is worked out from the file's first lines, up to either limit.
@@ -21,18 +26,19 @@ MAX_COLUMNS = 100_000
 _IN_QUOTES = re.compile(r'"[^"]*"?')
 
 
-def _read_table(file: SourceFile, slice: Slice, options: ReadOptions, usual_delimiter: str) -> Records:
+def _read_table(file: SourceFile, slice: Slice, options: ReadOptions, usual_delimiter: str) -> Blocks:
     # The csv module has one limit for the whole process, so we only ever raise it.
     csv.field_size_limit(max(csv.field_size_limit(), min(options.max_record_bytes, 2**31 - 1)))
     with open_utf8(file, slice, options.encoding, options.keep_newlines) as chunks:
-        lines = _Lines(file, chunks, options.max_record_bytes)
+        rows = _Rows(file, chunks, options.max_record_bytes)
         # Working out the dialect parses the sample many times, so a table that is plainly too wide is refused first.
-        first_line = _IN_QUOTES.sub("", lines.sample[0]) if lines.sample else ""
+        first_line = _IN_QUOTES.sub("", rows.sample[0]) if rows.sample else ""
         _check_width(file, first_line.count(options.delimiter or usual_delimiter) + 1)
-        dialect = find_dialect(file, lines.sample, options, usual_delimiter)
+        dialect = find_dialect(file, rows.sample, options, usual_delimiter)
         _check_width(file, len(dialect.first_row))
-        rows = _rows(lines, csv_reader(lines, dialect.delimiter, dialect.quotes, spaced=dialect.spaced))
-        yield from _records(file, rows, dialect, options)
+        table = _Table(file, dialect, options)
+        for batch, lines in rows.batches(dialect):
+            yield from table.blocks(batch, lines)
 
 
 CSV = FileFormat(name="csv", suffixes=(".csv",), read=functools.partial(_read_table, usual_delimiter=","))
@@ -47,114 +53,174 @@ def _check_width(file: SourceFile, num_columns: int) -> None:
         )
 
 
-def _records(file: SourceFile, rows: Records, dialect: Dialect, options: ReadOptions) -> Records:
-    """Take the titles and the header off the rows, and turn each row after them into a record."""
-    header = dialect.first_row
-    names: list[str] | None = None
-    if dialect.header_at is not None:
-        for line, title in itertools.islice(rows, dialect.header_at):
-            yield (
-                line,
-                title
-                if isinstance(title, RecordError)
-                else Notice(NOT_A_RECORD, "a line above the header was passed over"),
-            )
-        line, cells = next(rows)
-        if not isinstance(cells, RecordError):  # Otherwise make do with the header as the sample had it.
-            header = cells
-        names = _header_names(file, line, header, options)
-    width = len(header)
-    guessed_no_quotes = options.quotes is None and not dialect.quotes
-    for line, cells in rows:
-        if isinstance(cells, RecordError):
-            yield line, cells
-        elif len(cells) < width or any(cells[width:]):
-            remedy = (
-                f"Quote cells that hold {dialect.delimiter!r} or a line break, or pass {advise('delimiter=')} or "
-                f"{advise('quotes=')}."
-            )
-            yield line, RecordError(f"this row has {counted(len(cells), 'cell')}, but the first has {width}. {remedy}")
-        elif guessed_no_quotes and any(map(QUOTED_CELL.fullmatch, cells)):
-            yield (
-                line,
-                RecordError(
-                    f"a cell here looks quoted, unlike those above. Pass {advise(quotes=True)} or "
-                    f"{advise(quotes=False)}."
-                ),
-            )
-        elif names is None:
-            yield line, cells[:width]
-        elif cells == header:
-            yield line, Notice(NOT_A_RECORD, "a repeat of the header was passed over")
+class _Table:
+    """Takes the titles and the header off the rows, and turns each row after them into a record."""
+
+    def __init__(self, file: SourceFile, dialect: Dialect, options: ReadOptions) -> None:
+        self._file, self._dialect, self._options = file, dialect, options
+        self._rows_to_pass = 0 if dialect.header_at is None else dialect.header_at + 1
+        self._header = dialect.first_row
+        self._names: list[str] | None = None
+        self._guessed_no_quotes = options.quotes is None and not dialect.quotes
+
+    def blocks(self, rows: list[Any], lines: np.ndarray) -> Blocks:
+        """`rows` has each row's cells, or an error."""
+        at = 0
+        while self._rows_to_pass and at < len(rows):
+            yield from split_at_faults([self._passed(rows[at], int(lines[at]))], lines[at : at + 1])
+            at += 1
+        rows, lines = rows[at:], lines[at:]
+        if self._are_regular(rows):
+            yield self._block(rows, lines)
         else:
-            yield line, dict(zip(names, cells, strict=False))
+            yield from split_at_faults(list(map(self._checked, rows)), lines, self._block)
+
+    def _passed(self, cells: Any, line: int) -> Any:
+        """What to tell of a title or of the header."""
+        is_bad = isinstance(cells, RecordError)
+        if not is_bad and not is_filled(cells):
+            return MISSING
+        self._rows_to_pass -= 1
+        if self._rows_to_pass:
+            return cells if is_bad else Notice(NOT_A_RECORD, "a line above the header was passed over")
+        if not is_bad:  # Otherwise make do with the header as the sample had it.
+            self._header = cells
+        self._names = _header_names(self._file, line, self._header, self._options)
+        return MISSING
+
+    def _are_regular(self, rows: list[Any]) -> bool:
+        """Whether `_checked` would surely leave every row as it is."""
+        if set(map(type, rows)) != {list} or set(map(len, rows)) != {len(self._header)} or self._header in rows:
+            return False
+        joined = list(map("".join, rows))
+        may_be_quoted = self._guessed_no_quotes and any(map(operator.contains, joined, itertools.repeat('""')))
+        return all(map(str.strip, joined)) and not may_be_quoted
+
+    def _checked(self, cells: Any) -> Any:
+        """A record's cells, or what stands in their place."""
+        if isinstance(cells, RecordError):
+            return cells
+        if not is_filled(cells):
+            return MISSING
+        width = len(self._header)
+        if len(cells) < width or any(cells[width:]):
+            return RecordError(
+                f"this row has {counted(len(cells), 'cell')}, but the first has {width}. Quote cells that hold "
+                f"{self._dialect.delimiter!r} or a line break, or pass {advise('delimiter=')} or {advise('quotes=')}."
+            )
+        if self._guessed_no_quotes and any(map(QUOTED_CELL.fullmatch, cells)):
+            return RecordError(
+                f"a cell here looks quoted, unlike those above. Pass {advise(quotes=True)} or {advise(quotes=False)}."
+            )
+        if self._names is not None and cells == self._header:
+            return Notice(NOT_A_RECORD, "a repeat of the header was passed over")
+        return cells[:width]
+
+    def _block(self, rows: list[list[str]], lines: np.ndarray) -> Block:
+        if self._names is None:
+            return Block(rows, lines)
+        return Columns({name: list(map(operator.itemgetter(at), rows)) for at, name in enumerate(self._names)}, lines)
 
 
-class _Lines:
+class _Rows:
     """Feeds decoded lines to the csv module, and keeps track of the row that it is reading.
 
-    A line that is not UTF-8 is still passed on, with `fault` set, so that the parser finds the end of that row and the
-    rows after it can be read.
+    A line that is not UTF-8 is still passed on, so that the parser finds the end of that row and the rows after it can
+    be read.
     """
 
     def __init__(self, file: SourceFile, chunks: Iterator[bytes], limit: int) -> None:
         self._file = file
         self._limit = limit
-        raw_lines = split_lines(chunks, limit)
-        first_lines = []
-        sample_bytes = 0
-        for line in raw_lines:
-            first_lines.append(line)
-            sample_bytes += _SAMPLE_BYTES if line is None else len(line)
-            if len(first_lines) == _SAMPLE_LINES or sample_bytes >= _SAMPLE_BYTES:
+        bulks = lines_in_bulk(chunks, limit)
+        first_bulks = []
+        self.sample: list[str] = []
+        room = _SAMPLE_BYTES
+        for bulk in bulks:
+            first_bulks.append(bulk)
+            for line in [] if bulk is None else bulk.split(b"\n", _SAMPLE_LINES):
+                if room > 0 and len(self.sample) < _SAMPLE_LINES:
+                    self.sample.append(f"{line.decode(errors='replace')}\n")
+                    room -= len(line)
+            if bulk is None or room <= 0 or len(self.sample) == _SAMPLE_LINES:
                 break
-        self.sample = [f"{line.decode(errors='replace')}\n" for line in first_lines if line is not None]
-        self._raw = itertools.chain(first_lines, raw_lines)
-        self._lines_read = 0
-        self.begin_row()
+        self._bulks = itertools.chain(first_bulks, bulks)
+        self._ends = [0]  # The last line before the batch being read, and that of each of its rows so far.
+        self._batch_end = self._lines_at_hand = 0
+        self._faults: dict[int, RecordError] = {}  # For the rows of that batch that are not UTF-8, by their index.
 
-    def begin_row(self) -> None:
-        """Call this before asking the parser for a row."""
-        self.fault: RecordError | None = None
-        self.row_line = self._lines_read + 1
-        self._row_bytes = 0
-
-    def __iter__(self) -> Iterator[str]:
-        for line in self._raw:
-            self._lines_read += 1
-            self._row_bytes += 0 if line is None else len(line)
-            if line is None or self._row_bytes > self._limit:
-                # This row can't be skipped: without its quote marks there is no telling where it ends.
-                raise DataError(f"{self._file.label}:{self.row_line}: {marked(too_large(self._limit))}")
+    def batches(self, dialect: Dialect) -> Iterator[tuple[list[Any], np.ndarray]]:
+        """Yield about a chunk's rows at a time, each as its cells or an error, and their first lines."""
+        lines = itertools.chain.from_iterable(self._decoded())
+        reader: Any = csv_reader(lines, dialect.delimiter, dialect.quotes, spaced=dialect.spaced)
+        while True:
+            rows: list[Any] = []
+            ends = self._ends = self._ends[-1:]
+            failure = None
+            self._batch_end = self._lines_at_hand
             try:
-                yield f"{line.decode()}\n"
-            except UnicodeDecodeError as error:
-                self.fault = not_utf8(error)
-                yield f"{line.decode(errors='replace')}\n"
+                for cells in reader:
+                    rows.append(cells)
+                    ends.append(line := reader.line_num)
+                    if line >= self._batch_end:
+                        break
+            except csv.Error as error:
+                message = (
+                    f"this row's quote marks don't pair up ({error}). Fix it, or pass {advise(quotes=False)} if they "
+                    "are text."
+                )
+                if reader.line_num > ends[-1] + 1:  # An open quote has swallowed later rows: skipping would lose them.
+                    failure = self._error(message)
+                else:
+                    self._faults[len(rows)] = RecordError(message)
+                    rows.append(None)
+                    ends.append(reader.line_num)
+            except DataError as error:
+                failure = error
+            while self._faults:
+                at, fault = self._faults.popitem()
+                if at < len(rows):
+                    rows[at] = fault
+            yield rows, np.array(ends[:-1], np.int64) + 1
+            if failure:
+                raise failure
+            if not rows:
+                return
 
-    def quoting_error(self, error: csv.Error) -> RecordError:
-        """The error for a row that the parser refused. It is raised if the row can't safely be skipped."""
-        message = (
-            f"this row's quote marks don't pair up ({error}). Fix it, or pass {advise(quotes=False)} if they are text."
-        )
-        if self._lines_read > self.row_line:  # An open quote has swallowed later rows: skipping would lose them.
-            raise DataError(f"{self._file.label}:{self.row_line}: {message}")
-        return RecordError(message)
+    def _decoded(self) -> Iterator[list[str]]:
+        """Yield the lines, with their LFs. They come one by one where a row may be too large or is not UTF-8."""
+        num_lines = 0
+        row_bytes = 0  # Of the row that the parser has yet to finish.
+        for bulk in self._bulks:
+            if bulk is None:
+                raise self._error(marked(too_large(self._limit)))
+            raw = io.BytesIO(bulk + b"\n").readlines()
+            self._lines_at_hand = num_lines + len(raw)
+            if len(self._ends) == 1:  # Otherwise a row goes on from the chunk before, and the batch ends with it.
+                self._batch_end = self._lines_at_hand
+            try:
+                decoded = list(map(bytes.decode, raw)) if row_bytes + len(bulk) <= self._limit else None
+            except UnicodeDecodeError:
+                decoded = None
+            for lines in [raw] if decoded else ([line] for line in raw):
+                yield decoded or [self._checked(lines[0][:-1], row_bytes)]
+                num_lines += len(lines)
+                unfinished = num_lines - self._ends[-1]
+                row_bytes *= unfinished > len(lines)
+                row_bytes += sum(len(line) - 1 for line in lines[max(len(lines) - unfinished, 0) :])
 
-
-def _rows(lines: _Lines, reader: Iterator[list[str]]) -> Records:
-    """Yield each row's first line with its cells, or with an error. Blank rows are left out."""
-    while True:
-        lines.begin_row()
+    def _checked(self, line: bytes, row_bytes: int) -> str:
+        if row_bytes + len(line) > self._limit:
+            # This row can't be skipped: without its quote marks there is no telling where it ends.
+            raise self._error(marked(too_large(self._limit)))
         try:
-            cells = next(reader)
-        except StopIteration:
-            return
-        except csv.Error as error:
-            yield lines.row_line, lines.quoting_error(error)
-            continue
-        if count_filled(cells):
-            yield lines.row_line, lines.fault or cells
+            return f"{line.decode()}\n"
+        except UnicodeDecodeError as error:
+            self._faults[len(self._ends) - 1] = not_utf8(error)
+            return f"{line.decode(errors='replace')}\n"
+
+    def _error(self, message: str) -> DataError:
+        return DataError(f"{self._file.label}:{self._ends[-1] + 1}: {message}")
 
 
 def _header_names(file: SourceFile, line: int, cells: list[str], options: ReadOptions) -> list[str]:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from agnostic_data.errors import RecordError, advise
+from agnostic_data.sources.blocks import Blocks
 from agnostic_data.store.origins import Notice, Shape, Slice, SourceFile
 
 MAX_RECORD_BYTES = 64 << 20
@@ -107,7 +108,7 @@ class FileFormat(msgspec.Struct, frozen=True, kw_only=True):
     Args:
         name: What users pass as `format=`.
         suffixes: The endings of such files' names, in lower case.
-        read: Yields the records of a slice. The file is closed when the generator is.
+        read: Yields the blocks of a slice. The file is closed when the generator is.
         binary: Whether its files are not text.
         magic: Matches the first bytes of such a file, after decompression. A binary format that has none is
             known by its suffixes.
@@ -117,7 +118,7 @@ class FileFormat(msgspec.Struct, frozen=True, kw_only=True):
 
     name: str
     suffixes: tuple[str, ...]
-    read: Callable[[SourceFile, Slice, ReadOptions], Records]
+    read: Callable[[SourceFile, Slice, ReadOptions], Blocks]
     binary: bool = False
     magic: re.Pattern[bytes] | None = None
     is_line_based: Callable[[ReadOptions], bool] = lambda options: False

@@ -14,8 +14,7 @@ from hypothesis import strategies as st
 
 import agnostic_data as ad
 from agnostic_data.sources import columnar, cutting, decoding, scanning
-from agnostic_data.sources.file_formats import WHOLE_FILE
-from agnostic_data.sources.reading import map_records
+from agnostic_data.sources.file_formats import WHOLE_FILE, read_blocks
 from agnostic_data.sources.types import MAX_RECORD_BYTES, ReadOptions, SourceFile
 from contract.sources.test_cutting_files import DICTIONARY, outcome
 
@@ -148,5 +147,6 @@ def test_a_column_of_70_mb_in_small_rows_is_read(format, kind, tmp_path):
     table = pyarrow.table({"text": pyarrow.array(rows, kind)})
     assert table.slice(0, 1).nbytes > MAX_RECORD_BYTES
     write_columnar(format, table, path := tmp_path / "data", len(table))
-    found = map_records(lambda record: record["text"], SourceFile(str(path), "data", ""), WHOLE_FILE, ReadOptions())
-    assert list(found) == list(enumerate(rows, 1))
+    blocks = read_blocks(SourceFile(str(path), "data", ""), WHOLE_FILE, ReadOptions())
+    found = [pair for block in blocks for pair in zip(block.lines.tolist(), block.values("text"), strict=True)]
+    assert found == list(enumerate(rows, 1))

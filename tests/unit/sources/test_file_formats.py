@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 import agnostic_data as ad
 from agnostic_data.api.corpus import documents_of
 from agnostic_data.errors import RecordError
-from agnostic_data.sources import cutting, decoding, splitting
+from agnostic_data.sources import cutting, decoding
 from agnostic_data.sources import file_formats as formats
+from agnostic_data.sources.blocks import in_blocks
 from agnostic_data.sources.finding import source_file
-from agnostic_data.sources.reading import map_records
 from agnostic_data.sources.types import FileFormat, ReadOptions, Slice
 from contract.sources.test_file_formats import BINARY_FORMATS, PAIR, ROWS, TEXT_FORMATS, content, joined, read
 from helpers import texts
@@ -62,8 +62,8 @@ def test_splitting_chunks_is_splitting_the_whole(chunks, marker, limit):
     *stretches, last = b"".join(chunks).split(marker)
     expected = [None if len(one) > limit else one for one in [*stretches, *[last] * bool(last)]]
     if marker == b"a":
-        assert list(splitting.split_lines([chunk.replace(b"a", b"\n") for chunk in chunks], limit)) == expected
-    marked = b"".join(fragment + b"|" * is_last for fragment, is_last in splitting.fragments(chunks, marker))
+        assert list(decoding.split_lines([chunk.replace(b"a", b"\n") for chunk in chunks], limit)) == expected
+    marked = b"".join(fragment + b"|" * is_last for fragment, is_last in decoding.fragments(chunks, marker))
     assert marked == b"|".join([*stretches, last, b""])
 
 
@@ -82,29 +82,20 @@ def test_a_big_file_is_read_in_pieces_with_the_right_lines(tmp_path, newline):
         read(tmp_path, "a.jsonl", newline.join([*lines, "{"]))
 
 
-def test_the_record_loop_sorts_results_from_bad_records_and_notes(tmp_path):
-    def shout(record):
-        if record["text"] == "no":
-            raise RecordError("refused.")
-        return record["text"].upper()
-
-    (tmp_path / "a.csv").write_text("A title\nid,text\n1,a\n2,no\n3,too,wide\n4,b\n5,c\n")
+def test_bad_records_and_notices_come_before_their_block_and_only_records_are_numbered(tmp_path):
+    (tmp_path / "a.csv").write_text("A title\nid,text\n1,a\n\n2,too,wide\nid,text\n3,b\n4,c\n5,d\n")
     file = source_file(str(tmp_path / "a.csv"))
-    first_four = Slice("", 0, take=4)
-    options = ReadOptions(columns=("text",))
-    notes = {}
-    results = map_records(
-        shout, file, first_four, options, on_bad=lambda _, error: str(error)[:8], on_notice=notes.__setitem__
-    )
-    assert list(results) == [(3, "A"), (4, "refused."), (5, "this row"), (6, "B")]
-    assert list(notes) == [1]
-    with pytest.raises(ad.DataError, match="a.csv:4: refused.$"):
-        list(map_records(shout, file, first_four, options))
+    seen = []
+    for block in formats.read_blocks(file, Slice("", 0, take=4), ReadOptions(columns=("text",))):
+        seen += [(line, isinstance(found, RecordError)) for line, found in block.skipped]
+        seen += zip(block.lines.tolist(), block.numbers.tolist(), block.values("text"), strict=True)
+    assert seen == [(1, False), (3, 0, "a"), (5, True), (6, False), (7, 2, "b"), (8, 3, "c")]
+    assert block.stop == 4
 
 
 @pytest.mark.parametrize("take", [None, 2])
 @pytest.mark.parametrize("name", [*TEXT_FORMATS, *BINARY_FORMATS])
-def test_closing_the_record_loop_closes_the_file(tmp_path, monkeypatch, name, take):
+def test_closing_the_blocks_closes_the_file(tmp_path, monkeypatch, name, take):
     opened = []
 
     def recording_open(*arguments):
@@ -113,11 +104,12 @@ def test_closing_the_record_loop_closes_the_file(tmp_path, monkeypatch, name, ta
 
     (tmp_path / name).write_bytes(content(name, ROWS * 100))
     monkeypatch.setattr(decoding, "CHUNK_BYTES", 64)
+    monkeypatch.setattr("agnostic_data.sources.blocks._MOST_BYTES", 64)
     monkeypatch.setattr("agnostic_data.sources.tables._SAMPLE_LINES", 2)
     monkeypatch.setattr("agnostic_data.storage.locations.open", recording_open, raising=False)
     options = ReadOptions(columns=("input",))
-    results = map_records(dict, source_file(str(tmp_path / name)), Slice("", 0, take=take), options)
-    assert next(results)[1]["input"] == "007"
+    results = formats.read_blocks(source_file(str(tmp_path / name)), Slice("", 0, take=take), options)
+    assert next(results).record(0)["input"] == "007"
     assert not opened[-1].closed
     results.close()
     assert all(stream.closed for stream in opened)
@@ -135,8 +127,8 @@ def test_which_formats_are_split_is_frozen():
 
 def test_a_new_format_needs_only_its_own_object(tmp_path, monkeypatch):
     def read_words(file, slice, options):
-        for number, word in enumerate(Path(file.location).read_bytes().split(b"\0"), 1):
-            yield number, {"text": word.decode()}
+        words = Path(file.location).read_bytes().split(b"\0")
+        return in_blocks((number, {"text": word.decode()}, len(word)) for number, word in enumerate(words, 1))
 
     words = FileFormat(name="words", suffixes=(".words",), read=read_words, binary=True)
     monkeypatch.setitem(formats.FORMATS, "words", words)

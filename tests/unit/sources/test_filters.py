@@ -29,8 +29,10 @@ def test_what_is_dropped_is_counted_and_origins_stay_right(tmp_path):
 
 @pytest.mark.parametrize("limit", [None, 2])
 def test_parquet_is_read_by_the_needed_columns_and_never_stale(limit, tmp_path, monkeypatch):
-    read, as_dicts = set(), columnar._as_dicts
-    monkeypatch.setattr(columnar, "_as_dicts", lambda rows, n: read.update(rows.schema.names) or as_dicts(rows, n))
+    read, blocks = set(), columnar._blocks
+    monkeypatch.setattr(
+        columnar, "_blocks", lambda table, *rest: read.update(table.schema.names) or blocks(table, *rest)
+    )
     for scores, expected in ([1, 5], ["b"]), ([5, 1], ["a"]):
         table = pa.table({"text": ["a", "b"], "meta": [{"score": score} for score in scores], "html": ["x", "y"]})
         pq.write_table(table, tmp_path / "a.parquet")
