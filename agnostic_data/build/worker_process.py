@@ -117,6 +117,7 @@ class Channel:
     def load(self, parcel: Parcel) -> None:
         """Wait until the worker is ready to do this work."""
         if parcel is not self._loaded:
+            self._loaded = None
             # The user may have set where a protocol's server is.
             self._connection.send(("load", parcel.data, getattr(sys.modules.get("fsspec.config"), "conf", {})))
             self._answer()
@@ -245,22 +246,25 @@ class _Server:
 
         STOP.set(self.stop)
         REPORT.set(report)
-        try:
-            while True:
+        while True:
+            try:
                 kind, data, fsspec_options = connection.recv()
-                result, unreported = None, 0
+            except (EOFError, OSError):
+                return
+            result, unreported = None, 0
+            try:
                 if kind == "load":
                     parcel = self._load(data, fsspec_options)
                 else:
                     self.busy.add(connection)
                     result = parcel.work.function(pickle.loads(data))
-                    self.busy.discard(connection)
                     parcel.check_unchanged()
+                answer = pickle.dumps(("result", result))
+            except BaseException:
+                answer = pickle.dumps(("failure", None))
+            self.busy.discard(connection)
+            with contextlib.suppress(OSError):
                 with contextlib.suppress(IndexError):
                     while True:
                         connection.send(("warning", self._warnings.pop(0)))
-                connection.send(("result", result))
-        except BaseException:
-            self.busy.discard(connection)
-            with contextlib.suppress(OSError):
-                connection.send(("failure", None))
+                connection.send_bytes(answer)

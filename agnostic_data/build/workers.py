@@ -41,6 +41,7 @@ _MOST_THREADS = 8  # In one process, unless the user asks for more. Others would
 _BYTES_PER_PROCESS = 64 << 20
 _BYTES_PER_PROCESS_WITH_GIL = 4 << 20
 _SCAN_BYTES = 4 << 20  # Scanning a group of files takes about as long as tokenizing this much.
+_WORKERS_PER_TASK = 8  # The one thread that reads a task's records can keep about this many busy.
 _MEMORY_PER_PROCESS = 800 << 20  # Twice what one needs.
 
 _QUEUE: ContextVar["_Queue | None"] = ContextVar("queue", default=None)
@@ -52,9 +53,12 @@ def report(characters: int = 0) -> None:
 
 
 def ahead(step: Callable[[Any], T], items: Iterable[Any]) -> Iterator[T]:
-    """`map(step, items)` inside a task. Worker processes that find no task to run take some of the items."""
+    """`map(step, items)` inside a task. Worker processes that find no task to run take some of the items.
+
+    `step` must keep no state that matters, and must not call the user's `map`.
+    """
     queue = _QUEUE.get()
-    return queue.ahead(step, iter(items)) if queue and queue.num_channels else map(step, items)
+    return queue.ahead(step, iter(items)) if queue else map(step, items)
 
 
 class Workers:
@@ -148,10 +152,7 @@ class Workers:
         count = min(count, max(1, _usable_memory() // _MEMORY_PER_PROCESS))
         most = 1 if holds_gil and threads <= cores + 1 else alone  # A user who asks for more has a map that waits.
         each = [min(most, len(range(number, threads, count))) for number in range(count)]
-        if self._forced:
-            return each[: len(sizes)], 0, alone
-        # Only slow work repays sending it piecemeal, through `ahead`, to a process that has no task.
-        return each[1 : None if holds_gil else math.ceil(len(sizes) / each[-1])], each[0], alone
+        return (each, 0, alone) if self._forced else (each[1:], each[0], alone)
 
     def _in_order(self, futures: Sequence[Any], result: Callable[[Any], T]) -> list[T]:
         """The results. If one is an error, what has not started is cancelled."""
@@ -192,44 +193,51 @@ class _Queue:
 
     def __init__(self, work: Work, tasks: list[_Call], advance: Callable[[int], None], stop: threading.Event) -> None:
         self._work, self._advance, self._stop = work, advance, stop
-        self._tasks = collections.deque(tasks)
+        self._tasks, self._num_tasks = collections.deque(tasks), len(tasks)
         self._steps: collections.deque[_Call] = collections.deque()
         self._changed = threading.Condition()
         self._stopping = False
         self._alone = False  # Whether a worker has failed, so that the rest of the work is done here.
         self._num_ready = 0  # The channels that have loaded the work.
-        self.num_channels = 0
+        self._workers: list[WorkerProcess] = []
+        self._unstarted: list[int] = []  # The threads of each worker that may yet start.
+        self._starting = threading.Lock()
 
     @contextlib.contextmanager
     def running(self, threads_of_workers: list[int], num_here: int, num_alone: int) -> Iterator[list[_Call]]:
         """Gives the tasks. When the block ends, those that are still running stop at their next `report`."""
-        tasks, workers = list(self._tasks), []
-        try:
-            if threads_of_workers:
-                parcel = Parcel(self._work)
-        except Unportable:
-            threads_of_workers = []
-        self.num_channels, self._alone = sum(threads_of_workers), not threads_of_workers
-        with contextlib.ExitStack() as last, thread_pool(num_alone + self.num_channels) as pool:
+        tasks = list(self._tasks)
+        if threads_of_workers:
+            with contextlib.suppress(Unportable):
+                self._parcel = Parcel(self._work)
+                self._unstarted = threads_of_workers
+        self._alone = not self._unstarted
+        with contextlib.ExitStack() as self._closing, thread_pool(num_alone + sum(self._unstarted)) as self._pool:
             try:
                 for number in range(min(num_alone, len(tasks))):
-                    pool.submit(self._work_here, is_spare=number >= num_here)
-                for threads in threads_of_workers:
-                    try:
-                        workers.append(WorkerProcess(threads))
-                    except OSError:  # The system allows no more processes or open files.
-                        if not workers:
-                            self._go_alone()
-                        break
-                    last.callback(workers[-1].close)
-                    for channel in workers[-1].channels:
-                        pool.submit(self._feed, channel, parcel)
+                    self._pool.submit(self._work_here, is_spare=number >= num_here)
+                self._start_workers(len(tasks) - num_here)
                 yield tasks
             finally:
                 with self._changed:
                     self._stopping = True
                     self._changed.notify_all()
-                end_all(workers, gently=not all(task.done() for task in tasks))
+                with self._starting:
+                    end_all(self._workers, gently=not all(task.done() for task in tasks))
+
+    def _start_workers(self, num_threads: int) -> None:
+        """Start workers until they have this many threads, or there may be no more."""
+        with self._starting:
+            while self._unstarted and sum(len(worker.channels) for worker in self._workers) < num_threads:
+                if self._alone or self._stopping:
+                    return
+                try:
+                    self._workers.append(worker := WorkerProcess(self._unstarted.pop(0)))
+                except OSError:  # The system allows no more processes or open files.
+                    return None if self._workers else self._go_alone()
+                self._closing.callback(worker.close)
+                for channel in worker.channels:
+                    self._pool.submit(self._feed, channel)
 
     def result(self, call: _Call) -> Any:
         """Wait for a call, and make it again here if it failed in a worker."""
@@ -274,35 +282,39 @@ class _Queue:
         while call := self._take(self._tasks):
             call.make(functools.partial(self._reporting, call, call.function))
 
-    def _feed(self, channel: Channel, parcel: Parcel) -> None:
+    def _feed(self, channel: Channel) -> None:
         """Pass calls to one thread of a worker, once it is ready."""
 
         def send(parcel: Parcel, argument: Any) -> Any:
             try:
                 return channel.call(parcel, argument)
             except Exception as error:
-                self._go_alone()
+                # A step may fail on a record that the task then skips.
+                if parcel is self._parcel or not isinstance(error, Unportable):
+                    self._go_alone()
                 raise Unportable from error
 
         try:
-            channel.load(parcel)
+            channel.load(self._parcel)
             with self._changed:
                 self._num_ready += 1
             while not (self._alone or self._stopping):
                 if call := self._take(self._tasks, self._steps):
-                    call.make(functools.partial(self._reporting, call, functools.partial(send, call.parcel or parcel)))
+                    function = functools.partial(send, call.parcel or self._parcel)
+                    call.make(functools.partial(self._reporting, call, function))
                 with self._changed:
                     self._changed.wait_for(lambda: self._tasks or self._steps or self._alone or self._stopping)
         finally:
             self._go_alone()
 
     def ahead(self, step: Callable[[Any], T], items: Iterator[Any]) -> Iterator[T]:
+        self._start_workers(_WORKERS_PER_TASK * self._num_tasks)
         while self._tasks or self._alone or not self._num_ready:
             if (item := next(items, self)) is self:
                 return
             yield step(item)
         try:
-            parcel = Parcel(self._work._replace(function=step, warm_up=None))
+            parcel = Parcel(Work(step))
         except Unportable:
             yield from map(step, items)
             return
