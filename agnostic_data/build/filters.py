@@ -1,7 +1,12 @@
-"""The notation of `filters=`, which is pyarrow's: check what the user wrote, and bring it into one form."""
+"""`filters=`: check what the user wrote, and apply it to blocks of records.
+
+The notation is pyarrow's. Nulls and NaN behave as they do there, and a missing field is null.
+"""
 
 import datetime
 import decimal
+import functools
+import itertools
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -9,9 +14,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from agnostic_data.errors import DataError, advise, check_choice, excerpt
-from agnostic_data.schemas.fields import top_level_names
-from agnostic_data.sources.types import ReadOptions
+from agnostic_data.errors import DataError, RecordError, advise, check_choice, excerpt, listing, suggest
+from agnostic_data.schemas.fields import are_missing, each, top_level_names, values_at
+from agnostic_data.sources.blocks import MISSING, Block
+from agnostic_data.sources.types import ReadOptions, fold
+from agnostic_data.store.origins import Notice
 
 COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
     "=": operator.eq,
@@ -29,6 +36,12 @@ NUMBER, BOOLEAN, TEXT, BYTES = "a number", "a boolean", "text", "bytes"
 TIME, ZONED_TIME = "a date or time", "a time with a zone"
 KINDS = {int: NUMBER, float: NUMBER, bool: BOOLEAN, str: TEXT, bytes: BYTES}
 
+TOPIC = "filters"  # Of the notice that counts the records that they leave out.
+NONE_KEPT = "The filters keep no record. Loosen them."
+
+_NULL_CELLS = frozenset(("", "na", "n/a", "#n/a", "null", "none"))
+_BOOLEAN_CELLS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_EXACT_FLOATS = 2.0**53
 _EXAMPLE = advise('filters=[("score", ">=", 3)]')
 
 
@@ -128,3 +141,102 @@ def _condition(field: Any, operator: str, given: Any) -> Condition:
         raise DataError(f"{start} Pass numbers, text, booleans or dates, and only one of these kinds.")
     # Sorted, since the order of a set changes from run to run.
     return Condition(str(field), operator, tuple(sorted(values, key=repr)), next(iter(kinds), None))
+
+
+class RecordFilter:
+    """Applies the filters to one block after another. Without any, it keeps every record."""
+
+    def __init__(self, filters: Filters | None, options: ReadOptions) -> None:
+        self._filters = filters
+        # The columns whose decimals and dates became text when a `Dataset` was copied to JSONL.
+        self._printed = {fold(shape.name) for shape in options.shapes if shape.kind == "printed"}
+        # The formats whose values may be text that spells a number. Parquet and Arrow are such when read for a `map`.
+        self._tables = ("csv", "tsv", *(("parquet", "arrow") if options.whole_records else ()))
+        self.unseen = filters.fields if filters else []  # The filters' fields that no record has had so far.
+        self.keys: list[str] = []  # Those of the first record, for advice.
+
+    def keeps(self, block: Block) -> np.ndarray:
+        """Whether each record is kept. As with `and` and `or`, a condition sees only the records that it can decide."""
+        if self._filters is None or not len(block):
+            return np.ones(len(block), bool)
+        if self.unseen:
+            if not self.keys and (keys := next(filter(None, block.key_sets()), None)):
+                self.keys = [*map(str, keys), *block.unread]
+            self.unseen = [field for field in self.unseen if are_missing(values_at(block, field)).all()]
+        kept = np.zeros(len(block), bool)
+        for conditions in self._filters.alternatives:
+            passing = ~kept
+            for condition in conditions:
+                if passing.any():
+                    values = list(itertools.compress(values_at(block, condition.field), passing.tolist()))
+                    has_cells = block.format in self._tables or fold(condition.field) in self._printed
+                    passing[passing.copy()] = _meet(values, condition, has_cells)
+            kept |= passing
+        return kept
+
+
+def dropped_notice(count: int, file: int, line: int) -> Notice:
+    """The notice for `count` records that the filters leave out, of which the first is at this line."""
+    text = "this is the first record that the filters leave out."
+    return Notice(TOPIC, text, amount=count, num_records=count, file=file, line=line)
+
+
+def check_fields_were_seen(label: str, unseen: Iterable[str], keys: list[str]) -> None:
+    """Refuse a filter on a field that no record of the whole source has, since its name is surely wrong."""
+    for field in unseen:
+        known = f" Their fields include {listing(keys)}.{suggest(field, keys)}" if keys else ""
+        raise DataError(f"{label}: no record has the field {field!r}.{known} Name the right one in the filters.")
+
+
+def _meet(values: list[Any], condition: Condition, has_cells: bool) -> np.ndarray:
+    """Whether each value meets the condition."""
+    ready = {type for type, kind in KINDS.items() if kind == condition.kind}
+    if not ready.issuperset(map(type, values)):
+        values = [value if type(value) in ready else _comparable(value, condition, has_cells) for value in values]
+    if condition.operator in COMPARISONS:
+        met = each(functools.partial(operator.is_not, None), values)
+        given = itertools.compress(values, met.tolist())
+        met[met.copy()] = list(map(COMPARISONS[condition.operator], given, itertools.repeat(condition.values[0])))
+        return met
+    found = each(frozenset(condition.values).__contains__, values)
+    if any(value != value for value in condition.values):  # NaN equals nothing, yet a list that has one finds it.
+        found |= np.fromiter(map(operator.ne, values, values), bool, len(values))
+    return found if condition.operator == "in" else ~found
+
+
+def _comparable(found: Any, condition: Condition, has_cells: bool) -> Any:
+    """A field's value as one of the condition's kind, or None if it is null."""
+    if found is None or found is MISSING:
+        return None
+    kind = condition.kind
+    if type(found) is str and (has_cells or kind in (TIME, ZONED_TIME)):  # JSON has dates only as text.
+        value = _read_cell(found, kind)
+        if value is None or (kind == NUMBER and type(value) is float):
+            return value
+    elif kind == TEXT and isinstance(found, datetime.date):  # A config has dates only as text.
+        value = found.isoformat()
+    else:
+        value = plain_value(found)
+    if kind is None:
+        return True  # The condition only asks whether it is null.
+    if kind_of(value) != kind:
+        raise RecordError(
+            f"the field {condition.field!r} is {excerpt(found)}, but a filter compares it with {kind}. "
+            "Fix the record or the filter."
+        )
+    return value
+
+
+def _read_cell(cell: str, kind: str | None) -> Any:
+    """The value of this kind that the text spells, None if it spells null, or else the text itself."""
+    try:
+        if kind == NUMBER:
+            number = float(cell)
+            return int(cell) if abs(number) >= _EXACT_FLOATS and cell.strip(" +-").isdecimal() else number
+        if kind == BOOLEAN:
+            return _BOOLEAN_CELLS[cell.strip().lower()]
+        if kind in (TIME, ZONED_TIME):
+            return datetime.datetime.fromisoformat(cell.strip())
+    except (ValueError, KeyError):
+        return None if cell.strip().lower() in _NULL_CELLS else cell
+    return None if kind is None and not cell else cell

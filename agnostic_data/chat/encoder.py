@@ -2,9 +2,10 @@
 
 import functools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from msgspec.structs import replace
 
 from agnostic_data.chat.conversations import FIELDS_BESIDE, ConversationReader, unread_variables
@@ -14,10 +15,12 @@ from agnostic_data.chat.messages import INLINE_REASONING, REASONING_KEYS, Conver
 from agnostic_data.chat.ranked import COMPLETIONS, with_sides
 from agnostic_data.chat.remedies import TemplateRefusal, working_options
 from agnostic_data.errors import DataError, Doubt, RecordError, advise, marked, suggest
-from agnostic_data.schemas.fields import Field, top_level_names
+from agnostic_data.ragged import owners
+from agnostic_data.schemas.fields import Field, lengths_of, top_level_names
 from agnostic_data.schemas.notices import Notices
-from agnostic_data.schemas.schema import Encoder
+from agnostic_data.schemas.schema import Encoder, Examples, items_of
 from agnostic_data.schemas.sides import Sides
+from agnostic_data.sources.blocks import Block
 from agnostic_data.store.tokenized import CorpusType, Encoded, LossMasks, Tokenized
 from agnostic_data.tokenizers.tokenizer import Tokenizer
 
@@ -92,14 +95,21 @@ class ChatEncoder(Encoder, frozen=True):
     def spelled_out(self, record: Any, added: dict[str, str]) -> str | None:
         return None if self.ranked else self.sides.spelled_out(record, added)
 
-    def texts(self, record: Any) -> list[str]:
-        messages = [
-            message for conversation in self.conversations(record, Notices()) for message in conversation.messages
-        ]
-        return [text for message in messages for text in texts_of(message)]
+    def texts(self, block: Block) -> list[str]:
+        chats = (chat for record in block.records() for chat in self.conversations(record, Notices()))
+        return [text for chat in chats for message in chat.messages for text in texts_of(message)]
 
-    def read(self, record: Any, tokenizer: Tokenizer, notices: Notices) -> list["Example"]:
-        self.sides.check_rivals(record)
+    def read(self, block: Block, tokenizer: Tokenizer) -> Examples:
+        self.sides.check_rivals(block)
+        notices, items, counts = Notices(), [], []
+        for record in block.records():
+            examples = self._read_or_advise(record, tokenizer, notices)
+            notices.end_record(len(counts))
+            items += examples
+            counts.append(len(examples))
+        return Examples(items, owners(np.array(counts, np.int64)), lengths_of(items), notices.placed)
+
+    def _read_or_advise(self, record: Any, tokenizer: Tokenizer, notices: Notices) -> list["Example"]:
         try:
             return self._read(record, tokenizer, notices)
         except TemplateRefusal as refusal:
@@ -154,8 +164,8 @@ class ChatEncoder(Encoder, frozen=True):
         else:
             yield conversation, turns
 
-    def encode(self, examples: list["Example"], tokenizer: Tokenizer) -> Tokenized:
-        encoded = _chat_tokenizer(self.template, tokenizer, self.allow_special).encode(examples)
+    def encode(self, batch: Sequence[Examples], tokenizer: Tokenizer) -> Tokenized:
+        encoded = _chat_tokenizer(self.template, tokenizer, self.allow_special).encode(items_of(batch))
         conditions = [chat.spans[0][0] if chat.spans else len(chat.ids) for chat in encoded]
         learned = [[(0, len(chat.ids))] if self.train_on == "all" else chat.spans for chat in encoded]
         return Tokenized(Encoded.of([chat.ids for chat in encoded]), LossMasks.of(conditions, learned))

@@ -1,19 +1,23 @@
-"""Look things up in a record: by name, dotted path, column number or format string."""
+"""Look things up in a record, or in each record of a block: by name, dotted path, column number or format string."""
 
+import collections
 import functools
+import itertools
 import json
 import math
+import operator
 import string
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
+import numpy as np
+
 from agnostic_data.errors import DataError, RecordError, advise, excerpt, listing, suggest
+from agnostic_data.sources.blocks import MISSING, Block
 from agnostic_data.sources.restoring import UNREADABLE_BYTES
 from agnostic_data.sources.types import fold
 
 Field = str | int
-
-MISSING: Any = object()
 
 
 def find(record: Any, field: Field) -> Any:
@@ -39,10 +43,76 @@ def _step(value: Any, key: Field) -> Any:
         if len(alike) > 1:
             raise RecordError(f"the field {key!r} could be any of {listing(alike)}. Spell it exactly.")
         return value[alike[0]] if alike else MISSING
-    if isinstance(value, dict | list) and str(key).removeprefix("-").isdecimal():
+    if isinstance(value, dict | list) and _is_number(key):
         items = list(value.values()) if isinstance(value, dict) else value
         return items[int(key)] if -len(items) <= int(key) < len(items) else MISSING
     return MISSING
+
+
+def _is_number(key: Field) -> bool:
+    return str(key).removeprefix("-").isdecimal()
+
+
+def block_of(record: Any) -> Block:
+    """A block of one record, to ask of it what is asked of blocks."""
+    return Block([record], np.ones(1, np.int64))
+
+
+def key_of(block: Block, field: Field) -> Any:
+    """The one key under which the block's records hold `field`. MISSING if none has it, and None if they differ."""
+    key_sets = block.key_sets()
+    if key_sets == [None] and _is_number(field):
+        return int(field)
+    found = {MISSING if keys is None else _key_among(keys, field) for keys in key_sets}
+    if _is_number(field) or "." in str(field):  # A record without the key may still have the field.
+        return found.pop() if len(found) == 1 and None not in key_sets else None
+    found.discard(MISSING)
+    return None if len(found) > 1 else next(iter(found), MISSING)
+
+
+@functools.lru_cache(1024)
+def _key_among(keys: tuple[Any, ...], field: Field) -> Any:
+    return field if field in keys else _step(dict(zip(keys, keys, strict=True)), field)
+
+
+def values_at(block: Block, field: Field) -> list[Any]:
+    """What `find` gives for each record. The list may be the block's own, so don't change it."""
+    key = key_of(block, field)
+    if key is None:
+        return [find(record, field) for record in block.records()]
+    if key is not MISSING:
+        return block.values(key)
+    top, *steps = str(field).split(".")
+    return functools.reduce(_step_each, steps, values_at(block, top)) if steps else [MISSING] * len(block)
+
+
+def _step_each(values: list[Any], key: str) -> list[Any]:
+    is_index = _is_number(key) and set(map(type, values)) == {list}
+    try:
+        return list(map(operator.itemgetter(int(key) if is_index else key), values))
+    except (LookupError, TypeError):
+        return [_step(value, key) for value in values]
+
+
+def each(test: Callable[[Any], Any], values: Collection[Any]) -> np.ndarray:
+    """Whether each value passes a test. With a built-in test, no Python runs for each."""
+    return np.fromiter(map(test, values), bool, len(values))
+
+
+def lengths_of(values: Collection[Any]) -> np.ndarray:
+    return np.fromiter(map(len, values), np.int64, len(values))
+
+
+def are_missing(values: list[Any]) -> np.ndarray:
+    return each(functools.partial(operator.is_, MISSING), values)
+
+
+def are_given(block: Block, field: Field) -> np.ndarray:
+    """Whether each record has the field, with a value that is neither null nor empty."""
+    if key_of(block, field) is MISSING and "." not in str(field):
+        return np.zeros(len(block), bool)
+    values = values_at(block, field)
+    return each(bool, values) & ~are_missing(values)
 
 
 def with_value(record: Any, field: Field, value: Any) -> Any:
@@ -127,12 +197,36 @@ def format_string(fields: Iterable[Field]) -> str:
     return json.dumps("\n\n".join(f"{{{field}}}" for field in fields), ensure_ascii=False)
 
 
-def text_at(record: Any, field: Field, join: str | None = None, in_format: bool = False) -> str:
-    """The text of a field or of a format string. A number counts as text only inside a format string."""
+def texts_at(block: Block, field: Field, join: str | None = None, in_format: bool = False) -> list[str]:
+    """Each record's text for a field or a format string. A number counts as text only inside a format string."""
     if is_format_string(field):
-        parts = parse_format(str(field))
-        return "".join(text + (text_at(record, name, join, True) if name else "") for text, name in parts)
-    value = required(record, field)
+        pieces: list[list[str]] = []
+        for literal, name in parse_format(str(field)):
+            pieces += [[literal] * len(block), *([texts_at(block, name, join, True)] if name else [])]
+        return list(map("".join, zip(*pieces, strict=True)))
+    values = values_at(block, field)
+    if are_texts(values):
+        return values
+    return [
+        _as_text(required(block.record(at), field) if value is MISSING else value, field, join, in_format)
+        for at, value in enumerate(values)
+    ]
+
+
+def text_at(record: Any, field: Field) -> str:
+    return texts_at(block_of(record), field)[0]
+
+
+def are_texts(values: list[Any]) -> bool:
+    """Whether all are strings that have no half of a surrogate pair."""
+    try:
+        collections.deque(map(str.encode, itertools.filterfalse(str.isascii, values)), maxlen=0)
+    except (TypeError, UnicodeEncodeError):
+        return False
+    return True
+
+
+def _as_text(value: Any, field: Field, join: str | None, in_format: bool) -> str:
     if in_format and isinstance(value, list) and len(value) == 1 and type(value[0]) is int:
         value = value[0]  # A `tf.train.Example` stores a number as a list of one.
     if isinstance(value, list) and (value or join is not None) and all(isinstance(item, str) for item in value):

@@ -8,10 +8,11 @@ from agnostic_data.store.origins import Notice
 
 
 class Notices:
-    """Collects notices while a record is being read. Whoever knows that record's line then takes them."""
+    """Collects the notices of a block's records, as they are read one after another."""
 
     def __init__(self) -> None:
         self.pending: dict[str, Notice] = {}
+        self.placed: list[tuple[int, Notice]] = []  # Those of the earlier records, each with its record's place.
 
     def tell(self, topic: str, text: str, amount: int = 1, unit: str = "") -> None:
         """Note something about the current record. `text` follows "file:line: ", so it starts in lower case."""
@@ -20,11 +21,10 @@ class Notices:
         else:
             self.pending[topic] = Notice(topic, text, unit, amount)
 
-    def take(self, file: int, line: int) -> list[Notice]:
-        """The current record's notices, with its place filled in."""
-        taken = [msgspec.structs.replace(notice, file=file, line=line) for notice in self.pending.values()]
+    def end_record(self, place: int) -> None:
+        """Say which record the pending notices are about."""
+        self.placed += [(place, notice) for notice in self.pending.values()]
         self.pending.clear()
-        return taken
 
 
 def add_notices(totals: dict[str, Notice], notices: Iterable[Notice]) -> None:

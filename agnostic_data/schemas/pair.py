@@ -1,18 +1,21 @@
 """A prompt that is given, and a response that is learned."""
 
+import operator
 import os
+from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
-import msgspec
 import numpy as np
 
 from agnostic_data.errors import advise
-from agnostic_data.schemas.fields import Field, text_at, unclear
-from agnostic_data.schemas.notices import Notices
-from agnostic_data.schemas.schema import Allowed, Encoder, Schema
+from agnostic_data.ragged import ranges
+from agnostic_data.schemas.fields import Field, lengths_of, texts_at, unclear
+from agnostic_data.schemas.schema import Allowed, Encoder, Examples, Schema, items_of
 from agnostic_data.schemas.sides import INSTRUCTION, PAIR_KEYS, Sides, only_pair, present_pairs, response_keys
+from agnostic_data.sources.blocks import Block
 from agnostic_data.store.tokenized import CorpusType, Encoded, LossMasks, Tokenized
-from agnostic_data.tokenizers.long_text import Encodes, check_cuts, encode_texts
+from agnostic_data.tokenizers.long_text import LONG, Encodes, check_cuts, encode_texts
 from agnostic_data.tokenizers.special_spellings import allowing
 from agnostic_data.tokenizers.tokenizer import Tokenizer
 
@@ -79,14 +82,6 @@ class Pair(Schema, frozen=True):
         return Sides("Pair", prompt, (response,), alpaca, rivals=("history",) if alpaca else (INSTRUCTION,))
 
 
-class _Example(msgspec.Struct, gc=False):
-    prompt: str
-    response: str
-
-    def __len__(self) -> int:
-        return len(self.prompt) + len(self.response)
-
-
 class PairEncoder(Encoder, frozen=True):
     """Encodes plain strings: a pair, a preference with its two responses, or a prompt with none."""
 
@@ -106,19 +101,28 @@ class PairEncoder(Encoder, frozen=True):
     def spelled_out(self, record: Any, added: dict[str, str]) -> str | None:
         return self.sides.spelled_out(record, added)
 
-    def texts(self, record: Any) -> list[str]:
-        prompt = self.sides.prompt_text(record, self.join)
-        return [prompt, *(text_at(record, field, self.join) for field in self.sides.responses)]
+    def _sides_of(self, block: Block) -> list[list[str]]:
+        """The records' prompts, and then their responses, field by field."""
+        prompts = self.sides.prompt_texts(block, self.join)
+        return [prompts, *(texts_at(block, field, self.join) for field in self.sides.responses)]
 
-    def read(self, record: Any, tokenizer: Tokenizer, notices: Notices) -> list[_Example]:
-        self.sides.check_rivals(record)
-        prompt, *responses = self.texts(record)
+    def texts(self, block: Block) -> list[str]:
+        return list(chain.from_iterable(zip(*self._sides_of(block), strict=True)))
+
+    def read(self, block: Block, tokenizer: Tokenizer) -> Examples:
+        """An example is a prompt and a response."""
+        self.sides.check_rivals(block)
+        prompts, *responses = self._sides_of(block)
         if self.sides.prompt is None and len(responses) == 2:
-            prompt = _shared_words(responses)
-            responses = [response[len(prompt) :] for response in responses]
-        for text in (prompt, *responses):
-            check_cuts(tokenizer, text)
-        return [_Example(prompt, response) for response in responses or [""]]
+            prompts = list(map(_shared_words, *responses))
+            responses = [list(map(str.removeprefix, side, prompts)) for side in responses]
+        sides = [prompts, *(responses or [[""] * len(block)])]
+        lengths = np.stack([lengths_of(side) for side in sides], axis=1)
+        for record, side in np.argwhere(lengths > LONG):
+            check_cuts(tokenizer, sides[side][record])
+        pairs = zip(*(zip(prompts, side, strict=True) for side in sides[1:]), strict=True)
+        records = np.arange(len(block)).repeat(len(sides) - 1)
+        return Examples(list(chain.from_iterable(pairs)), records, (lengths[:, :1] + lengths[:, 1:]).ravel())
 
     def joins(self, tokenizer: Tokenizer | None) -> bool:
         """Whether the prompt and the response are encoded as one text."""
@@ -126,32 +130,35 @@ class PairEncoder(Encoder, frozen=True):
             return bool(self.sides.responses and tokenizer and tokenizer.invents_spaces)
         return self.joined
 
-    def encode(self, examples: list[_Example], tokenizer: Tokenizer) -> Tokenized:
-        encodes = allowing(tokenizer, self.allow_special)
+    def encode(self, batch: Sequence[Examples], tokenizer: Tokenizer) -> Tokenized:
+        pairs, encodes = items_of(batch), allowing(tokenizer, self.allow_special)
         if self.joins(tokenizer):
-            return _encode_joined(examples, encodes, tokenizer)
-        texts = [text for example in examples for text in (example.prompt, example.response)]
-        ids, offsets = encode_texts(encodes, texts)
+            return _encode_joined(pairs, encodes, tokenizer)
+        ids, offsets = encode_texts(encodes, list(chain.from_iterable(pairs)))
         document_offsets, response_starts = offsets[::2], offsets[1::2]
         masks = LossMasks.learning_after(response_starts - document_offsets[:-1], np.diff(document_offsets))
         return Tokenized(Encoded(ids, document_offsets), masks)
 
 
-def _encode_joined(examples: list[_Example], encodes: Encodes, tokenizer: Tokenizer) -> Tokenized:
-    tokens = encode_texts(encodes, [example.prompt + example.response for example in examples])
-    prompts = encode_texts(encodes, [example.prompt for example in examples])
-    conditions = [_count_given(*both, tokenizer) for both in zip(tokens.split(), prompts.split(), strict=True)]
-    return Tokenized(tokens, LossMasks.learning_after(np.array(conditions, np.int64), np.diff(tokens.offsets)))
+def _encode_joined(pairs: list[tuple[str, str]], encodes: Encodes, tokenizer: Tokenizer) -> Tokenized:
+    tokens = encode_texts(encodes, list(map("".join, pairs)))
+    prompts = encode_texts(encodes, list(map(operator.itemgetter(0), pairs)))
+    lengths = np.diff(tokens.offsets)
+    given = np.minimum(lengths, np.diff(prompts.offsets))
+    places = ranges(tokens.offsets[:-1], given)
+    differences = places[tokens.ids[places] != prompts.ids[ranges(prompts.offsets[:-1], given)]]
+    changed, firsts = np.unique(tokens.offsets.searchsorted(differences, "right") - 1, return_index=True)
+    for at, difference in zip(changed.tolist(), differences[firsts].tolist(), strict=True):
+        ids, prompt = (one.ids[one.offsets[at] : one.offsets[at + 1]] for one in (tokens, prompts))
+        given[at] = _count_given(ids, prompt, difference - int(tokens.offsets[at]), tokenizer)
+    return Tokenized(tokens, LossMasks.learning_after(given, lengths))
 
 
-def _count_given(ids: np.ndarray, prompt: np.ndarray, tokenizer: Tokenizer) -> int:
-    """How many of a whole pair's ids lie within its prompt. `prompt` holds the ids that it has alone."""
-    shorter = min(len(ids), len(prompt))
-    differences = np.flatnonzero(ids[:shorter] != prompt[:shorter])
-    if not len(differences):
-        return shorter
-    # The response has changed how the prompt's last word is cut, so the rest is compared as text.
-    given = int(differences[0])
+def _count_given(ids: np.ndarray, prompt: np.ndarray, given: int, tokenizer: Tokenizer) -> int:
+    """How many of a whole pair's ids lie within its prompt, whose own ids are the same only for the first `given`.
+
+    The response has changed how the prompt's last word is cut, so the rest is compared as text.
+    """
     start = max(given - _MOST_TOKENS_IN_A_CHARACTER, 0)
     prompt_end = tokenizer.decode(prompt[start:].tolist())
     for stop in range(given + 1, len(ids) + 1):
@@ -163,7 +170,7 @@ def _count_given(ids: np.ndarray, prompt: np.ndarray, tokenizer: Tokenizer) -> i
     return given
 
 
-def _shared_words(texts: list[str]) -> str:
+def _shared_words(*texts: str) -> str:
     """The whole words that the texts start with. A space is left to the word after it, as tokenizers do."""
     shared = os.path.commonprefix(texts)
     return shared[: max(shared.rfind(" "), shared.rfind("\n") + 1)]

@@ -5,17 +5,21 @@ A schema's public names are the user's options. So the hooks that a subclass fil
 functions at the end of this file call them.
 """
 
+import dataclasses
+import itertools
 import typing
 from abc import abstractmethod
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, ClassVar, Literal
 
 import msgspec
+import numpy as np
 
 from agnostic_data.errors import DataError, check_choice, check_int, excerpt
 from agnostic_data.schemas.fields import Field, top_level_names
-from agnostic_data.schemas.notices import Notices
+from agnostic_data.sources.blocks import Block
 from agnostic_data.sources.types import LongText, ReadOptions, plain_name
+from agnostic_data.store.origins import Notice
 from agnostic_data.store.tokenized import CorpusType, Tokenized
 from agnostic_data.tokenizers.tokenizer import Tokenizer
 
@@ -23,8 +27,34 @@ Template = str | dict[str, str]
 Allowed = bool | Sequence[str] | None
 
 
+@dataclasses.dataclass(slots=True)
+class Examples:
+    """What a block's records give. An example is whatever `Encoder.encode` needs to make one document."""
+
+    items: Any  # The examples, in a form that only their encoder knows, and that can be sliced.
+    records: np.ndarray  # [examples]: the place of each one's record in the block.
+    sizes: np.ndarray  # [examples]: in characters or ids. They decide where parts end. A `LongText` has -1.
+    # What was rightly left out or changed, each with its record's place, in that order.
+    notices: list[tuple[int, Notice]] = dataclasses.field(default_factory=list)
+    columns: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)  # [examples] each, of Python objects.
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def cut(self, start: int, stop: int) -> "Examples":
+        """Some of the examples, without the notices."""
+        part = slice(start, stop)
+        columns = {name: values[part] for name, values in self.columns.items()}
+        return Examples(self.items[part], self.records[part], self.sizes[part], columns=columns)
+
+
+def items_of(batch: Sequence[Examples]) -> list[Any]:
+    """A batch's examples, for an encoder that keeps them in lists."""
+    return list(itertools.chain.from_iterable(examples.items for examples in batch))
+
+
 class Encoder(msgspec.Struct, frozen=True, tag=True, kw_only=True):
-    """Turns records into documents, in two steps: `read` takes one record, and `encode` a batch of what it gave.
+    """Turns records into documents, in two steps: `read` takes a block, and `encode` a batch of what it gave.
 
     An encoder is plain data, with every field name settled. So it can be sent to a worker, and its hash is part of
     the cache key. The tokenizer is large, so it is passed to each call instead.
@@ -49,28 +79,31 @@ class Encoder(msgspec.Struct, frozen=True, tag=True, kw_only=True):
         """The schema to name in advice."""
         return str(self.sides.schema_name) if hasattr(self, "sides") else "Text"
 
-    def lacks_response(self, record: Any) -> bool:
-        """Whether the record has nothing to learn in a response that was only detected, as in a table's total row."""
-        return not self.fields_were_named and hasattr(self, "sides") and self.sides.lack_response(record)
+    def lack_responses(self, block: Block) -> np.ndarray:
+        """Whether each record has nothing to learn in a response that was only detected, as in a table's total row."""
+        if self.fields_were_named or not hasattr(self, "sides"):
+            return np.zeros(len(block), bool)
+        return self.sides.lack_responses(block)
 
     @abstractmethod
-    def read(self, record: Any, tokenizer: Any, notices: Notices) -> Sequence[Any]:
-        """The record's examples. An example is whatever `encode` needs to make one document, and `len` gives its size.
+    def read(self, block: Block, tokenizer: Any) -> Examples:
+        """The examples of a block's records.
 
-        This raises `RecordError` to refuse the record, and counts in `notices` what it rightly leaves out.
+        This raises `RecordError` if any record is bad. Its message is exact only for a block of one record, so the
+        caller tries smaller blocks. How records fall into blocks must change nothing else.
         """
 
     @abstractmethod
-    def encode(self, examples: list[Any], tokenizer: Any) -> Tokenized:
-        """The documents of many examples. It is too late to refuse a record here."""
+    def encode(self, batch: Sequence[Examples], tokenizer: Any) -> Tokenized:
+        """The documents of examples from one block or several. It is too late to refuse a record here."""
 
-    def are_finished(self, examples: list[Any]) -> bool:
+    def are_finished(self, batch: Sequence[Examples]) -> bool:
         """Whether any of these examples already has its special tokens, so that layouts should add no BOS or EOS."""
         return False
 
     @abstractmethod
-    def texts(self, record: Any) -> Iterable[str | LongText]:
-        """The record's own words, without any template, to train a tokenizer on."""
+    def texts(self, block: Block) -> Sequence[str | LongText]:
+        """The records' own words, without any template, to train a tokenizer on."""
 
     @abstractmethod
     def used_fields(self) -> Iterable[Field]:

@@ -6,19 +6,25 @@ from collections.abc import Iterable
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from agnostic_data.errors import Doubt, advise
 from agnostic_data.schemas.fields import (
     Field,
+    are_given,
+    block_of,
+    each,
     find,
     first_present,
     format_string,
     has_field,
     holds_messages,
     optional,
-    text_at,
+    texts_at,
     unclear,
+    values_at,
 )
+from agnostic_data.sources.blocks import Block
 from agnostic_data.store.tokenized import SIDES
 
 INSTRUCTION = "instruction"  # Alpaca's name for the prompt.
@@ -47,10 +53,10 @@ class Sides(msgspec.Struct, frozen=True):
     alpaca: bool = False  # The prompt is an instruction, and the record's `input` follows it.
     rivals: tuple[str, ...] = ()  # Fields that belong in the prompt if a record has them, and that we would leave out.
 
-    def check_rivals(self, record: Any) -> None:
+    def check_rivals(self, block: Block) -> None:
         """Refuse a later record that keeps its prompt elsewhere than the first one did."""
         for name in self.rivals:
-            if optional(record, name):
+            if are_given(block, name).any():
                 raise Doubt(
                     f"this record's {name!r} would be left out, since the first record's prompt is "
                     f"{self.prompt!r}. Name the fields, as in "
@@ -58,18 +64,29 @@ class Sides(msgspec.Struct, frozen=True):
                     "history."
                 )
 
-    def prompt_text(self, record: Any, join: str | None = None) -> str:
+    def prompt_texts(self, block: Block, join: str | None = None) -> list[str]:
         if self.prompt is None:
-            return ""
-        paragraphs = [text_at(record, self.prompt, join)]
-        if self.alpaca:
-            paragraphs += [text_at(record, name, join) for name in AFTER_INSTRUCTION if optional(record, name)]
-        return "\n\n".join(paragraphs)
+            return [""] * len(block)
+        prompts = texts_at(block, self.prompt, join)
+        for name in AFTER_INSTRUCTION if self.alpaca else ():
+            if (given := are_given(block, name)).any():
+                joined = np.array(prompts, object)
+                joined[given] += "\n\n" + np.array(texts_at(block.take(given), name, join), object)
+                prompts = joined.tolist()
+        return prompts
 
-    def lack_response(self, record: Any) -> bool:
-        """Whether the record's one response is a blank string."""
-        response = find(record, self.responses[0]) if len(self.responses) == 1 else None
-        return isinstance(response, str) and not response.strip()
+    def prompt_text(self, record: Any) -> str:
+        return self.prompt_texts(block_of(record))[0]
+
+    def lack_responses(self, block: Block) -> np.ndarray:
+        """Whether each record's one response is a blank string."""
+        if len(self.responses) != 1:
+            return np.zeros(len(block), bool)
+        responses = values_at(block, self.responses[0])
+        try:
+            return each(str.isspace, responses) | ~each(bool, responses)
+        except TypeError:
+            return each(lambda response: isinstance(response, str) and not response.strip(), responses)
 
     def used_fields(self) -> list[Field]:
         prompts = [] if self.prompt is None else [self.prompt]

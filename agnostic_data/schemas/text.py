@@ -5,22 +5,25 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 import msgspec
+import numpy as np
 
 from agnostic_data.errors import advise
 from agnostic_data.schemas.fields import (
     Field,
-    find,
+    block_of,
     format_string,
     has_field,
     is_format_string,
+    lengths_of,
     parse_format,
     required,
-    text_at,
+    texts_at,
     unclear,
+    values_at,
 )
-from agnostic_data.schemas.notices import Notices
-from agnostic_data.schemas.schema import Allowed, Encoder, Schema
+from agnostic_data.schemas.schema import Allowed, Encoder, Examples, Schema, items_of
 from agnostic_data.schemas.sides import present_pairs
+from agnostic_data.sources.blocks import Block
 from agnostic_data.sources.types import LongText, ReadOptions
 from agnostic_data.store.tokenized import Tokenized
 from agnostic_data.tokenizers.long_text import LONG, check_cuts
@@ -92,24 +95,30 @@ class TextEncoder(Encoder, frozen=True):
     field: Field
     allow_special: tuple[str, ...] = ()  # The special tokens that become their ids where a text spells them.
 
-    def read(self, record: Any, tokenizer: Tokenizer | None, notices: Notices) -> Sequence[str | LongText]:
-        value = find(record, self.field)
-        if type(value) is str and len(value) <= LONG and value.isascii():  # The usual case needs no more checks.
-            return (value,)
-        if isinstance(value, LongText):
-            return (value,)
-        if is_format_string(self.field) and isinstance(record, dict) and isinstance(record.get("text"), LongText):
-            return (_formatted(record, self.field),)
-        text = text_at(record, self.field)
-        if tokenizer is not None:
-            check_cuts(tokenizer, text)
-        return (LongText(iter([text])) if len(text) > LONG else text,)
+    def read(self, block: Block, tokenizer: Tokenizer | None) -> Examples:
+        if len(block) == 1 and (long := self._long_file(block)):
+            return Examples([long], np.arange(1), np.array([-1]))
+        texts: list[Any] = list(texts_at(block, self.field))
+        sizes = lengths_of(texts)
+        for at in np.flatnonzero(sizes > LONG):
+            if tokenizer is not None:
+                check_cuts(tokenizer, texts[at])
+            texts[at], sizes[at] = LongText(iter([texts[at]])), -1
+        return Examples(texts, np.arange(len(texts)), sizes)
 
-    def encode(self, examples: list[str], tokenizer: Tokenizer) -> Tokenized:
-        return Tokenized(allowing(tokenizer, self.allow_special).encode(examples))
+    def _long_file(self, block: Block) -> LongText | None:
+        """The document of a file that is too long to hold, if that is the block's one record."""
+        if isinstance(value := values_at(block, self.field)[0], LongText):
+            return value
+        if is_format_string(self.field) and isinstance(block.values("text")[0], LongText):
+            return _formatted(block.record(0), self.field)
+        return None
 
-    def texts(self, record: Any) -> Sequence[str | LongText]:
-        return self.read(record, None, Notices())
+    def encode(self, batch: Sequence[Examples], tokenizer: Tokenizer) -> Tokenized:
+        return Tokenized(allowing(tokenizer, self.allow_special).encode(items_of(batch)))
+
+    def texts(self, block: Block) -> Sequence[str | LongText]:
+        return self.read(block, None).items
 
     def used_fields(self) -> list[Field]:
         return [self.field]
@@ -124,7 +133,7 @@ def _formatted(record: dict[str, LongText], field: Field) -> LongText:
     names = [name for _, name in parts if name is not None]
     if len(names) != 1 or not isinstance(required(record, names[0]), LongText):
         # The chunks can be read only once, so a format string that uses them twice needs them all in memory.
-        return LongText(iter([text_at({"text": "".join(record["text"].chunks)}, field)]))
+        return LongText(iter(texts_at(block_of({"text": "".join(record["text"].chunks)}), field)))
     stretches: list[Iterable[str]] = []
     for literal, name in parts:
         stretches += [[literal], () if name is None else record["text"].chunks]

@@ -1,9 +1,8 @@
 """Records that already hold token ids."""
 
 import functools
-import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
@@ -11,23 +10,28 @@ import numpy as np
 from msgspec.structs import force_setattr, replace
 
 from agnostic_data.errors import Doubt, RecordError, advise
-from agnostic_data.schemas import token_masks
+from agnostic_data.ragged import offsets_of, owners
 from agnostic_data.schemas.fields import (
     Field,
+    are_given,
+    each,
     first_present,
     has_field,
     optional,
-    required,
-    text_at,
+    texts_at,
     top_level_names,
     unclear,
 )
-from agnostic_data.schemas.notices import Notices
-from agnostic_data.schemas.schema import Encoder, Schema
-from agnostic_data.schemas.token_masks import COMPANION_KEYS, MASK_KEYS, is_number_list
+from agnostic_data.schemas.number_lists import Disagreement, FieldValues, Lists, agreed, is_number_list, whole_numbers
+from agnostic_data.schemas.schema import Encoder, Examples, Schema
+from agnostic_data.sources.blocks import Block
 from agnostic_data.sources.types import NUMBER_LISTS, TOKENIZER_LISTS, ReadOptions, fold, plain_name
-from agnostic_data.store.tokenized import IGNORED, PLAIN, CorpusType, Encoded, LossMasks, Tokenized, checked_ids
+from agnostic_data.store.tokenized import IGNORED, PLAIN, CorpusType, Encoded, LossMasks, Tokenized
 from agnostic_data.tokenizers.tokenizer import Tokenizer
+
+MASK_KEYS = ("completion_mask", "assistant_masks", "loss_mask")
+# A companion is a list that describes a record's ids.
+COMPANION_KEYS = ("labels", *MASK_KEYS, "attention_mask", "seq_lengths", "position_ids")
 
 _INPUT_IDS = "input_ids"
 _ID_KEYS = (_INPUT_IDS, "ids", "tokens")
@@ -91,9 +95,9 @@ class Tokens(Schema, frozen=True):
     def _claims(cls, record: Any) -> bool:
         ids = optional(record, _INPUT_IDS)
         if not isinstance(ids, list):
-            return cls._detects(record) and token_masks.has_a_mask(record)
+            return cls._detects(record) and has_a_mask(record)
         others = (record[key] for key, _ in _unused_keys(tuple(record), (_INPUT_IDS, *COMPANION_KEYS)))
-        return token_masks.has_a_mask(record) or any(is_number_list(one) and len(one) == len(ids) for one in others)
+        return has_a_mask(record) or any(is_number_list(one) and len(one) == len(ids) for one in others)
 
     def _check_argument(self, name: str, value: Any, annotation: Any) -> None:
         if name == "mask" and value and isinstance(value, list | tuple):
@@ -133,6 +137,12 @@ class Tokens(Schema, frozen=True):
         return replace(encoder, unrelated=tuple(sorted(unrelated, key=str)))
 
 
+def has_a_mask(record: Any) -> bool:
+    """Whether the record says which of its ids to learn."""
+    labels = whole_numbers(optional(record, "labels"))
+    return (labels is not None and IGNORED in labels) or whole_numbers(optional(record, *MASK_KEYS)) is not None
+
+
 def _listed(masks: Field | Sequence[Field] | None) -> Sequence[Field]:
     return () if masks is None else (masks,) if isinstance(masks, str | int) else masks
 
@@ -153,24 +163,43 @@ def _companions_by_name(ids: Field | None) -> dict[str, str]:
     return {key: ids.replace(_INPUT_IDS, key) for key in COMPANION_KEYS}
 
 
-class _Example(msgspec.Struct, gc=False):
-    ids: np.ndarray
-    condition: int  # How many of the ids are the condition, or PLAIN.
-    spans: list[Any]
-    finished: bool  # Whether the ids already have their special tokens.
+class _Documents(msgspec.Struct):
+    """The examples of records of ids, which need no more encoding."""
 
-    def __len__(self) -> int:
-        return len(self.ids)
+    ids: Lists
+    spans: Lists  # Each item is the start and stop of a learned stretch.
+    conditions: np.ndarray  # How many of the ids are the condition, or PLAIN.
+    finished: np.ndarray  # Whether the ids already have their special tokens.
+
+    def __getitem__(self, which: slice | np.ndarray) -> "_Documents":
+        return _Documents(self.ids[which], self.spans[which], self.conditions[which], self.finished[which])
 
     @classmethod
-    def of(cls, condition: np.ndarray | None, ids: np.ndarray, learned: np.ndarray | None, packed: bool) -> "_Example":
-        given = 0 if condition is None else len(condition)
-        whole = ids if condition is None else np.concatenate([condition, ids])
-        if learned is None or learned.all():
-            spans = [(given, len(whole))]
-            return cls(whole, PLAIN if condition is None else given, spans, packed or learned is not None)
-        spans = (token_masks.runs_of(learned) + given).tolist()
-        return cls(whole, spans[0][0] if spans else len(whole), spans, finished=True)
+    def join(cls, parts: Sequence["_Documents"]) -> "_Documents":
+        ids, spans, conditions, finished = zip(*map(msgspec.structs.astuple, parts), strict=True)
+        return cls(Lists.join(ids), Lists.join(spans), np.concatenate(conditions), np.concatenate(finished))
+
+    @classmethod
+    def of(cls, ids: Lists, learned: np.ndarray | None, given: np.ndarray, packed: np.ndarray) -> "_Documents":
+        """`given` counts the ids of each one's condition, which `ids` and `learned` include. It is PLAIN for none."""
+        whole = LossMasks.learning_after(given, ids.lengths)
+        if learned is None:
+            return cls(ids, Lists(whole.spans, offsets_of(whole.span_counts)), given, packed)
+        edges = np.union1d(np.flatnonzero(learned[1:] != learned[:-1]) + 1, ids.offsets)
+        runs = np.stack([edges[:-1], edges[1:]], axis=1)[learned[edges[:-1]]]
+        run_owners = ids.owners(runs[:, 0])
+        empty = np.flatnonzero(whole.spans[:, 0] == ids.lengths)  # One with no ids of its own has an empty span.
+        span_owners = np.concatenate([run_owners, empty])
+        flat = np.concatenate([runs - ids.offsets[run_owners, None], whole.spans[empty]])
+        counts = np.bincount(span_owners, minlength=len(given))
+        spans = Lists(flat[span_owners.argsort(kind="stable")], offsets_of(counts))
+        firsts = np.stack([ids.lengths, ids.lengths], axis=1)
+        firsts[counts > 0] = spans.flat[spans.offsets[:-1][counts > 0]]
+        conditions = np.where((firsts == whole.spans).all(axis=1), given, firsts[:, 0])
+        return cls(ids, spans, conditions, np.ones(len(given), bool))
+
+
+_Fields = Callable[[Field], FieldValues]
 
 
 class TokensEncoder(Encoder, frozen=True):
@@ -193,64 +222,76 @@ class TokensEncoder(Encoder, frozen=True):
     def _condition_field(self) -> Field:
         return _CONDITION_KEY if self.condition is None else self.condition
 
-    def _companion(self, record: Any, key: str) -> Any:
-        return optional(record, self.companions[key]) if key in self.companions else None
+    def read(self, block: Block, tokenizer: Tokenizer | None) -> Examples:
+        if not len(block):
+            return Examples([], np.arange(0), np.arange(0))
+        try:
+            documents, records = self._read_alike(block, tokenizer)
+        except Disagreement as disagreement:
+            groups = np.flatnonzero(disagreement.answers), np.flatnonzero(~disagreement.answers)
+            parts = [self.read(block.take(group), tokenizer) for group in groups]
+            records = np.concatenate([group[part.records] for group, part in zip(groups, parts, strict=True)])
+            order = records.argsort(kind="stable")
+            documents, records = _Documents.join([part.items for part in parts])[order], records[order]
+        return Examples(documents, records, documents.ids.lengths)
 
-    def read(self, record: Any, tokenizer: Tokenizer | None, notices: Notices) -> list[_Example]:
-        condition = self._condition_ids(record, tokenizer)
+    def _read_alike(self, block: Block, tokenizer: Tokenizer | None) -> tuple[_Documents, np.ndarray]:
+        """The documents, and the record of each. Raises `Disagreement` unless all records can be read in one way."""
+        fields: _Fields = functools.cache(functools.partial(FieldValues, block))
+        condition = self._condition_ids(fields, tokenizer)
         is_response = condition is not None and self.ids == "labels"  # A collator pads these with -100.
-        ids = _known_ids(required(record, self.ids), self.ids, tokenizer, IGNORED if is_response else None)
-        if list(record) == [self.ids] and self.labels is None and self.mask is None and not self.first_is_masked:
-            return [_Example.of(condition, ids, None, False)]  # Bare ids are common, and need no more look-ups.
-        attention = self._companion(record, "attention_mask")
-        if attention is not None:
-            attention = token_masks.one_for_each(attention, self.companions["attention_mask"], len(ids))
+        ids = _known_ids(fields(self.ids), tokenizer, IGNORED if is_response else None)
+        attention = mask.one_for_each(ids) if (mask := self._companion(fields, "attention_mask")) else None
         is_named = self.labels is not None or self.mask is not None
-        learned = self._named_learned(record, len(ids), attention) if is_named else self._learned(record, ids)
-        numbers = self._document_numbers(record, len(ids))
+        learned = self._named_learned(fields, ids, attention) if is_named else self._learned(fields, ids)
+        numbers = self._document_numbers(fields, ids)
         if not self.fields_were_named:
-            self._check_unused(record, ids, condition, learned)
-        if attention is not None:
-            real = attention != 0
-            numbers = (attention if numbers is None else numbers)[real]  # Some packers number the documents here.
-            ids, learned = ids[real], None if learned is None else learned[real]
-        starts = [] if numbers is None else (np.flatnonzero(numbers[1:] != numbers[:-1]) + 1).tolist()
-        packed = bool(starts) or isinstance(self._companion(record, "seq_lengths"), list)
-        return [
-            _Example.of(None if start else condition, ids[start:stop], _cut(learned, start, stop), packed)
-            for start, stop in itertools.pairwise([0, *starts, len(ids)])
-        ]
+            self._check_unused(block, fields, ids, condition, learned)
+        numbers = attention if numbers is None else numbers  # Some packers number the documents there.
+        if attention is not None and numbers is not None and not (real := attention != 0).all():
+            ids, numbers, learned = ids.where(real), numbers[real], None if learned is None else learned[real]
+        counts = np.ones(len(block), np.int64)
+        if numbers is not None and len(starts := _inner_starts(numbers, ids)):
+            counts += np.bincount(ids.owners(starts), minlength=len(block))
+            ids = Lists(ids.flat, np.sort(np.concatenate([ids.offsets, starts])))
+        lengths = self._companion(fields, "seq_lengths")
+        packed = (counts > 1) | bool(lengths and lengths.is_list)
+        records = owners(counts)
+        given = np.full(len(records), PLAIN)
+        if condition is not None:
+            given[offsets_of(counts)[:-1]] = condition.lengths  # It goes before its record's first document.
+            ids, learned = _after(condition.flat, np.maximum(given, 0), ids, learned)
+        return _Documents.of(ids, learned, given, packed[records]), records
 
-    def _condition_ids(self, record: Any, tokenizer: Tokenizer | None) -> np.ndarray | None:
-        field = self._condition_field
-        value = optional(record, _CONDITION_KEY) if self.condition is None else required(record, field)
-        if value is None:
+    def _companion(self, fields: _Fields, key: str) -> FieldValues | None:
+        """The field that plays this part for the ids, if the records have it."""
+        return found if key in self.companions and (found := fields(self.companions[key])).is_given else None
+
+    def _condition_ids(self, fields: _Fields, tokenizer: Tokenizer | None) -> Lists | None:
+        condition = fields(self._condition_field)
+        if not (condition if self.condition is None else condition.required()).is_given:
             return None
-        ids = _known_ids(value, field, tokenizer)
-        key = _companions_by_name(field).get("attention_mask")
-        if key is not None and (attention := optional(record, key)) is not None:
-            return ids[token_masks.one_for_each(attention, key, len(ids)) != 0]
-        return ids
+        ids = _known_ids(condition, tokenizer)
+        key = _companions_by_name(condition.field).get("attention_mask")
+        return ids.where(fields(key).one_for_each(ids) != 0) if key and fields(key).is_given else ids
 
-    def _named_learned(self, record: Any, num_ids: int, attention: np.ndarray | None) -> np.ndarray:
+    def _named_learned(self, fields: _Fields, ids: Lists, attention: np.ndarray | None) -> np.ndarray:
         """For each id, whether all the fields that the user named mark it as learned."""
-        learned = np.ones(num_ids, bool)
+        learned = np.ones(len(ids.flat), bool)
         if self.labels is not None:
-            learned &= token_masks.one_for_each(required(record, self.labels), self.labels, num_ids) != IGNORED
+            learned &= fields(self.labels).required().one_for_each(ids) != IGNORED
         for field in _listed(self.mask):
-            if type(value := required(record, field)) is int and value >= 0:
-                learned &= np.cumsum(np.ones(num_ids, bool) if attention is None else attention != 0) > value
+            if (counts := fields(field).required().counts()) is None:
+                learned &= fields(field).as_mask(ids)
             else:
-                learned &= token_masks.learned_by_mask(value, field, num_ids)
+                before = np.arange(len(learned) + 1) if attention is None else offsets_of(attention != 0)
+                learned &= before[1:] > np.repeat(before[ids.offsets[:-1]] + counts, ids.lengths)
         return learned
 
-    def _learned(self, record: Any, ids: np.ndarray) -> np.ndarray | None:
-        """For each id, whether the record's usual fields mark it as learned. None if it has none."""
-        masks = {
-            field: token_masks.learned_by_mask(optional(record, field), field, len(ids))
-            for field in self._usual_masks(record)
-        }
-        learned = self._detected_labels(record, ids)
+    def _learned(self, fields: _Fields, ids: Lists) -> np.ndarray | None:
+        """For each id, whether the records' usual fields mark it as learned. None if they have none."""
+        masks = {field: fields(field).as_mask(ids) for field in self._usual_masks(fields)}
+        learned = self._detected_labels(fields, ids)
         if learned is None and masks:
             learned = np.logical_and.reduce(list(masks.values()))
         for field, mask in masks.items():
@@ -260,8 +301,8 @@ class TokensEncoder(Encoder, frozen=True):
                     + advise(f"schema={self._naming(labels=self.companions['labels'])}")
                     + f" or {self._naming(mask=[*masks])}."
                 )
-        is_masked = bool(masks) or isinstance(self._companion(record, "labels"), list)
-        if not self.fields_were_named and is_masked != self.first_is_masked:
+        labels = self._companion(fields, "labels")
+        if not self.fields_were_named and bool(masks or (labels and labels.is_list)) != self.first_is_masked:
             raise Doubt(
                 "only some records have labels or a mask, and this one differs from the first. Give each record "
                 "one, or tokenize the two kinds apart. To learn those without one whole, pass "
@@ -269,45 +310,46 @@ class TokensEncoder(Encoder, frozen=True):
             )
         return learned
 
-    def _usual_masks(self, record: Any) -> list[str]:
-        return [self.companions[key] for key in MASK_KEYS if self._companion(record, key) is not None]
+    def _usual_masks(self, fields: _Fields) -> list[str]:
+        return [self.companions[key] for key in MASK_KEYS if self._companion(fields, key)]
 
-    def _detected_labels(self, record: Any, ids: np.ndarray) -> np.ndarray | None:
+    def _detected_labels(self, fields: _Fields, ids: Lists) -> np.ndarray | None:
         """Which ids the labels mark as learned. None if they are something else, such as classes."""
-        value = self._companion(record, "labels")
-        if not isinstance(value, list) or (value and isinstance(value[0], str)):
+        found = self._companion(fields, "labels")
+        if found is None or not found.is_list:
             return None
-        field, has_ignored = self.companions["labels"], IGNORED in value
+        labels = found.numbers.flat if found.numbers and agreed(found.numbers.lengths == ids.lengths) else None
+        if labels is not None and not agreed(ids.any((learned := labels != IGNORED) & (labels != ids.flat))):
+            return learned
+        if agreed(each(lambda value: bool(value) and isinstance(value[0], str), found.values)):
+            return None
+        field, has_ignored = self.companions["labels"], agreed(each(lambda value: IGNORED in value, found.values))
+        if not has_ignored and self.fields_were_named:
+            return None
         as_response = (
             f"If it is the response, pass {advise(f'schema=ad.Tokens(ids={field!r}, condition={self.ids!r})')}."
         )
-        if len(value) != len(ids) and has_ignored:
-            raise RecordError(f"the field {field!r} does not have one value for each of the ids. {as_response}")
-        labels = token_masks.one_for_each(value, field, len(ids)) if has_ignored else token_masks.whole_numbers(value)
-        if labels is None or len(labels) != len(ids):
-            labels = None
-        elif ((labels == ids) | (labels == IGNORED)).all():
-            return labels != IGNORED
-        if not has_ignored and self.fields_were_named:
-            return None
         if has_ignored:
+            if len(found.values[0]) != ids.lengths[0]:
+                raise RecordError(f"the field {field!r} does not have one value for each of the ids. {as_response}")
+            labels = found.one_for_each(ids)
             otherwise = f"To learn the ids where it is not -100, pass {advise(f'schema={self._naming(labels=field)}')}."
         else:
             otherwise = f"To leave it out, pass {advise(f'schema={self._naming()}')}."
-        if labels is not None and token_masks.are_shifted(labels, ids):
+        if labels is not None and _are_shifted(labels, ids.flat):
             raise Doubt(
                 f"the field {field!r} is shifted, but each label must stand at its own id. Put -100 in front of it "
                 f"and drop its last value, in the records or with {advise('map=')}. {otherwise}"
             )
         raise Doubt(f"the field {field!r} is not the ids, so it would not be learned. {as_response} {otherwise}")
 
-    def _document_numbers(self, record: Any, num_ids: int) -> np.ndarray | None:
-        """For each id, a number that changes where a document starts. None if the record doesn't say."""
-        readers = {"seq_lengths": token_masks.numbered_by_lengths, "position_ids": token_masks.numbered_by_positions}
-        for key, numbered in readers.items():
-            if not isinstance(value := self._companion(record, key), list):
+    def _document_numbers(self, fields: _Fields, ids: Lists) -> np.ndarray | None:
+        """For each id, a number that changes where a document starts. None if the records don't say."""
+        for key, numbered in (("seq_lengths", _numbered_by_lengths), ("position_ids", _numbered_by_positions)):
+            found = self._companion(fields, key)
+            if found is None or not found.is_list:
                 continue
-            if (numbers := numbered(value, num_ids)) is not None:
+            if found.numbers and (numbers := numbered(found.numbers, ids)) is not None:
                 return numbers
             if not self.fields_were_named:
                 raise Doubt(
@@ -317,41 +359,42 @@ class TokensEncoder(Encoder, frozen=True):
         return None
 
     def _check_unused(
-        self, record: dict[str, Any], ids: np.ndarray, condition: np.ndarray | None, learned: np.ndarray | None
+        self, block: Block, fields: _Fields, ids: Lists, condition: Lists | None, learned: np.ndarray | None
     ) -> None:
         """Refuse a field that may say which ids to learn, or how much, and that nothing reads."""
-        sizes = (len(ids), len(ids) + (0 if condition is None else len(condition)))
+        with_condition = ids.lengths + (0 if condition is None else condition.lengths)
         has_no_prompt = learned is None and condition is None
-        for key, name in _unused_keys(tuple(record), (self.ids, _CONDITION_KEY, *self.companions.values())):
-            value, remedy = record[key], ""
-            if name in _PROMPT_SIZES and has_no_prompt and value:
+        used = (self.ids, _CONDITION_KEY, *self.companions.values())
+        for key, name in dict(one for keys in block.key_sets() for one in _unused_keys(keys or (), used)).items():
+            lengths = fields(key).list_lengths()
+            fit = (lengths == ids.lengths) | (lengths == with_condition)
+            suspects = (lengths > 0) & ((fit & (key not in self.unrelated)) | bool(_SIGNALS.fullmatch(name)))
+            if name in _PROMPT_SIZES and has_no_prompt and are_given(block, key).any():
                 found = "says where the prompt ends, but every id would be learned"
                 remedy = f" If it counts the prompt's ids, pass {advise(f'schema={self._naming(mask=[key])}')}."
-            elif not is_number_list(value) or name == "conditionattentionmask":
+            elif name == "conditionattentionmask":
                 continue
-            elif _SIDES.fullmatch(name) and has_no_prompt and len(value) != len(ids):
+            elif _SIDES.fullmatch(name) and has_no_prompt and ((lengths > 0) & (lengths != ids.lengths)).any():
                 found = "tells the prompt from the response, but every id would be learned"
                 remedy = f" Add labels that are -100 in the prompt, in the records or with {advise('map=')}."
-            elif (len(value) in sizes and key not in self.unrelated) or _SIGNALS.fullmatch(name):
-                if value in (ids.tolist(), [1] * len(value)) or (learned is not None and value == learned.tolist()):
-                    continue  # It says nothing new.
-                found, remedy = "may bear on what is learned, but nothing reads it", self._how_to_use(record, key, ids)
+            elif agreed(suspects) and not _says_nothing_new(fields(key).numbers, ids, learned):
+                found, remedy = "may bear on what is learned, but nothing reads it", self._how_to_use(fields, key, ids)
             else:
                 continue
             raise Doubt(
                 f"the field {key!r} {found}.{remedy} To leave it out, pass {advise(f'schema={self._naming()}')}."
             )
 
-    def _how_to_use(self, record: dict[str, Any], key: str, ids: np.ndarray) -> str:
+    def _how_to_use(self, fields: _Fields, key: str, ids: Lists) -> str:
         """Advice for an unused list that could be labels or a mask. It keeps the record's other masks in use."""
-        numbers = token_masks.whole_numbers(record[key])
-        if numbers is None or len(numbers) != len(ids):
+        numbers = fields(key).numbers
+        if numbers is None or len(numbers.flat) != len(ids.flat):
             return ""
-        masks = self._usual_masks(record)
-        if np.isin(numbers, (0, 1)).all():
-            labels = None if self._detected_labels(record, ids) is None else self.companions["labels"]
+        masks = self._usual_masks(fields)
+        if np.isin(numbers.flat, (0, 1)).all():
+            labels = None if self._detected_labels(fields, ids) is None else self.companions["labels"]
             return f" If 1 marks the ids to learn, pass {advise(f'schema={self._naming(labels, [*masks, key])}')}."
-        if ((numbers == ids) | (numbers == IGNORED)).all():
+        if ((numbers.flat == ids.flat) | (numbers.flat == IGNORED)).all():
             return (
                 f" If it is -100 for the ids that are not learned, pass {advise(f'schema={self._naming(key, masks)}')}."
             )
@@ -365,34 +408,76 @@ class TokensEncoder(Encoder, frozen=True):
             f"ad.Tokens({', '.join((f'{name}={value!r}' for name, value in named.items() if value or value == 0))})"
         )
 
-    def encode(self, examples: list[_Example], tokenizer: Tokenizer | None) -> Tokenized:
-        tokens = Encoded.of([example.ids for example in examples])
-        masks = LossMasks.of([example.condition for example in examples], [example.spans for example in examples])
-        return Tokenized(tokens, masks)
+    def encode(self, batch: Sequence[Examples], tokenizer: Tokenizer | None) -> Tokenized:
+        ids, spans, conditions, _ = msgspec.structs.astuple(_Documents.join([one.items for one in batch if len(one)]))
+        return Tokenized(Encoded(ids.flat, ids.offsets), LossMasks(conditions, spans.lengths, spans.flat))
 
-    def are_finished(self, examples: list[_Example]) -> bool:
-        return any(example.finished for example in examples)
+    def are_finished(self, batch: Sequence[Examples]) -> bool:
+        return any(examples.items.finished.any() for examples in batch if len(examples))
 
     def used_fields(self) -> list[Field]:
         named = [*_listed(self.labels), *_listed(self.mask)]
         of_condition = [key for key in _companions_by_name(self._condition_field).values() if "attention" in key]
         return [self.ids, self._condition_field, *named, *self.companions.values(), *of_condition]
 
-    def texts(self, record: Any) -> list[str]:
-        return [text_at(record, self.ids)]  # This raises the error that the field is not text.
+    def texts(self, block: Block) -> list[str]:
+        return texts_at(block, self.ids)  # This raises the error that the field is not text.
 
 
-def _cut(learned: np.ndarray | None, start: int, stop: int) -> np.ndarray | None:
-    return None if learned is None else learned[start:stop]
-
-
-def _known_ids(value: Any, field: Field, tokenizer: Tokenizer | None, padding: int | None = None) -> np.ndarray:
+def _known_ids(found: FieldValues, tokenizer: Tokenizer | None, padding: int | None = None) -> Lists:
     """A field's ids, which must be in the tokenizer's vocabulary if there is one."""
-    ids = checked_ids(value, f"the field {field!r}", padding)
+    ids = found.required().ids(padding)
     size = tokenizer.vocabulary.size if tokenizer else None
-    if size is not None and ids.max(initial=0) >= size:
+    if size is not None and (highest := ids.flat.max(initial=0)) >= size:
         raise RecordError(
-            f"the field {field!r} holds {ids.max()}, but the tokenizer has only {size:,} ids. Pass the tokenizer "
+            f"the field {found.field!r} holds {highest}, but the tokenizer has only {size:,} ids. Pass the tokenizer "
             f"that made these ids, or {advise('None', elsewhere='none at all (--tokenizer none)')}."
         )
     return ids
+
+
+def _are_shifted(labels: np.ndarray, ids: np.ndarray) -> bool:
+    """Whether each label is the id after its own, as in the `x` and `y` of a training loop."""
+    given = labels[:-1] != IGNORED
+    return bool(given.any() and (labels[:-1] == ids[1:])[given].all())
+
+
+def _says_nothing_new(numbers: Lists | None, ids: Lists, learned: np.ndarray | None) -> bool:
+    """Whether the lists are all ones, or repeat the ids or the mask that is in use."""
+    if numbers is None:
+        return False
+    is_new = numbers.any(numbers.flat != 1)
+    if agreed(numbers.lengths == ids.lengths):
+        for known in (ids.flat, *([] if learned is None else [learned])):
+            is_new &= ids.any(numbers.flat != known)
+    return not is_new.any()
+
+
+def _numbered_by_lengths(lengths: Lists, ids: Lists) -> np.ndarray | None:
+    """For each id of a packed row, its document's number. None unless the lengths fit the ids."""
+    wrong = lengths.any((lengths.flat < 0) | (lengths.flat > len(ids.flat)))
+    return None if agreed(wrong | (lengths.sums(lengths.flat) != ids.lengths)) else owners(lengths.flat.astype(int))
+
+
+def _numbered_by_positions(positions: Lists, ids: Lists) -> np.ndarray | None:
+    """For each id, its document's number, found from positions that are 0 where a document starts."""
+    return np.cumsum(positions.flat == 0) if agreed(positions.lengths == ids.lengths) else None
+
+
+def _inner_starts(numbers: np.ndarray, ids: Lists) -> np.ndarray:
+    """Where the documents' numbers change within a record."""
+    changes = np.flatnonzero(numbers[1:] != numbers[:-1]) + 1
+    return changes[ids.offsets[ids.owners(changes)] != changes]
+
+
+def _after(
+    conditions: np.ndarray, given: np.ndarray, ids: Lists, learned: np.ndarray | None
+) -> tuple[Lists, np.ndarray | None]:
+    """The documents and their mask, with the next `given` ids of `conditions` in front of each."""
+    is_own = np.tile([False, True], len(given)).repeat(np.stack([given, ids.lengths], axis=1).ravel())
+    flat = np.empty(len(is_own), np.uint32)
+    flat[is_own], flat[~is_own] = ids.flat, conditions
+    mask = np.zeros(len(is_own), bool)
+    if learned is not None:
+        mask[is_own] = learned
+    return Lists(flat, offsets_of(given + ids.lengths)), None if learned is None else mask

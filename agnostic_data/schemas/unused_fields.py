@@ -10,12 +10,15 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
+
 from agnostic_data.errors import Doubt, advise, excerpt, listing
-from agnostic_data.schemas.fields import top_level_names
-from agnostic_data.schemas.notices import Notices
+from agnostic_data.schemas.fields import each, top_level_names
 from agnostic_data.schemas.schema import Encoder
-from agnostic_data.schemas.token_masks import has_a_mask
+from agnostic_data.schemas.tokens import has_a_mask
+from agnostic_data.sources.blocks import MISSING, Block
 from agnostic_data.sources.types import fold, plain_name
+from agnostic_data.store.origins import Notice
 
 _MOST_UNUSED_KEYS = 1000
 _MOST_KEY_SETS = 1000
@@ -61,6 +64,7 @@ _CHOICES = ("A", "B", "C", "D", "E")  # These count only as capitals.
 _SIDES = {Bearing.PROMPT: "prompt", Bearing.REASONING: "response", Bearing.SECOND_TEXT: "response"}
 _YES, _NO = ("true", "yes", "1", "1.0"), ("false", "no", "0", "0.0")
 _BAD = (*_NO, "-1", "-1.0", "bad", "rejected", "undesirable", "incorrect", "wrong")
+_SCALARS = {str, int, float, bool, type(None), type(MISSING)}
 _NUMBER = re.compile(r"-?[\d.]+(e-?\d+)?")
 
 
@@ -85,41 +89,45 @@ def _bearings_on(encoder: Encoder) -> set[Bearing]:
 
 
 class UnusedFields:
-    """Looks at one record after another. `also_used` has the fields that the user's filters and columns name."""
+    """Looks at one block after another. `also_used` has the fields that the user's filters and columns name."""
 
-    def __init__(self, encoder: Encoder, notices: Notices, also_used: Iterable[str] = ()) -> None:
-        self._encoder, self._notices, self._bearings = encoder, notices, _bearings_on(encoder)
+    def __init__(self, encoder: Encoder, also_used: Iterable[str] = ()) -> None:
+        self._encoder, self._bearings = encoder, _bearings_on(encoder)
         self._used = {name for field in encoder.used_fields() for name in top_level_names(field)}
         self._used |= {fold(key) for name in also_used for key in (name, name.partition(".")[0])}
         self.names: dict[str, None] = {}  # In the order in which they were first seen.
         # Most records have the same keys, so each set of keys is sorted out only once.
         self._suspects_by_keys: dict[tuple[Any, ...], list[tuple[str, Bearing]]] = {}
-        self._unread_media: list[str] = []
 
-    def set_unread(self, columns: Iterable[str]) -> None:
-        """Say which columns the coming records have in their file, and the reader leaves out."""
-        self._unread_media = [key for key, bearing in self._sort_out(columns) if bearing is Bearing.MEDIA]
+    def left_out(self, block: Block) -> list[tuple[int, Notice]]:
+        """The place of each record that is not to be learned, and why. A record that is in doubt is refused."""
+        media = [key for key, bearing in self._sort_out(block.unread) if bearing is Bearing.MEDIA]
+        odd = np.full(len(block), bool(media))
+        for key, bearing in {suspect for keys in block.key_sets() for suspect in self._suspects(keys or ())}:
+            odd |= _may_matter(block.values(key), key, bearing)
+        if not odd.any():
+            return []
+        notices = (self._judge(record, media) for record in block.take(odd).records())
+        return [(at, notice) for at, notice in zip(np.flatnonzero(odd).tolist(), notices, strict=True) if notice]
 
-    def keeps(self, record: Any) -> bool:
-        """Whether the record is to be learned. One that is not is counted, and one that is in doubt is refused."""
+    def _judge(self, record: Any, unread_media: list[str]) -> Notice | None:
         if not isinstance(record, dict):
-            return True
-        keys = tuple(record)
+            return None
+        suspects = self._suspects(tuple(record))
+        for key, bearing in suspects:
+            if _turns_off(record[key], key, bearing):
+                return Notice(f"field {key}", f"its {key!r} is {excerpt(record[key])}, so this record is left out.")
+        doubts = {key: bearing for key, bearing in suspects if self._is_a_doubt(record, key, bearing)}
+        if doubts := doubts | dict.fromkeys(unread_media, Bearing.MEDIA):
+            raise Doubt(self._explain(record, doubts))
+        return None
+
+    def _suspects(self, keys: tuple[Any, ...]) -> list[tuple[str, Bearing]]:
         if (suspects := self._suspects_by_keys.get(keys)) is None:
             if len(self._suspects_by_keys) == _MOST_KEY_SETS:
                 self._suspects_by_keys.clear()
             suspects = self._suspects_by_keys[keys] = self._sort_out(self._unused_among(keys))
-        for key, bearing in suspects:
-            if _turns_off(record[key], key, bearing):
-                self._notices.tell(
-                    f"field {key}", f"its {key!r} is {excerpt(record[key])}, so this record is left out."
-                )
-                return False
-        if suspects or self._unread_media:
-            doubts = {key: bearing for key, bearing in suspects if self._is_a_doubt(record, key, bearing)}
-            if doubts := doubts | dict.fromkeys(self._unread_media, Bearing.MEDIA):
-                raise Doubt(self._explain(record, doubts))
-        return True
+        return suspects
 
     def _unused_among(self, keys: tuple[Any, ...]) -> list[Any]:
         return [
@@ -138,19 +146,12 @@ class UnusedFields:
 
     def _is_a_doubt(self, record: dict[Any, Any], key: str, bearing: Bearing) -> bool:
         value = record[key]
-        if value is None or value in ("", [], {}) or bearing in (Bearing.IS_LEARNED, Bearing.IS_MASKED):
+        if not _is_doubtful(value, key, bearing):
             return False
-        if bearing is Bearing.IS_GOOD:
+        if bearing is Bearing.IS_GOOD:  # Beside bare ids, 0 is a class.
             has_response = self._encoder.needs_tokenizer or has_a_mask(record) or "condition_input_ids" in record
-            return value is False or (has_response and _spelled(value) in _BAD)  # Beside bare ids, 0 is a class.
-        if bearing is Bearing.WEIGHT:
-            return _spelled(value) not in _YES and bool(_NUMBER.fullmatch(_spelled(value)))
-        if bearing is Bearing.MASK:  # A list of labels that only classifies the record has neither False nor -100.
-            off = -100 if plain_name(key) == "labels" else 0
-            return isinstance(value, list) and any(item is False or item == off for item in value)
-        if bearing in (Bearing.PROMPT, Bearing.REASONING):
-            return not self._is_repeated(record, value)
-        return True
+            return value is False or has_response
+        return bearing not in (Bearing.PROMPT, Bearing.REASONING) or not self._is_repeated(record, value)
 
     def _is_repeated(self, record: dict[Any, Any], value: Any) -> bool:
         """Whether all of the value's text is in the fields that are used, as when a chat has its prompt beside it."""
@@ -190,6 +191,36 @@ class UnusedFields:
         if schema := self._encoder.spelled_out(record, {}):
             return " ".join([*advice, f"To leave it out, name the fields: {advise(f'schema={schema}')}."])
         return " ".join([*advice, f"To leave it out, remove it with {advise('map=')}."])
+
+
+def _may_matter(values: list[Any], key: str, bearing: Bearing) -> np.ndarray:
+    """Whether each value calls for a look at its whole record. Equal scalars are judged once."""
+
+    def matters(value: Any) -> bool:
+        return value is not MISSING and (_turns_off(value, key, bearing) or _is_doubtful(value, key, bearing))
+
+    types = set(map(type, values))
+    if not types <= _SCALARS:
+        return each(matters, values)
+    if plain_name(key) == "loss" and types.isdisjoint((bool, str)):
+        return np.zeros(len(values), bool)
+    spellings = list(map(repr, values))  # 0, 0.0 and False are equal, but mean different things.
+    odd = {spelling for spelling, value in dict(zip(spellings, values, strict=True)).items() if matters(value)}
+    return each(odd.__contains__, spellings)
+
+
+def _is_doubtful(value: Any, key: str, bearing: Bearing) -> bool:
+    """Whether this value leaves a doubt, unless the rest of its record settles it."""
+    if value is None or value in ("", [], {}) or bearing in (Bearing.IS_LEARNED, Bearing.IS_MASKED):
+        return False
+    if bearing is Bearing.IS_GOOD:
+        return _spelled(value) in _BAD
+    if bearing is Bearing.WEIGHT:
+        return _spelled(value) not in _YES and bool(_NUMBER.fullmatch(_spelled(value)))
+    if bearing is Bearing.MASK:  # A list of labels that only classifies the record has neither False nor -100.
+        off = -100 if plain_name(key) == "labels" else 0
+        return isinstance(value, list) and any(item is False or item == off for item in value)
+    return True
 
 
 def _spelled(value: Any) -> str:

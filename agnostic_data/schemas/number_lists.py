@@ -1,0 +1,184 @@
+"""Fields that hold a list of numbers in each record, such as ids, labels and masks, as flat arrays."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from agnostic_data.errors import RecordError, advise, counted, excerpt
+from agnostic_data.ragged import offsets_of, ranges
+from agnostic_data.schemas.fields import Field, are_missing, each, key_of, lengths_of, required, values_at
+from agnostic_data.sources.blocks import MISSING, Block
+from agnostic_data.store.tokenized import checked_ids
+
+
+class Lists:
+    """Lists in one array: list i is ``flat[offsets[i]:offsets[i + 1]]``."""
+
+    def __init__(self, flat: np.ndarray, offsets: np.ndarray) -> None:
+        self.flat, self.offsets, self.lengths = flat, offsets, offsets[1:] - offsets[:-1]
+
+    @classmethod
+    def of(cls, arrays: Sequence[Any]) -> "Lists":
+        return cls(np.concatenate(arrays), offsets_of(lengths_of(arrays)))
+
+    @classmethod
+    def join(cls, parts: Sequence["Lists"]) -> "Lists":
+        lengths = np.concatenate([part.lengths for part in parts])
+        return cls(np.concatenate([part.flat for part in parts]), offsets_of(lengths))
+
+    def __getitem__(self, which: slice | np.ndarray) -> "Lists":
+        starts, lengths = self.offsets[:-1][which], self.lengths[which]
+        offsets = offsets_of(lengths)
+        if isinstance(which, slice) and len(starts):
+            return Lists(self.flat[starts[0] : starts[0] + offsets[-1]], offsets)
+        return Lists(self.flat[ranges(starts, lengths)], offsets)
+
+    def sums(self, values: np.ndarray) -> np.ndarray:
+        """Each list's sum, given a number for each item."""
+        return self._reduce(np.add, values, np.int64)
+
+    def any(self, flags: np.ndarray) -> np.ndarray:
+        """Whether each list has an item that is flagged."""
+        return self._reduce(np.logical_or, flags, bool)
+
+    def _reduce(self, function: np.ufunc, values: np.ndarray, dtype: type) -> np.ndarray:
+        results: np.ndarray = np.zeros(len(self.lengths), dtype)
+        filled = self.lengths > 0  # `reduceat` gives an empty list its neighbour's item.
+        results[filled] = function.reduceat(values, self.offsets[:-1][filled], dtype=dtype)
+        return results
+
+    def where(self, kept: np.ndarray) -> "Lists":
+        """Without the items that are not kept."""
+        return self if kept.all() else Lists(self.flat[kept], offsets_of(self.sums(kept)))
+
+    def owners(self, places: np.ndarray) -> np.ndarray:
+        """The list that each of these places in `flat` lies in."""
+        return self.offsets.searchsorted(places, "right") - 1
+
+
+class Disagreement(Exception):
+    """A block's records need different ways of reading, so those with each answer must be read by themselves."""
+
+    def __init__(self, answers: np.ndarray) -> None:
+        self.answers = answers
+
+
+def agreed(answers: np.ndarray) -> bool:
+    """The answer that every record gives. With this, code for a block can branch as if it had one record."""
+    if (count := np.count_nonzero(answers)) not in (0, len(answers)):
+        raise Disagreement(answers)
+    return bool(count)
+
+
+class FieldValues:
+    """One field of a block's records. Where the block has it as an array, no Python lists are made."""
+
+    def __init__(self, block: Block, field: Field) -> None:
+        self._block, self.field = block, field
+        key = key_of(block, field)
+        self._is_absent = key is MISSING and "." not in str(field)
+        found = None if key is None or key is MISSING else block.number_lists(key)
+        self._lists = found and Lists(*found)
+
+    @cached_property
+    def values(self) -> list[Any]:
+        return values_at(self._block, self.field)
+
+    def required(self) -> "FieldValues":
+        if self._lists is None and (missing := are_missing(self.values)).any():
+            required(self._block.record(int(missing.argmax())), self.field)
+        return self
+
+    @cached_property
+    def is_given(self) -> bool:
+        """Whether the records have the field, and it is not null."""
+        if self._lists or self._is_absent:
+            return not self._is_absent
+        return agreed(each(lambda value: value is not None and value is not MISSING, self.values))
+
+    @cached_property
+    def is_list(self) -> bool:
+        if self._lists or self._is_absent:
+            return not self._is_absent
+        return agreed(each(lambda value: isinstance(value, list), self.values))
+
+    def counts(self) -> np.ndarray | None:
+        """The values, if they are whole numbers and not negative."""
+        if self._lists or not agreed(each(lambda value: type(value) is int and value >= 0, self.values)):
+            return None
+        return np.array([min(value, 2**62) for value in self.values])
+
+    def list_lengths(self) -> np.ndarray:
+        """The length of each value that `is_number_list`, and 0 for the others."""
+        if self._lists:
+            return np.where(self._lists.lengths > 1, self._lists.lengths, 0)
+        if not any(issubclass(kind, list) for kind in set(map(type, self.values))):
+            return np.zeros(len(self.values), np.int64)
+        return np.array([len(value) if is_number_list(value) else 0 for value in self.values])
+
+    def ids(self, padding: int | None = None) -> Lists:
+        """The values as token ids, without any that equal `padding`."""
+        what, lists = f"the field {self.field!r}", self._lists
+        if lists is None or lists.flat.dtype.kind not in "iu":
+            return Lists.of([checked_ids(value, what, padding) for value in self.values])
+        lists = lists if padding is None else lists.where(lists.flat != padding)
+        return Lists(checked_ids(lists.flat, what), lists.offsets)
+
+    @cached_property
+    def numbers(self) -> Lists | None:
+        """The values, if they are flat lists of whole numbers. Booleans and floats such as 1.0 count."""
+        if (lists := self._lists) is None:
+            arrays = list(map(whole_numbers, self.values))
+            return Lists.of(arrays) if agreed(each(lambda array: array is not None, arrays)) else None
+        if lists.flat.dtype.kind != "f":
+            return lists
+        return None if agreed(lists.any(~_are_whole(lists.flat))) else Lists(lists.flat.astype(np.int64), lists.offsets)
+
+    def one_for_each(self, ids: Lists) -> np.ndarray:
+        """The numbers, of which there must be one for each id."""
+        if self.numbers is None:
+            found = excerpt(self.values[0])
+            raise RecordError(f"the field {self.field!r} is {found}, not a list of whole numbers. Fix the record.")
+        if (self.numbers.lengths != ids.lengths).any():
+            raise RecordError(
+                f"the field {self.field!r} has {counted(len(self.numbers.flat), 'value')} for "
+                f"{counted(len(ids.flat), 'id')}. Give it one for each id."
+            )
+        return self.numbers.flat
+
+    def as_mask(self, ids: Lists) -> np.ndarray:
+        """For each id, whether a mask of ones and zeros marks it as learned."""
+        mask = self.one_for_each(ids)
+        learned = mask == 1
+        if (others := ~learned & (mask != 0)).any():
+            raise RecordError(
+                f"the field {self.field!r} holds {mask[others][0]}, but a mask holds only 0 and 1. If these are "
+                f"labels, pass {advise(f'schema=ad.Tokens(labels={self.field!r})')}."
+            )
+        return learned
+
+
+def whole_numbers(value: Any) -> np.ndarray | None:
+    """`value` as int64, if it is a flat list of whole numbers. Booleans and floats such as 1.0 count."""
+    try:
+        numbers = np.asarray(value)
+    except ValueError:
+        return None
+    if numbers.ndim != 1 or numbers.dtype.kind not in "biuf":
+        return None
+    return None if numbers.dtype.kind == "f" and not _are_whole(numbers).all() else numbers.astype(np.int64)
+
+
+def _are_whole(floats: np.ndarray) -> np.ndarray:
+    return (floats == floats.round()) & (abs(floats) < np.float64(2**53))
+
+
+def is_number_list(value: Any) -> bool:
+    """Whether this is a list of several numbers, or of lists of them. A `tf.train.Example` keeps a scalar as a list."""
+    if not isinstance(value, list) or len(value) < 2:
+        return False
+    while isinstance(value, list):
+        value = next((item for item in value if item is not None and item != []), None)
+    return isinstance(value, int | float)
