@@ -96,6 +96,8 @@ _NAMES_BY_MODULE = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "adapting":
+        return importlib.import_module(f"{__name__}.adapting")
     for module, names in _NAMES_BY_MODULE.items():
         if name in names.split():
             value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
@@ -104,4 +106,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return [*__all__, "__version__", "adapting"]

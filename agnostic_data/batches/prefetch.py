@@ -47,7 +47,7 @@ def prefetched(items: Iterable[T]) -> Generator[T]:
                 slow_steps = 0
     finally:
         # In a fork's child, a generator may be stuck in a thread that is gone. It can't be closed then.
-        if isinstance(iterator, Generator) and not getattr(iterator, "gi_running", False):
+        if hasattr(iterator, "close") and not getattr(iterator, "gi_running", False):
             iterator.close()
 
 

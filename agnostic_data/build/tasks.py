@@ -54,7 +54,7 @@ class Receipt(msgspec.Struct):
 
 
 def cut_into_tasks(source: ScannedSource) -> list[Task]:
-    """The tasks of a source, in reading order. Where they end is frozen: see records/cutting.py."""
+    """The tasks of a source, in reading order. Where they end is frozen: see sources/cutting.py."""
     inputs = list(_inputs(source))
     total_bytes = sum(scan.whole.size for scan in source.scans)
     tasks = []

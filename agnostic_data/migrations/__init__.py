@@ -1,1 +1,1 @@
-"""What only the states of earlier releases need. It is imported when such a state is loaded."""
+"""What only the stores and states of earlier releases need. The layer `api` hands it to the core."""

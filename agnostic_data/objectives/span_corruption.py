@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from agnostic_data.adapting import MAX_ID, Batch, DataError, Random, RowFacts, check_int, check_number
-from agnostic_data.errors import advise
 
 _IGNORED = -100
 _ROW_FIELDS = ("input_ids", "targets", "loss_weights", "segment_ids", "positions", "condition_mask")
@@ -95,13 +94,9 @@ class SpanCorruption:
             rows: What `Batches` knows of its rows.
         """
         if rows.layout != "blocks" or rows.packed:
-            raise DataError(
-                f"SpanCorruption needs rows of one unbroken text. Use {advise('ad.blocks')}, and leave isolate out."
-            )
+            raise DataError("SpanCorruption needs rows of one unbroken text. Use ad.blocks, and leave isolate out.")
         if rows.conditioned:
-            raise DataError(
-                f"SpanCorruption would corrupt these documents' conditions. Tokenize them as {advise('ad.Text')}."
-            )
+            raise DataError("SpanCorruption would corrupt these documents' conditions. Tokenize them as ad.Text.")
         if rows.length < 2:
             raise DataError("SpanCorruption needs a clean token and a corrupted one in each row. Raise length.")
         self._most_spans(rows.length)

@@ -261,7 +261,9 @@ def test_a_hub_source_keeps_to_the_commit_that_was_listed(tmp_path):
         )
         later = ad.stream("hf://o/d", "bytes", split="train", era_bytes=400)._eras.eras
         assert later.fingerprint != stream._eras.eras.fingerprint
-        assert f"""train-1.jsonl'; revision="{commit}\"""" in changes(stream._eras.eras.description[1], later.listed)
+        assert f"""train-1.jsonl'; revision="{commit}\"""" in str(
+            ad.DataError(changes(stream._eras.eras.description[1], later.listed))
+        )
         pinned = ad.stream("hf://o/d", "bytes", split="train", era_bytes=400, revision=commit)._eras.eras
         assert pinned.fingerprint == stream._eras.eras.fingerprint
 
