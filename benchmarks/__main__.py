@@ -9,6 +9,7 @@ from pathlib import Path
 from benchmarks.running import print_machine, run_groups
 
 GROUPS = (
+    "ingest",
     "tokenizing",
     "words",
     "sizes",

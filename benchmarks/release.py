@@ -1,5 +1,7 @@
-"""This tree against the first release, on the same work in the same run. It needs the git history."""
+"""This tree against the last release, on the same work in the same run. It needs the git history."""
 
+import csv
+import json
 import os
 import pickle
 import subprocess
@@ -7,12 +9,16 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from benchmarks import data
-from benchmarks.measuring import Run, figure, print_table, race
+import numpy as np
 
-RELEASE = "9d9bbc7"
+from benchmarks import data
+from benchmarks.measuring import Run, check_target, figure, print_table, race
+from benchmarks.release_jobs import JOBS
+
+RELEASE = "27ed50d"
 ROOT = Path(__file__).parents[1]
-ROUNDS = 5
+ROUNDS = 3
+_NUM_ID_ROWS = 20_000
 
 
 def _run_in(tree: Path, *arguments: object) -> Run:
@@ -23,6 +29,23 @@ def _run_in(tree: Path, *arguments: object) -> Run:
     return Run(*pickle.loads(output))
 
 
+def _write_sources(folder: Path, texts: list[str]) -> None:
+    import pyarrow.parquet
+
+    texts = [text for text in texts if "<|" not in text]  # The release reads such spellings as special tokens.
+    (folder / "text.txt").write_text("".join(texts), encoding="utf-8")
+    with (folder / "text.csv").open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerows([("id", "text"), *enumerate(texts)])
+    for name, records in {
+        "text.jsonl": ({"text": text, "score": number % 10} for number, text in enumerate(texts)),
+        "pairs.jsonl": ({"prompt": text[:200], "completion": f"{text[200:]}."} for text in texts),
+    }.items():
+        (folder / name).write_text("".join(json.dumps(record) + "\n" for record in records))
+    ids = np.random.default_rng(0).integers(0, 50_000, (_NUM_ID_ROWS, 500))
+    columns = {"input_ids": list(ids), "labels": list(np.where(np.arange(500) < 100, -100, ids))}
+    pyarrow.parquet.write_table(pyarrow.table(columns), folder / "ids.parquet", row_group_size=1000)
+
+
 def run(folder: Path) -> None:
     from huggingface_hub import hf_hub_download
 
@@ -30,15 +53,11 @@ def run(folder: Path) -> None:
     released.mkdir()
     archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, check=True, stdout=subprocess.PIPE).stdout
     subprocess.run(["tar", "-x", "-C", released], input=archive, check=True)
-    source, tokenizer = data.jsonl(folder, data.TEXT_BYTES // 2), hf_hub_download(data.GPT2, "tokenizer.json")
-    rows = []
-    for job in ("tokenizing", "serving", "packing"):
-        trees = {"now": ROOT, RELEASE: released}
-        runs = race({name: partial(_run_in, tree, job, source, tokenizer) for name, tree in trees.items()}, ROUNDS)
+    _write_sources(released, data.texts_in(data.jsonl(folder, 40 * 10**6)))
+    tokenizer, trees, rows = hf_hub_download(data.GPT2, "tokenizer.json"), {"now": ROOT, RELEASE: released}, []
+    for job in JOBS:
+        runs = race({name: partial(_run_in, tree, job, released, tokenizer) for name, tree in trees.items()}, ROUNDS)
         now, then = (runs[name].seconds for name in trees)
+        check_target(f"{job}: our speed ÷ {RELEASE}'s", then / now, at_least=5 if job.startswith("Ids") else 1)
         rows.append([job, figure(now), figure(then), figure(then / now)])
-    print_table(
-        "Against the first release, on 64 MB of text",
-        ["", "seconds now", "seconds in the first release", "speed-up"],
-        rows,
-    )
+    print_table("Against version 0.1, on 40 MB of text", ["", "seconds now", "seconds in 0.1", "speed-up"], rows)

@@ -1,5 +1,6 @@
 """JSONL to tokens on disk. Each run is a new process, and its time includes loading the tokenizer but not imports."""
 
+import importlib
 import os
 import tempfile
 from collections.abc import Iterable
@@ -27,8 +28,11 @@ def with_hash_of(run: Run, arrays: Iterable[Any]) -> Run:
 
 
 def ours(path: Path, definition: str) -> Run:
+    for module in ("fastokens", "tokenizers", *["pyarrow.parquet"] * (path.suffix == ".parquet")):
+        importlib.import_module(module)  # No contender's imports are timed.
+    tokenize = ad.tokenize
     with tempfile.TemporaryDirectory() as cache:
-        run = timed(lambda: ad.tokenize(path, definition, cache_dir=cache))
+        run = timed(lambda: tokenize(path, definition, cache_dir=cache))
         return with_hash_of(run, run.result)
 
 
@@ -61,7 +65,8 @@ def datasets_map_with_fastokens(path: Path, definition: str) -> Run:
             column = pyarrow.ListArray.from_arrays(np.frombuffer(offsets, np.int64), np.frombuffer(ids, np.int32))
             return pyarrow.table({"input_ids": column})
 
-        records = datasets.Dataset.from_json(str(path), cache_dir=cache).with_format("arrow")
+        read = datasets.Dataset.from_parquet if path.suffix == ".parquet" else datasets.Dataset.from_json
+        records = read(str(path), cache_dir=cache).with_format("arrow")
         # With a fingerprint given, datasets doesn't try to pickle the engine.
         return records.map(encode, batched=True, remove_columns="text", new_fingerprint="tokenized")
 
