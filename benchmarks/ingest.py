@@ -19,7 +19,6 @@ from benchmarks.peak_memory import memory
 from benchmarks.tokenizing import datasets_map_with_fastokens, ours, with_hash_of
 
 GIGATOKEN, DATASETS = "gigatoken", "datasets.map with fastokens"
-FORCING_THREADS = 8  # With so many, even two cores get worker processes.
 # Each source's file name, its MB of text, the characters in a record, and the ratio wanted against the faster peer.
 SOURCES = {
     "500 MB of JSONL, 2 kB a record": ("long.jsonl", 500, 2000, 1.5),
@@ -74,7 +73,7 @@ def parents_share(path: Path, definition: str) -> Run:
 
     tokenize, before = ad.tokenize, seconds()
     with tempfile.TemporaryDirectory() as cache:
-        run = timed(lambda: tokenize(path, definition, cache_dir=cache, threads=FORCING_THREADS))
+        run = timed(lambda: tokenize(path, definition, cache_dir=cache, executor="processes"))
         own, workers = seconds() - before
     return Run(run.seconds, own / (own + workers))
 

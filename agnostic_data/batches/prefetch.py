@@ -100,5 +100,6 @@ def _from_thread(items: Iterator[T]) -> Generator[T, None, bool]:
             )
         return False
     finally:
-        atexit.unregister(stop)
-        stop()
+        if not drawing.is_dismissed:  # It is once Python exits, when this module's names may be gone.
+            atexit.unregister(stop)
+            stop()

@@ -6,7 +6,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from agnostic_data.sources.blocks import Block
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
@@ -16,6 +15,7 @@ from agnostic_data.build.examples import ExampleReader
 from agnostic_data.build.filters import RecordFilter, parse_filters
 from agnostic_data.errors import RecordError
 from agnostic_data.schemas.detection import make_encoder
+from agnostic_data.sources.blocks import Block
 from agnostic_data.sources.file_formats import WHOLE_FILE, read_blocks
 from agnostic_data.sources.types import ReadOptions
 from agnostic_data.store.origins import SourceFile
