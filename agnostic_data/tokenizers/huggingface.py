@@ -1,21 +1,22 @@
 """Tokenizers defined by a `tokenizer.json`. The `tokenizers` library defines their ids."""
 
 import unicodedata
+import weakref
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
 
 from agnostic_data import forks
 from agnostic_data.errors import DataError
+from agnostic_data.hashing import digest
 from agnostic_data.store.tokenized import ROLES, Definition, Encoded, Special, Vocabulary
 from agnostic_data.tokenizers.fast_engine import FastEngine
 from agnostic_data.tokenizers.tokenizer import SPLITS_SPECIAL, Tokenizer, spelled_bytes
-from agnostic_data.tokenizers.word_cuts import find_cuts
-from agnostic_data.tokenizers.word_memo import WordMemo
+from agnostic_data.tokenizers.word_memo import WordMemo, find_cuts
 
 # If nothing says which token has a role, we look for an added token with one of these names.
 _USUAL_NAMES = {
@@ -32,6 +33,7 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {chr(code): byte for code,
 _NFC = {"type": "NFC"}
 _WORTH_A_MEMO = 1 << 18  # Fewer characters than this don't repay the search for cuts.
 
+T = TypeVar("T")
 Templates = Callable[[bool], str | None]  # Gives the template for chats with tools or without, once one is needed.
 
 
@@ -65,68 +67,125 @@ def without_batching(tokenizer_json: bytes | str) -> bytes:
     return msgspec.json.encode({**sections, "truncation": None, "padding": None})
 
 
-class HuggingFaceTokenizer(Tokenizer):
-    """Encodes with the fast engine or a memo of words where it is safe, or else with `tokenizers`, the reference.
+class Engine:
+    """All that is loaded from one `tokenizer.json`. Equal tokenizers share one, which `shared_engine` gives.
 
-    The definition is parsed only when it is first needed, so that a cache hit stays quick.
+    It encodes with fastokens or a memo of words where that is safe, or else with `tokenizers`, the reference. Each
+    part is loaded only when it is first needed, so that a cache hit stays quick.
     """
 
-    def __init__(self, definition: Definition, templates: Templates | None = None) -> None:
-        super().__init__(definition)
-        self._templates = templates
+    def __init__(self, data: bytes, splits_special: bool) -> None:
+        self.data = data
+        self._splits_special = splits_special
         self._loading = forks.Lock()  # Reentrant, since loading the fast engine loads the reference too.
-        self._loaded: dict[str, Any] = {}
+        self._loaded: dict[Hashable, Any] = {}
         self._characters = 0  # How many have been encoded without the fast engine.
 
-    def _once(self, name: str, load: Callable[[], Any]) -> Any:
-        """Return what `load` gives, calling it only once however many threads ask for `name`."""
+    def __reduce__(self) -> tuple[Any, ...]:
+        return shared_engine, (self.data, self._splits_special)
+
+    def once(self, name: Hashable, load: Callable[[], T]) -> T:
+        """Return what `load` gives, calling it only once however many threads and tokenizers ask for `name`."""
         if name not in self._loaded:
             with self._loading.here():
                 if name not in self._loaded:
                     self._loaded[name] = load()
         return self._loaded[name]
 
-    def _parse(self, data: bytes | None = None) -> Any:
-        parsed = parse(data or self.definition.data)
-        parsed.encode_special_tokens = SPLITS_SPECIAL in self.definition.roles
+    def parse(self, data: bytes | None = None) -> Any:
+        """A new `tokenizers.Tokenizer`."""
+        parsed = parse(data or self.data)
+        parsed.encode_special_tokens = self._splits_special
         if getattr(parsed.model, "dropout", None):
             raise DataError("This tokenizer has BPE dropout, so its ids are random. Set its dropout to null.")
         return parsed
 
     @property
-    def _reference(self) -> Any:
-        return self._once("reference", self._parse)
+    def reference(self) -> Any:
+        return self.once("reference", self.parse)
 
     @property
-    def fast_engine(self) -> FastEngine | None:
-        if SPLITS_SPECIAL in self.definition.roles:
+    def fast(self) -> FastEngine | None:
+        if self._splits_special:
             return None
-        return self._once("fast", lambda: FastEngine.load(self.definition.data, self._encode_by_reference))
+        return self.once("fast", lambda: FastEngine.load(self.data, self.encode_by_reference, lambda: self.size))
 
     @property
-    def word_memo(self) -> WordMemo | None:
+    def memo(self) -> WordMemo | None:
         def load() -> WordMemo | None:
-            cuts = find_cuts(import_tokenizers(), self._reference, self._sections, self._encode_by_reference)
-            return WordMemo(cuts, self._encode_by_reference) if cuts else None
+            cuts = find_cuts(import_tokenizers(), self.reference, self.sections, self.encode_by_reference)
+            return WordMemo(cuts, self.encode_by_reference) if cuts else None
 
-        return self._once("memo", load)
+        return self.once("memo", load)
 
     @cached_property
-    def _sections(self) -> dict[str, Any]:
+    def sections(self) -> dict[str, Any]:
         """The parsed sections of the `tokenizer.json`, except for the model, which is large."""
-        raw = msgspec.json.decode(self.definition.data, type=dict[str, msgspec.Raw])
+        raw = msgspec.json.decode(self.data, type=dict[str, msgspec.Raw])
         return {name: msgspec.json.decode(section) for name, section in raw.items() if name != "model"}
+
+    @property
+    def size(self) -> int:
+        """One more than the largest id."""
+
+        def find() -> int:
+            count = self.reference.get_vocab_size()
+            has_gaps = not all(map(self.reference.id_to_token, range(count)))
+            return max(self.reference.get_vocab().values()) + 1 if has_gaps else count
+
+        return self.once("size", find)
+
+    def encode(self, texts: Sequence[str]) -> Encoded:
+        if fast := self.fast:
+            return fast.encode(texts)
+        self._characters += sum(map(len, texts))
+        memo = self.memo if self._characters >= _WORTH_A_MEMO else None
+        return memo.encode(texts) if memo else self.encode_by_reference(texts)
+
+    def encode_by_reference(self, texts: Sequence[str], stand_in: Any = None) -> Encoded:
+        reference = self.reference if stand_in is None else stand_in
+        try:
+            encodings = reference.encode_batch_fast(texts, add_special_tokens=False)
+        except Exception as error:
+            raise DataError(f"The tokenizer failed on this text ({error}). Give it an unknown token.") from None
+        return Encoded.of([encoding.ids for encoding in encodings])
+
+
+_ENGINES: "weakref.WeakValueDictionary[str, Engine]" = weakref.WeakValueDictionary()
+_RECENT: dict[str, Engine] = {}  # Kept though no tokenizer has them, so that the next call loads nothing.
+_NUM_RECENT = 2
+_SHARING = forks.Lock()
+
+
+def shared_engine(data: bytes, splits_special: bool = False) -> Engine:
+    """This process's engine for a `tokenizer.json`."""
+    key = digest(data, splits_special)
+    with _SHARING.here():
+        _RECENT.pop(key, None)
+        _RECENT[key] = engine = _ENGINES.setdefault(key, Engine(data, splits_special))
+        if len(_RECENT) > _NUM_RECENT:
+            del _RECENT[next(iter(_RECENT))]
+    return engine
+
+
+class HuggingFaceTokenizer(Tokenizer):
+    """An `Engine`, with the special tokens' roles and the chat templates that came with it."""
+
+    def __init__(self, definition: Definition, templates: Templates | None = None) -> None:
+        self.engine = shared_engine(definition.data, SPLITS_SPECIAL in definition.roles)
+        super().__init__(msgspec.structs.replace(definition, data=self.engine.data))  # One copy of that serves all.
+        self._templates = templates
 
     @cached_property
     def _added(self) -> dict[int, Any]:
         """The `AddedToken` objects, by id."""
-        return self._reference.get_added_tokens_decoder()
+        return self.engine.reference.get_added_tokens_decoder()
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        reference = self._reference
+        reference = self.engine.reference
         added_ids = {token.content: token_id for token_id, token in self._added.items()}
-        before, after = _framing(self._sections.get("post_processor"))
+        before, after = _framing(self.engine.sections.get("post_processor"))
         special_ids: dict[str, int | None] = {}
         for role in ROLES:
             # The first candidate that exists wins. What the tokenizer itself adds outranks its config for BOS, but
@@ -139,43 +198,29 @@ class HuggingFaceTokenizer(Tokenizer):
                 candidates.append(after[0])
             candidates += [added_ids.get(name) for name in _USUAL_NAMES[role]]
             special_ids[role] = next((token for token in candidates if token is not None), None)
-        size = reference.get_vocab_size()
-        if not all(map(reference.id_to_token, range(size))):  # The ids have gaps, so their count is too small.
-            size = max(reference.get_vocab().values()) + 1
-        return Vocabulary(size, Special(**special_ids), adds_bos=bool(before))
+        return Vocabulary(self.engine.size, Special(**special_ids), adds_bos=bool(before))
 
     def warm_up(self) -> None:
-        _ = self.fast_engine, self.vocabulary
+        import_tokenizers()
+        _ = self.engine.fast, self.vocabulary
 
     def encode(self, texts: Sequence[str]) -> Encoded:
-        if engine := self.fast_engine:
-            return engine.encode(texts)
-        self._characters += sum(map(len, texts))
-        memo = self.word_memo if self._characters >= _WORTH_A_MEMO else None
-        return memo.encode(texts) if memo else self._encode_by_reference(texts)
-
-    def _encode_by_reference(self, texts: Sequence[str], stand_in: Any = None) -> Encoded:
-        reference = self._reference if stand_in is None else stand_in
-        try:
-            encodings = reference.encode_batch_fast(texts, add_special_tokens=False)
-        except Exception as error:
-            raise DataError(f"The tokenizer failed on this text ({error}). Give it an unknown token.") from None
-        return Encoded.of([encoding.ids for encoding in encodings])
+        return self.engine.encode(texts)
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self._reference.decode(ids, skip_special_tokens=False)
+        return self.engine.reference.decode(ids, skip_special_tokens=False)
 
     @cached_property
     def _is_byte_level(self) -> bool:
-        return (self._sections.get("decoder") or {}).get("type") == "ByteLevel"
+        return (self.engine.sections.get("decoder") or {}).get("type") == "ByteLevel"
 
     def token_bytes(self, token: int) -> bytes:
-        spelling = self._reference.id_to_token(token) or ""
+        spelling = self.engine.reference.id_to_token(token) or ""
         if token in self._added:
             return spelling.encode()
         if self._is_byte_level and all(character in _BYTE_OF for character in spelling):
             return bytes(_BYTE_OF[character] for character in spelling)
-        decoder = self._sections.get("decoder") or {"type": "WordPiece", "prefix": "##"}
+        decoder = self.engine.sections.get("decoder") or {"type": "WordPiece", "prefix": "##"}
         if decoder["type"] == "WordPiece":
             # WordPiece marks the tokens that continue a word. Any other token has a space before it.
             if spelling.startswith(decoder["prefix"]):
@@ -185,12 +230,15 @@ class HuggingFaceTokenizer(Tokenizer):
 
     @cached_property
     def token_sizes(self) -> np.ndarray | None:
+        return self.engine.once("token sizes", self._find_token_sizes)
+
+    def _find_token_sizes(self) -> np.ndarray | None:
         if SPLITS_SPECIAL in self.definition.roles:  # Chats then need aliases to keep the template's special tokens.
             return None
-        if not self._is_byte_level or self._sections.get("normalizer") not in (None, _NFC):
+        if not self._is_byte_level or self.engine.sections.get("normalizer") not in (None, _NFC):
             return None
         # In a byte-level vocabulary, each character of a token's spelling stands for one byte.
-        sizes = np.array([len(self._reference.id_to_token(token) or "") for token in range(self.vocabulary.size or 0)])
+        sizes = np.array([len(self.engine.reference.id_to_token(token) or "") for token in range(self.engine.size)])
         for token, added in self._added.items():
             sizes[token] = len(added.content.encode())
         # Callers check that the sizes add up to the text's. If the tokenizer puts a space in front of a text, that
@@ -200,13 +248,13 @@ class HuggingFaceTokenizer(Tokenizer):
 
     @property
     def has_normalizer(self) -> bool:
-        return bool(self._sections.get("normalizer"))
+        return bool(self.engine.sections.get("normalizer"))
 
     def is_normalized(self, text: str) -> bool:
-        return not self.has_normalizer or (self._sections["normalizer"] == _NFC and _is_surely_nfc(text))
+        return not self.has_normalizer or (self.engine.sections["normalizer"] == _NFC and _is_surely_nfc(text))
 
     def pair_separator(self, eos: int) -> str:
-        pair = self._parse().encode("a", "b")
+        pair = self.engine.reference.encode("a", "b")
         own = [place for place, added in enumerate(pair.special_tokens_mask) if not added]
         return "".join(pair.tokens[place] for place in range(own[0], own[-1]) if place not in own) if own else ""
 
@@ -223,7 +271,7 @@ class HuggingFaceTokenizer(Tokenizer):
 
     @property
     def closes_texts(self) -> bool:
-        return bool(_framing(self._sections.get("post_processor"))[1])
+        return bool(_framing(self.engine.sections.get("post_processor"))[1])
 
     @property
     def reads_spellings(self) -> bool:
@@ -232,11 +280,11 @@ class HuggingFaceTokenizer(Tokenizer):
     def _parse_allowing(self, allowed: tuple[str, ...]) -> Any:
         """A copy of the tokenizer that encodes the spelling of any other special token as ordinary text."""
         sections: dict[str, Any] = msgspec.json.decode(self.definition.data, type=dict[str, msgspec.Raw])
-        added = self._sections.get("added_tokens") or []
+        added = self.engine.sections.get("added_tokens") or []
         sections["added_tokens"] = [
             {**one, "special": one["special"] and one["content"] not in allowed} for one in added
         ]
-        copy = self._parse(msgspec.json.encode(sections))
+        copy = self.engine.parse(msgspec.json.encode(sections))
         copy.encode_special_tokens = True
         if isinstance(copy.model, (models := import_tokenizers().models).Unigram):
             # T5 has "</s>" among its ordinary pieces too. It keeps its place, under a spelling that no text has.
@@ -247,9 +295,8 @@ class HuggingFaceTokenizer(Tokenizer):
         return copy
 
     def encode_allowing(self, texts: Sequence[str], allowed: tuple[str, ...]) -> Encoded:
-        return self._encode_by_reference(
-            texts, self._once(f"allowing {allowed}", lambda: self._parse_allowing(allowed))
-        )
+        copy = self.engine.once(allowed, lambda: self._parse_allowing(allowed))
+        return self.engine.encode_by_reference(texts, copy)
 
     def _parse_aliased(self) -> tuple[Any, dict[int, int]]:
         """A copy of the tokenizer for rendered chats, and a map from its aliases' ids to the real special ids.
@@ -258,7 +305,7 @@ class HuggingFaceTokenizer(Tokenizer):
         encode a chat in one call. Encoding the text between special tokens bit by bit would give other ids if a token
         has `rstrip`, or if Metaspace adds a space only at the start.
         """
-        copy = self._parse()
+        copy = self.engine.parse()
         copy.encode_special_tokens = True
         aliases = {
             token_id: import_tokenizers().AddedToken(
@@ -272,7 +319,7 @@ class HuggingFaceTokenizer(Tokenizer):
         return copy, real_ids
 
     def encode_aliased(self, text: str, places: Sequence[int]) -> tuple[list[int], list[tuple[int, int]]]:
-        copy, real_ids = self._once("aliased", self._parse_aliased)
+        copy, real_ids = self.engine.once("aliased", self._parse_aliased)
         encoding = copy.encode_batch([text], add_special_tokens=False)[0]
         starts, stops = zip(*encoding.offsets, strict=True) if len(encoding) else ((), ())
         counts = [(bisect_right(stops, place), bisect_left(starts, place)) for place in places]

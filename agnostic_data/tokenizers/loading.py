@@ -12,11 +12,10 @@ from agnostic_data.storage.locations import check_location
 from agnostic_data.store.tokenized import ROLES, Definition
 from agnostic_data.tokenizers.byte_tokenizer import ByteTokenizer
 from agnostic_data.tokenizers.huggingface import HuggingFaceTokenizer, without_batching
+from agnostic_data.tokenizers.other_libraries import SentencePieceTokenizer, TiktokenTokenizer
 from agnostic_data.tokenizers.pretrained import from_pretrained
 from agnostic_data.tokenizers.python_tokenizer import PythonTokenizer
 from agnostic_data.tokenizers.repository import HubRepository, LocalRepository, Repository, read_file
-from agnostic_data.tokenizers.sentencepiece_tokenizer import SentencePieceTokenizer
-from agnostic_data.tokenizers.tiktoken_tokenizer import TiktokenTokenizer
 from agnostic_data.tokenizers.tokenizer import Tokenizer, choose_template, named_templates, names_of
 
 _KINDS: dict[str, Callable[[Definition], Tokenizer]] = {

@@ -13,6 +13,7 @@ import numpy as np
 
 from agnostic_data.errors import DataError, RecordError, advise
 from agnostic_data.store.tokenized import Encoded
+from agnostic_data.tokenizers.tokenizer import blanked, encoded_again
 
 # These four count characters.
 PASSAGE = 1 << 14
@@ -192,8 +193,9 @@ def encode_texts(tokenizer: Encodes, texts: Sequence[str]) -> Encoded:
     """Like `tokenizer.encode`, in bounded memory however long a text is."""
     if max(map(len, texts), default=0) <= LONG:
         return tokenizer.encode(texts)
-    documents = tokenizer.encode([text if len(text) <= LONG else "" for text in texts]).split()
-    for number, text in enumerate(texts):
-        if len(text) > LONG:
-            documents[number] = np.concatenate([ids for ids, _ in encode_long(tokenizer, [text])])
-    return Encoded.of(documents)
+    long = [number for number, text in enumerate(texts) if len(text) > LONG]
+
+    def in_passages(texts: Sequence[str]) -> Encoded:
+        return Encoded.of([np.concatenate([ids for ids, _ in encode_long(tokenizer, [text])]) for text in texts])
+
+    return encoded_again(tokenizer.encode(blanked(texts, long)), texts, long, in_passages)

@@ -9,7 +9,7 @@ from typing import Any
 
 from agnostic_data.hashing import digest
 from agnostic_data.store.tokenized import ROLES, Definition, Encoded, Special, Vocabulary
-from agnostic_data.tokenizers.spot_checks import PROBES
+from agnostic_data.tokenizers.fast_engine import PROBES
 from agnostic_data.tokenizers.tokenizer import Tokenizer, choose_template, named_templates, names_of, spelled_bytes
 
 # Attributes with these words in their names differ from run to run, or between machines, while the ids do not.

@@ -5,9 +5,11 @@ import re
 from collections.abc import Iterable, Sequence
 from weakref import WeakKeyDictionary, proxy
 
+import numpy as np
+
 from agnostic_data.errors import DataError, excerpt
 from agnostic_data.store.tokenized import Encoded
-from agnostic_data.tokenizers.tokenizer import Tokenizer
+from agnostic_data.tokenizers.tokenizer import Tokenizer, encoded_again, texts_with
 
 _MADE: "WeakKeyDictionary[Tokenizer, dict[tuple[str, ...], Allowing]]" = WeakKeyDictionary()
 
@@ -51,19 +53,17 @@ class Allowing:
         hidden = {token for token in spellable(tokenizer) if token not in allowed}
         self._allowed = tuple(token for token in tokenizer.special_tokens if token not in hidden)
         self._misread = SpellingSearch(hidden if tokenizer.reads_spellings else self._allowed)
+        self._hidden_ids = np.array([tokenizer.special_tokens[token] for token in hidden], np.int64)
 
     def encode(self, texts: Sequence[str]) -> Encoded:
-        if not self._misread.first_in(texts):
-            return self._tokenizer.encode(texts)
-        slow = [number for number, text in enumerate(texts) if self._misread.first_in([text])]
-        others = list(texts)
-        for number in slow:
-            others[number] = ""
-        documents = self._tokenizer.encode(others).split()
-        again = self._tokenizer.encode_allowing([texts[number] for number in slow], self._allowed)
-        for number, ids in zip(slow, again.split(), strict=True):
-            documents[number] = ids
-        return Encoded.of(documents)
+        encoded = self._tokenizer.encode(texts)
+        suspects: Iterable[int] = ()
+        if self._tokenizer.reads_spellings:  # It is far quicker to search the ids than the texts.
+            suspects = texts_with(encoded, self._hidden_ids)
+        elif self._misread.first_in(texts):
+            suspects = range(len(texts))
+        slow = [number for number in suspects if self._misread.first_in([texts[number]])]
+        return encoded_again(encoded, texts, slow, lambda some: self._tokenizer.encode_allowing(some, self._allowed))
 
 
 def allowing(tokenizer: Tokenizer, allowed: tuple[str, ...]) -> Allowing:

@@ -4,7 +4,7 @@ import itertools
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from agnostic_data.errors import DataError
 from agnostic_data.hashing import digest
+from agnostic_data.ragged import offsets_of
 from agnostic_data.store.tokenized import ROLES, Definition, Encoded, Special, Vocabulary  # noqa: F401
 
 SPLITS_SPECIAL = "splits_special"  # Among the roles, this says that text never becomes a special token.
@@ -20,6 +21,8 @@ SPLITS_SPECIAL = "splits_special"  # Among the roles, this says that text never 
 FIRST_ALIAS = 0x100000
 LAST_ALIAS = 0x10FFFD
 RARE_CHARACTERS = ("\U00013000", "\U00012000")  # A hieroglyph and a cuneiform sign.
+
+Encode = Callable[[Sequence[str]], Encoded]
 
 
 class Tokenizer(ABC):
@@ -197,6 +200,42 @@ class Tokenizer(ABC):
     def is_normalized(self, text: str) -> bool:
         """Whether the normalizer surely leaves this text as it is. If not, `token_sizes` don't hold for it."""
         return True
+
+
+def texts_with(encoded: Encoded, tokens: np.ndarray) -> list[int]:
+    """The numbers of the texts that have any of these ids.
+
+    >>> texts_with(Encoded.of([[1, 2], [], [3], [2, 2]]), np.array([2, 9]))
+    [0, 3]
+    """
+    ids, offsets = encoded
+    if len(ids) and len(tokens):  # Special ids mostly lie beyond all others, so the extremes rule them out.
+        tokens = tokens[(ids.min() <= tokens) & (tokens <= ids.max())]
+    if not len(ids) or not len(tokens):
+        return []
+    return np.unique(offsets.searchsorted(np.flatnonzero(np.isin(ids, tokens)), "right") - 1).tolist()
+
+
+def encoded_again(encoded: Encoded, texts: Sequence[str], numbers: list[int], encode: Encode) -> Encoded:
+    """The ids of `texts`, with `encode` having the last word on those with these numbers, which ascend."""
+    if not numbers:
+        return encoded
+    again = encode([texts[number] for number in numbers])
+    counts = np.diff(encoded.offsets)
+    counts[numbers] = np.diff(again.offsets)
+    pieces, start = [], 0
+    for number, ids in zip(numbers, again.split(), strict=True):
+        pieces += [encoded.ids[start : encoded.offsets[number]], ids]
+        start = encoded.offsets[number + 1]
+    return Encoded(np.concatenate([*pieces, encoded.ids[start:]]), offsets_of(counts))
+
+
+def blanked(texts: Sequence[str], numbers: list[int]) -> list[str]:
+    """The texts, with an empty one in place of those with these numbers."""
+    others = list(texts)
+    for number in numbers:
+        others[number] = ""
+    return others
 
 
 def spelled_bytes(spelling: str) -> bytes:

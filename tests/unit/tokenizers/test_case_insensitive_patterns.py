@@ -5,7 +5,7 @@ import sys
 import pytest
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
-from agnostic_data.tokenizers.case_folding import FOLDS
+from agnostic_data.tokenizers.fast_engine import FOLDS
 from agnostic_data.tokenizers.loading import load_tokenizer
 
 ENDINGS = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -40,19 +40,19 @@ def test_the_table_has_every_character_that_folds_to_ascii():
 def test_characters_that_fold_to_ascii_get_the_reference_ids_with_no_spot_check(pattern):
     reference = showing_cuts(pattern)
     texts = [form.replace("_", character) for character in FOLDS for form in ("'_'_'Sa", "a'_a", "'_a", "A'_A")]
-    found = load_tokenizer(reference).fast_engine._encode(texts)
+    found = load_tokenizer(reference).engine.fast._encode(texts)
     assert [ids.tolist() for ids in found.split()] == [reference.encode(text).ids for text in texts]
 
 
 @pytest.mark.parametrize("pattern", [r"(?i)[a-z]+|.", r"(?i:\p{Lu}+)|.", "(?i:é)|.", "(?i:[^s])|.", "(?i:s+)|."])
 def test_a_pattern_that_ignores_case_in_another_way_is_left_to_the_reference(pattern):
-    assert load_tokenizer(showing_cuts(pattern)).fast_engine is None
+    assert load_tokenizer(showing_cuts(pattern)).engine.fast is None
 
 
 def test_the_engine_is_loaded_afresh_after_much_text_and_gives_the_same_ids(monkeypatch):
     reference = showing_cuts(O200K)
     tokenizer = load_tokenizer(reference, False)
-    first = tokenizer.fast_engine._engine
-    monkeypatch.setattr("agnostic_data.tokenizers.fast_engine._CHARACTERS_PER_LOAD", 10)
+    first = tokenizer.engine.fast._engine
+    monkeypatch.setattr("agnostic_data.tokenizers.fast_engine._TOKENS_PER_LOAD", 10)
     assert tokenizer.encode(["A cat's hat"]).ids.tolist() == reference.encode("A cat's hat").ids
-    assert tokenizer.fast_engine._engine not in (first, None)
+    assert tokenizer.engine.fast._engine not in (first, None)

@@ -1,4 +1,4 @@
-"""Encoding word by word gives the ids that `tokenizers` gives the whole text."""
+"""The memo of words, and fastokens on a BPE with marks for spaces, give the ids that `tokenizers` gives."""
 
 import functools
 import importlib.metadata
@@ -10,9 +10,8 @@ import pytest
 import tokenizers
 
 import agnostic_data as ad
-from agnostic_data.tokenizers import word_memo, word_table
-from agnostic_data.tokenizers.huggingface import HuggingFaceTokenizer
-from agnostic_data.tokenizers.tokenizer import Definition
+from agnostic_data.tokenizers import word_memo
+from agnostic_data.tokenizers.huggingface import Engine
 from helpers import T5, hub_file
 
 BERT, FLAN, XLMR = "google-bert/bert-base-uncased", "google/flan-t5-small", "FacebookAI/xlm-roberta-base"
@@ -21,7 +20,7 @@ REPLACE = {"type": "Replace", "pattern": {"String": " "}, "content": MARK}
 COMMON = [*"    \n\t\r.,(=_-#'[]<>{1", "  ", "\r\n", "\n\n", " " * 19, "the", " the", "ing", "A", "====", "mask", "x.y"]
 AWKWARD = [
     *"\u2581\u0301\u0308\u0338\u200d\u200b\ufeff\u00a0\u3000\u2028\x85\x00\x01\x0b\x0c\x1f\x7f\u00a8\ufb01\u03a3\u0130",
-    *"\u0600\u0d4e\u093f\u732b\u3002\u1100\u1161\uff9e\u0436\u00e9\ufffd\U0001f469\U0001f1fa\U000110bd\U0010ffff",
+    *"\u0600\u0d4e\u093f\u732b\u3002\u1100\u1161\uff9e\u0436\u00e9\ufffd\U0001f469\U0001f1fa\U000110bd\U0010fffe\U0010ffff",
     *["<s>", "</s>", "<unk>", "[MASK]", "<mask>", "<extra_id_1>", "<new>", "<NEW>", "<0x41>", "a" * 101],
 ]
 
@@ -59,7 +58,7 @@ def load(model, added=None, **changes):
         flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
         token = {"id": len(definition["model"]["vocab"]), "content": "<new>", **flags, **added}
         definition["added_tokens"] = [*definition["added_tokens"], token]
-    return HuggingFaceTokenizer(Definition("huggingface", json.dumps(definition).encode()))
+    return Engine(json.dumps(definition).encode(), splits_special=False)
 
 
 def awkward_texts(count, seed=0):
@@ -71,10 +70,10 @@ def awkward_texts(count, seed=0):
 
 
 def assert_exact(tokenizer, texts):
-    found = tokenizer.word_memo._encode(texts).split()
-    for text, ids, whole in zip(texts, found, tokenizer._reference.encode_batch_fast(texts, False, False), strict=True):
+    found = tokenizer.memo._encode(texts).split()
+    for text, ids, whole in zip(texts, found, tokenizer.reference.encode_batch_fast(texts, False, False), strict=True):
         assert ids.tolist() == whole.ids, ascii(text)
-    assert len(tokenizer.word_memo._table._places) > 100
+    assert len(tokenizer.memo._table._places) > 100
 
 
 LEGACY = {"normalizer": sequence({"type": "Prepend", "prepend": MARK}, REPLACE), "pre_tokenizer": None}
@@ -87,6 +86,12 @@ ADMITTED = [
     (FLAN, {"normalizer": {"type": "NFKC"}}),
     (BERT, {}),
     (BERT, {"added": {"normalized": True}}),
+]
+WITH_MARKS = [
+    ("mistral", {}),
+    ("mistral", {"pre_tokenizer": metaspace("always")}),
+    ("mistral", LEGACY),
+    ("mistral", {**GEMMA, "added": {"content": "====", "id": 965}}),
     ("mistral", {"added": {"normalized": True}}),
     ("mistral", {"added": {"rstrip": True}}),
     ("mistral", {**LEGACY, "added": {"normalized": True}}),
@@ -98,6 +103,17 @@ ADMITTED = [
 @pytest.mark.parametrize(("model", "changes"), ADMITTED)
 def test_words_get_the_ids_of_whole_texts(model, changes):
     assert_exact(load(model, **changes), awkward_texts(1000))
+
+
+@pytest.mark.parametrize(("model", "changes"), WITH_MARKS)
+def test_fastokens_gives_the_reference_ids_where_spaces_are_marks(model, changes):
+    engine = load(model, **changes)
+    texts = awkward_texts(1000)
+    if "added" not in changes:
+        texts += [token.replace(MARK, " ") for token in list(sections(model)["model"]["vocab"])[:3000]]
+    expected = engine.reference.encode_batch_fast(texts, False, False)
+    for text, ids, whole in zip(texts, engine.fast._encode(texts).split(), expected, strict=True):
+        assert ids.tolist() == whole.ids, ascii(text)
 
 
 def test_spaces_that_are_stripped_or_marked_get_the_ids_of_whole_texts():
@@ -118,20 +134,20 @@ def test_spaces_that_are_stripped_or_marked_get_the_ids_of_whole_texts():
     ],
 )
 def test_a_rule_that_crosses_words_leaves_no_memo(model, changes):
-    assert load(model, **changes).word_memo is None
+    assert load(model, **changes).memo is None
 
 
 def test_a_full_memo_starts_afresh(monkeypatch):
     monkeypatch.setattr(word_memo, "_MEMO_BYTES", 1000)
     tokenizer = load(BERT)
     assert_exact(tokenizer, ["zebra", *awkward_texts(500)])
-    assert b"zebra" in tokenizer.word_memo._table._places
+    assert b"zebra" in tokenizer.memo._table._places
     assert_exact(tokenizer, awkward_texts(500, seed=1))
-    assert b"zebra" not in tokenizer.word_memo._table._places
+    assert b"zebra" not in tokenizer.memo._table._places
 
 
 def test_threads_share_a_table_whose_words_fight_for_slots(monkeypatch):
-    monkeypatch.setattr(word_table, "_SLOT_BITS", 4)
+    monkeypatch.setattr(word_memo, "_SLOT_BITS", 4)
     tokenizer = load(BERT)
     long_words = [f"{'a' * length}{end}" for length in range(28, 35) for end in "bc\0"]
     with ThreadPoolExecutor(4) as pool:
@@ -140,14 +156,14 @@ def test_threads_share_a_table_whose_words_fight_for_slots(monkeypatch):
 
 def test_a_failed_spot_check_hands_over_to_the_reference():
     tokenizer, texts = load(BERT), ["the cat sat"] * 500
-    tokenizer.word_memo._table._places[b" cat"] = 0  # No ids.
+    tokenizer.memo._table._places[b" cat"] = 0  # No ids.
     with pytest.warns(ad.DataWarning, match="Word-by-word encoding and tokenizers disagree"):
-        assert tokenizer.word_memo.encode(texts).ids.tolist() == [1996, 4937, 2938] * 500
-    assert not tokenizer.word_memo.spot_check.trusted
+        assert tokenizer.memo.encode(texts).ids.tolist() == [1996, 4937, 2938] * 500
+    assert not tokenizer.memo.spot_check.trusted
 
 
 def test_the_memo_rests_while_words_do_not_repeat():
-    memo = load(BERT).word_memo
+    memo = load(BERT).memo
     memo.encode([f"word{number}" for number in range(1000)])
     for _ in range(8):
         assert memo.encode(["the cat sat"] * 500).ids.tolist() == [1996, 4937, 2938] * 500
@@ -161,4 +177,4 @@ def test_only_a_large_source_gets_a_memo():
     tokenizer.encode(["the cat sat"] * 500)
     assert "memo" not in tokenizer._loaded
     assert tokenizer.encode(["the cat sat"] * 30_000).ids.tolist() == [1996, 4937, 2938] * 30_000
-    assert b" cat" in tokenizer.word_memo._table._places
+    assert b" cat" in tokenizer.memo._table._places
