@@ -37,7 +37,7 @@ from agnostic_data.formats.transforms import Batch, Random, RowFacts
 from agnostic_data.store.tokenized import MAX_ID
 
 if TYPE_CHECKING:
-    from agnostic_data.build.map_facts import MapFacts
+    from agnostic_data.build.mapping import MapFacts
 
 __all__ = [
     "MAX_ID",
@@ -67,6 +67,6 @@ def __getattr__(name: str) -> Any:
     """`MapFacts` loads the schemas and tokenizers, which an adapter has no use for."""
     if name != "MapFacts":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from agnostic_data.build.map_facts import MapFacts
+    from agnostic_data.build.mapping import MapFacts
 
     return MapFacts

@@ -8,17 +8,15 @@ from typing import Any, Literal
 
 from agnostic_data.api.stream import Stream
 from agnostic_data.build.request import check_request
-from agnostic_data.build.source import check_has_tokenizer, no_documents, settle_source
-from agnostic_data.build.spelling_check import check_spellings
+from agnostic_data.build.source import check_start, no_documents, settle_source
 from agnostic_data.build.workers import Workers
 from agnostic_data.errors import DataError, a_type, advise, check_int
 from agnostic_data.schemas.schema import Schema
 from agnostic_data.sources import hub
 from agnostic_data.sources.file_formats import is_stray
-from agnostic_data.sources.finding import find_files
 from agnostic_data.sources.types import MAX_RECORD_BYTES, ReadOptions
 from agnostic_data.storage.folder import Folder
-from agnostic_data.storage.locations import Location, cache_locations, local_cache_location
+from agnostic_data.storage.locations import Location, local_cache_location
 from agnostic_data.store.reader import MAX_CACHE_BYTES
 from agnostic_data.streaming.era_cache import EraCache
 from agnostic_data.streaming.eras import Eras
@@ -46,7 +44,7 @@ def stream(
     cache_dir: Location | None = None,
     on_error: Literal["raise", "skip"] = "raise",
     max_unknown: float = 0.1,
-    executor: Executor | None = None,
+    executor: Executor | Literal["processes"] | None = None,
     threads: int | None = None,
     format: str | None = None,
     encoding: str | None = None,
@@ -99,9 +97,10 @@ def stream(
         max_unknown: The largest share of tokens that may be the tokenizer's unknown token, in the whole source and in
             any long stretch of it. The default is 0.1.
         executor: A `concurrent.futures.Executor` to do the work on. A copy of the stream that is sent to another
-            process uses threads instead. By default the work is done on this machine.
-        threads: How many threads to use when there is no executor. The default is the number of cores plus one, up to
-            8.
+            process uses threads instead. By default the work is done on this machine. With "processes", worker
+            processes on this machine do all of it, however small the source.
+        threads: How many threads to use when there is no executor, in all processes together. The default is the number
+            of cores plus one. A large source is shared among worker processes; with 1, none is started.
         format: The files' format: "text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "tfrecord" or
             "array_record". By default each file's is detected from its content and its name.
         encoding: The files' text encoding, such as "cp1252". By default it is UTF-8, or what a byte-order mark says.
@@ -132,25 +131,14 @@ def stream(
     request = check_request(schema, options, limit, filters, columns, map, map_version, on_error, max_unknown)
     workers = Workers(executor, threads)
     cache = Folder(local_cache_location(cache_dir))
-    files = find_files(
-        _locations(source),
-        split,
-        subset,
-        None,
-        request.options,
-        cache,
-        cache_locations(cache_dir),
-        revision=revision,
-        storage_options=storage_options,
-    )
+    files = request.find(_locations(source), cache, cache_dir, split, subset, revision, storage_options, download=False)
     listed = list_source(files)
     loaded = None if tokenizer is None else load_tokenizer(tokenizer, trust_remote_code)
     if not (data_files := list(itertools.dropwhile(is_stray, files))):
         raise no_documents(files)
-    settled = settle_source(data_files, [], request, loaded)
-    check_has_tokenizer(settled, loaded)
-    check_spellings(settled, loaded)
-    eras = Eras(listed, settled, loaded, workers, seed=seed, era_bytes=era_bytes, skipping=request.skipping)
+    settled = settle_source(data_files, request, loaded)
+    check_start(settled, loaded)
+    eras = Eras(listed, settled, loaded, workers, seed=seed, era_bytes=era_bytes)
     return Stream(EraCache(eras, cache, max_cache_bytes))
 
 

@@ -1,8 +1,8 @@
 """The functions that make a corpus: `tokenize`, `open_corpus` and `concat`."""
 
+import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
-from functools import partial
 from typing import Any, Literal
 
 from agnostic_data.api.corpus import Corpus, documents_of
@@ -13,9 +13,12 @@ from agnostic_data.order.source import needs_whole_corpus
 from agnostic_data.schemas.schema import Schema
 from agnostic_data.sources.types import MAX_RECORD_BYTES, ReadOptions
 from agnostic_data.storage.folder import Folder
-from agnostic_data.storage.locations import Location, absolute, check_location, local_cache_location
+from agnostic_data.storage.locations import Location, absolute, cache_location, check_location, local_cache_location
 from agnostic_data.storage.urls import use_options
 from agnostic_data.store.reader import MAX_CACHE_BYTES, Store
+
+# A cache hit writes nothing, unless it had to hash this many bytes of source. Then it saves the hashes for next time.
+_WORTH_REMEMBERING = 256 << 20
 
 
 def tokenize(
@@ -35,7 +38,7 @@ def tokenize(
     cache_dir: Location | None = None,
     on_error: Literal["raise", "skip"] = "raise",
     max_unknown: float = 0.1,
-    executor: Executor | None = None,
+    executor: Executor | Literal["processes"] | None = None,
     threads: int | None = None,
     format: str | None = None,
     encoding: str | None = None,
@@ -81,9 +84,10 @@ def tokenize(
         max_unknown: The largest share of tokens that may be the tokenizer's unknown token, in the whole source and in
             any long stretch of it. The default is 0.1.
         executor: A `concurrent.futures.Executor` to do the work on, such as Dask's. Its workers must be able to reach
-            the source and the cache. By default the work is done on this machine.
-        threads: How many threads to use when there is no executor. The default is the number of cores plus one, up to
-            8. A large source of chats also uses a process for each core, but no more processes than `threads`.
+            the source and the cache. By default the work is done on this machine. With "processes", worker
+            processes on this machine do all of it, however small the source.
+        threads: How many threads to use when there is no executor, in all processes together. The default is the number
+            of cores plus one. A large source is shared among worker processes; with 1, none is started.
         format: The files' format: "text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "tfrecord" or
             "array_record". By default each file's is detected from its content and its name.
         encoding: The files' text encoding, such as "cp1252". By default it is UTF-8, or what a byte-order mark says.
@@ -99,27 +103,34 @@ def tokenize(
     >>> corpus.lengths.tolist(), corpus.decode(corpus[1])
     ([2, 5], 'there')
     """
-    from agnostic_data.build.request import check_request  # Ingest is slow to import, and serving needs none of it.
-    from agnostic_data.build.tokenizing import build_store
+    from agnostic_data.build.build import cached_store  # Ingest is slow to import, and serving needs none of it.
+    from agnostic_data.build.opening import READERS
+    from agnostic_data.build.recipe import bad_record
+    from agnostic_data.build.request import check_request
+    from agnostic_data.build.source import scan_source
     from agnostic_data.build.workers import Workers
     from agnostic_data.migrations.first_release import first_release_builder
+    from agnostic_data.sources.scanning import Scanner
+    from agnostic_data.tokenizers.loading import load_tokenizer
 
     options = ReadOptions(format, encoding, delimiter, header, quotes, max_record_bytes)
     request = check_request(schema, options, limit, filters, columns, map, map_version, on_error, max_unknown)
-    store = build_store(
-        source,
-        tokenizer,
-        request,
-        Workers(executor, threads),
-        split=split,
-        subset=subset,
-        revision=revision,
-        storage_options=storage_options,
-        limit=limit,
-        cache_dir=cache_dir,
-        trust_remote_code=trust_remote_code,
-        recut_for=partial(first_release_builder, encoding=encoding, skipping=request.skipping),
-    )
+    workers, cache = Workers(executor, threads), Folder(cache_location(cache_dir))
+    scanner = Scanner(cache)
+    with tempfile.TemporaryDirectory() as scratch:
+        files = request.find(source, Folder(scratch), cache_dir, split, subset, revision, storage_options)
+        loaded = None if tokenizer is None else load_tokenizer(tokenizer, trust_remote_code)
+        scanned = scan_source(files, request, loaded, scanner, workers, cache)
+        if scanner.bytes_hashed > _WORTH_REMEMBERING:
+            scanner.remember()
+        folder, manifest = cached_store(cache, scanned, loaded, workers, on_miss=scanner.remember)
+    moved = None if manifest.sources == scanned.paths_hash else scanned.files
+    recut = first_release_builder(cache, scanned, encoding)
+    local_cache = Folder(local_cache_location(cache_dir))
+    store = Store(folder, manifest, local_cache, READERS, moved_files=moved, recut=recut, tokenizer=loaded)
+    if manifest.num_notices and not request.skipping:
+        for skipped in store.skipped():  # The store was built with on_error="skip".
+            raise bad_record(*skipped)
     return Corpus(store)
 
 

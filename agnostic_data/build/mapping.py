@@ -1,4 +1,4 @@
-"""Apply the user's `map` to what a reader yields, and hash what it gives."""
+"""Check the user's `map`, call it on records, and hash what it gives."""
 
 import functools
 import json
@@ -8,31 +8,96 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
+import numpy as np
 from msgspec.structs import replace
 
-from agnostic_data.build.filtering import FILTERED_OUT
-from agnostic_data.build.map_facts import MapFacts
-from agnostic_data.errors import DataError, RecordError, excerpt, marked
+from agnostic_data.build.workers import report
+from agnostic_data.errors import DataError, RecordError, excerpt, listing, marked
 from agnostic_data.hashing import Hasher, digest
 from agnostic_data.hooks import after_check
 from agnostic_data.schemas.detection import read_options_for
+from agnostic_data.schemas.fields import top_level_names
 from agnostic_data.schemas.schema import Encoder, Schema
 from agnostic_data.sources.in_memory import as_json_value
-from agnostic_data.sources.types import EVERY_COLUMN, NOT_RECORDS, LongText, ReadOptions, Records, too_large
+from agnostic_data.sources.types import EVERY_COLUMN, LongText, ReadOptions, too_large
 from agnostic_data.tokenizers.tokenizer import Tokenizer
 
 DROPPED = "map gave nothing for this record, so it is left out."
 ALL_DROPPED = "Check that map returns a record for some of them."
 _MOST_TRIED = 4096
+_MOST_BYTES = 1 << 20  # Of results that are held at once.
 _AS_JSON = b"\xc1"  # No MessagePack starts with this byte.
 
 Function = Callable[[Any], Any]
 
 
-class Several(msgspec.Struct, gc=False):
-    """Stands in the place of a record for which the function gave no record, or more than one."""
+class MapFacts:
+    """What a map's `check` is given.
 
-    records: list[Any]
+    Attributes:
+        fields: The fields that the schema reads, spelled as the schema has them.
+    """
+
+    def __init__(self, tokenizer: Tokenizer | None, encoder: Encoder, markers: set[str]) -> None:
+        """`markers` collects the texts that are given to `check_marker`."""
+        self._tokenizer = tokenizer
+        self.fields = tuple(encoder.used_fields())
+        self._markers = markers
+
+    def reads(self, field: str | int) -> bool:
+        """Whether the schema reads a field, or another part of the same column.
+
+        Args:
+            field: A key, a dotted path or a column number.
+        """
+        return any(name in top_level_names(read) for read in self.fields for name in top_level_names(field))
+
+    def check_marker(self, marker: str) -> None:
+        """Raise a `DataError` unless a text is always one token, and leaves the white space beside it alone.
+
+        The marker then becomes its id, whatever the schema's `allow_special` says.
+
+        Args:
+            marker: The text of a token that the map writes, such as "<fim_prefix>".
+        """
+        if (tokenizer := self._tokenizer) is None:
+            return
+        if not _is_one_token(marker, tokenizer):
+            added = [text for text in tokenizer.added_tokens if _is_one_token(text, tokenizer)]
+            added.sort(key=lambda text: "fim" not in text.lower())
+            raise DataError(
+                f"The marker {marker!r} is not always one token of this tokenizer. Add it to the tokenizer as a "
+                f"special token{f', or use those that it has: {listing(added)}' if added else ''}."
+            )
+        if _swallows_space(marker, tokenizer):
+            raise DataError(
+                f"The token {marker!r} swallows the white space beside it, so text would be lost. "
+                "Use a token that has neither lstrip nor rstrip set."
+            )
+        self._markers.add(marker)
+
+
+def _ids(text: str, tokenizer: Tokenizer) -> list[int]:
+    return tokenizer.encode([text]).ids.tolist()
+
+
+def _is_one_token(marker: str, tokenizer: Tokenizer) -> bool:
+    """Whether it is a token by itself, and does not merge with its neighbours."""
+    ids = _ids(marker, tokenizer)
+    if not ids or ids[-1] == tokenizer.vocabulary.special.unk:
+        return False
+    *before, token = ids
+    # SentencePiece puts a space before a text.
+    if before and (len(before) > 1 or tokenizer.token_bytes(before[0]) != b" "):
+        return False
+    return all(token in _ids(f"{beside}{marker}{beside}", tokenizer) for beside in "e \n(=.")
+
+
+def _swallows_space(marker: str, tokenizer: Tokenizer) -> bool:
+    if _ids("a\n\nb", tokenizer) == _ids("a b", tokenizer):  # This tokenizer keeps no white space anywhere.
+        return False
+    bare = _ids(f"a{marker}b", tokenizer)
+    return bare in (_ids(f"a\n{marker}b", tokenizer), _ids(f"a{marker}\nb", tokenizer))
 
 
 class Chain:
@@ -107,60 +172,55 @@ class Mapper:
             vars(self).pop("pickled", None)
         return replace(encoder, allow_special=tuple(sorted({*encoder.allow_special, *markers}))) if markers else encoder
 
-    def trying(self, options: ReadOptions, records: Records) -> Records:
-        """Yield each record that the function gives, on its own, and note it in `tried`."""
-        for line, record in records:
-            if isinstance(record, (*NOT_RECORDS, RecordError)):
-                yield line, record
-                continue
-            try:
-                whole = _whole(record, options.max_record_bytes)
-                key = digest(pack(whole))  # Before the function has a chance to change it.
-                results = self.results(whole)
-            except RecordError as error:
-                yield line, error
-                continue
-            if len(self.tried) < _MOST_TRIED:
-                self.tried[key] = results
-            yield from ((line, unpack(result)) for result in results)
-
 
 class MapRun:
-    """One task's use of a `Mapper`."""
+    """One pass's use of a `Mapper`. In a `trial`, what the function gives is noted in `Mapper.tried`."""
 
-    def __init__(self, mapper: Mapper, options: ReadOptions) -> None:
-        self._mapper, self._limit = mapper, options.max_record_bytes
-        self._tried = dict(mapper.tried)
+    def __init__(self, mapper: Mapper, options: ReadOptions, trial: bool) -> None:
+        self._mapper, self._limit, self._trial = mapper, options.max_record_bytes, trial
+        self._tried = mapper.tried if trial else dict(mapper.tried)
         self._hasher = Hasher()
 
     def digest(self) -> str:
         """A hash of all that the function has given."""
         return self._hasher.hexdigest()
 
-    def over(self, records: Records) -> Records:
-        """What a reader yields, with the function's record, a `Several` or an error in the place of each record."""
-        update, not_for_the_function = self._hasher.update, (*NOT_RECORDS, RecordError)
-        for line, record in records:
-            if record is FILTERED_OUT or isinstance(record, not_for_the_function):
-                yield line, record
-                continue
+    def over(self, records: list[Any]) -> Iterator[tuple[int, np.ndarray, list[Any], RecordError | None]]:
+        """Call the function on each record, and yield what it gave for each run of them.
+
+        A run has the place of its first record, how many records each one gave, and all of those. It ends at the last
+        record, once it is large, or just before a bad record, whose error then comes with it.
+        """
+        start = size = 0
+        counts: list[int] = []
+        given: list[bytes] = []
+        error = None
+        for stop, record in enumerate(records, 1):
+            report()  # A slow function could take minutes over a block.
             try:
                 results = self._results(_whole(record, self._limit))
-            except RecordError as error:
-                update(b"!" + pack(str(error)))
-                yield line, error
-                continue
-            update(b"%d:" % len(results))
-            for result in results:
-                update(result)
-            yield line, unpack(results[0]) if len(results) == 1 else Several(list(map(unpack, results)))
+            except RecordError as raised:
+                self._hasher.update(b"!" + pack(str(error := raised)))
+            else:
+                self._hasher.update(data := b"%d:%b" % (len(results), b"".join(results)))
+                size += len(data)
+                counts.append(len(results))
+                given += results
+            if error is not None or size > _MOST_BYTES or stop == len(records):
+                yield start, np.array(counts, np.int64), list(map(unpack, given)), error
+                start, size, counts, given, error = stop, 0, [], [], None
 
     def _results(self, record: Any) -> list[bytes]:
-        if self._tried:
-            if (results := self._tried.pop(digest(pack(record)), None)) is not None:
-                return results
-            self._tried.clear()  # Only the source's first records were tried.
-        return self._mapper.results(record)
+        if not (self._tried or self._trial):
+            return self._mapper.results(record)
+        key = digest(pack(record))  # Before the function has a chance to change it.
+        if (results := self._tried.get(key) if self._trial else self._tried.pop(key, None)) is None:
+            results = self._mapper.results(record)
+            if not self._trial:
+                self._tried.clear()  # Only the source's first records were tried.
+            elif len(self._tried) < _MOST_TRIED:
+                self._tried[key] = results
+        return results
 
 
 def mapper_for(function: Any, version: Any) -> Mapper | None:

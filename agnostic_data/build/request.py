@@ -1,4 +1,4 @@
-"""Check the arguments that `tokenize`, `stream` and `train_tokenizer` share, before any file is touched."""
+"""The arguments that `tokenize`, `stream` and `train_tokenizer` share. They are checked before any file is touched."""
 
 import codecs
 from typing import Any, NamedTuple
@@ -12,7 +12,11 @@ from agnostic_data.errors import DataError, advise, check_choice, check_int, che
 from agnostic_data.schemas.detection import read_options_for
 from agnostic_data.schemas.schema import Schema
 from agnostic_data.sources.file_formats import FORMATS
+from agnostic_data.sources.finding import find_files
 from agnostic_data.sources.types import ReadOptions
+from agnostic_data.storage.folder import Folder
+from agnostic_data.storage.locations import Location, cache_locations
+from agnostic_data.store.origins import SourceFile
 
 
 class Request(NamedTuple):
@@ -31,6 +35,21 @@ class Request(NamedTuple):
     def options(self) -> ReadOptions:
         """How to read the files: the user's options, together with what the schema or the `map` needs."""
         return (options_for_map if self.mapper else read_options_for)(self.schema, self.user_options)
+
+    def find(
+        self,
+        source: Any,
+        scratch: Folder,
+        cache_dir: Location | None,
+        split: str | None,
+        subset: str | None,
+        revision: str | None,
+        storage_options: dict[str, Any] | None,
+        download: bool = True,
+    ) -> list[SourceFile]:
+        """The source's files. Records in memory are written to a file in `scratch`."""
+        return find_files(source, split, subset, self.limit, self.options, scratch, cache_locations(cache_dir),
+            revision=revision, storage_options=storage_options, download=download)
 
 
 def check_request(

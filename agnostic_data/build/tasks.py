@@ -1,13 +1,7 @@
-"""Divide a source into tasks. A task is a few slices that one worker reads, and it leaves a receipt when it is done."""
-
-from collections.abc import Iterator
+"""A task is a few slices that one worker reads. It leaves a receipt when it is done."""
 
 import msgspec
 
-from agnostic_data.build.source import ScannedSource
-from agnostic_data.hashing import digest
-from agnostic_data.sources.cutting import can_split, group_into_tasks
-from agnostic_data.sources.file_formats import format_of
 from agnostic_data.store.manifest import Part
 from agnostic_data.store.origins import Notice, SkippedLine, Slice, SourceFile
 
@@ -51,24 +45,3 @@ class Receipt(msgspec.Struct):
     unseen_fields: list[str] = []  # The filters' fields that no record had.
     first_keys: list[str] = []  # The first record's keys, for the advice in an error. Empty without filters.
     mapped: str = ""  # A hash of what the user's `map` gave.
-
-
-def cut_into_tasks(source: ScannedSource) -> list[Task]:
-    """The tasks of a source, in reading order. Where they end is frozen: see sources/cutting.py."""
-    inputs = list(_inputs(source))
-    total_bytes = sum(scan.whole.size for scan in source.scans)
-    tasks = []
-    for group in group_into_tasks([input.slice for input in inputs], total_bytes):
-        members = inputs[group.start : group.stop]
-        key = digest([(input.slice, input.file.suffix, input.format) for input in members])
-        tasks.append(Task(key, members))
-    return tasks
-
-
-def _inputs(source: ScannedSource) -> Iterator[Input]:
-    cut_options = source.cut_options or source.options
-    for number, (file, scan) in enumerate(zip(source.files, source.scans, strict=True)):
-        if scan.slices and can_split(format := format_of(file, source.options), cut_options):
-            yield from (Input(number, file, scan.version, slice, format) for slice in scan.slices)
-        else:
-            yield Input(number, file, scan.version, scan.whole)

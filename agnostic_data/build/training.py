@@ -1,6 +1,6 @@
 """Train a BPE tokenizer on a source."""
 
-import functools
+import contextlib
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal
@@ -8,20 +8,19 @@ from typing import Any, Literal
 import msgspec
 from msgspec.structs import replace
 
-from agnostic_data.build.filtering import NONE_KEPT, Sieve, check_fields_were_seen
+from agnostic_data.build.filters import NONE_KEPT, check_fields_were_seen
 from agnostic_data.build.request import check_request
-from agnostic_data.build.source import ScannedSource, no_documents, scan_source
-from agnostic_data.errors import DataError, check_choice, check_int
+from agnostic_data.build.source import Source, no_documents, scan_source
+from agnostic_data.build.workers import Workers
+from agnostic_data.errors import DataError, RecordError, check_choice, check_int, marked
 from agnostic_data.hashing import digest
 from agnostic_data.schemas.schema import Schema
-from agnostic_data.sources.file_formats import format_of
-from agnostic_data.sources.finding import find_files
-from agnostic_data.sources.reading import map_records
 from agnostic_data.sources.scanning import Scanner, check_unchanged
 from agnostic_data.sources.types import LongText, ReadOptions
 from agnostic_data.storage.checked import recall, seal
 from agnostic_data.storage.folder import Folder
-from agnostic_data.storage.locations import Location, cache_location, cache_locations
+from agnostic_data.storage.locations import Location, cache_location
+from agnostic_data.store.origins import Notice
 from agnostic_data.store.tokenized import MAX_ID
 from agnostic_data.tokenizers.huggingface import import_tokenizers
 
@@ -91,19 +90,8 @@ def train_tokenizer(
     cache = Folder(cache_location(cache_dir))
     scanner, trained = Scanner(cache), cache.child("tokenizers")
     with tempfile.TemporaryDirectory() as scratch:
-        files = find_files(
-            source,
-            split,
-            subset,
-            limit,
-            request.options,
-            Folder(scratch),
-            cache_locations(cache_dir),
-            revision=revision,
-            storage_options=storage_options,
-            download=True,
-        )
-        scanned = scan_source(files, request, None, scanner)
+        files = request.find(source, Folder(scratch), cache_dir, split, subset, revision, storage_options)
+        scanned = scan_source(files, request, None, scanner, Workers(None, None), cache)
         name = f"{digest(scanned.content(), int(vocab_size), pre_tokenizer, reserved)}.json"
         # One that the first release trained is kept, since training again need not give the same ids.
         if (definition := recall(trained, name, msgspec.Raw, accept_unsealed=True)) is None:
@@ -132,18 +120,24 @@ def _train(texts: Iterator[str], vocab_size: int, pre_tokenizer: str, reserved: 
     return tokenizer.to_str()
 
 
-def _texts(source: ScannedSource) -> Iterator[str]:
-    sieve, kept_any = Sieve(source.filters, source.options), False
+def _texts(source: Source) -> Iterator[str]:
+    reading, kept_any = source.recipe.reading(), False
     for file, scan in zip(source.files, source.scans, strict=True):
-        format = format_of(file, source.options)
-        kept = functools.partial(sieve.kept, format=format)
-        for _, texts in map_records(source.encoder.texts, file, scan.whole, source.options, format=format, ahead=kept):
-            kept_any = True
-            for text in texts:
-                yield from _between_words(text.chunks if isinstance(text, LongText) else iter([text]))
+        with contextlib.closing(reading.over(source.recipe.encoder.texts, file, scan.whole)) as results:
+            for line, texts in results:
+                if isinstance(texts, RecordError):
+                    raise DataError(f"{file.label}:{line}: {marked(texts)}")
+                if isinstance(texts, Notice):
+                    continue
+                kept_any = True
+                for text in texts:
+                    if isinstance(text, str) and len(text) < _STRING_SIZE:
+                        yield text
+                    else:
+                        yield from _between_words(text.chunks if isinstance(text, LongText) else iter([text]))
         check_unchanged(file, scan.version)
-    check_fields_were_seen(source.files[0].label, sieve.unseen, sieve.keys)
-    if source.filters and not kept_any:
+    check_fields_were_seen(source.files[0].label, reading.filter.unseen, reading.filter.keys)
+    if source.recipe.filters and not kept_any:
         raise no_documents(source.files, NONE_KEPT)
 
 

@@ -46,7 +46,7 @@ def data_hash(source: Source) -> str:
     if source.plan:
         return source.plan.documents.fingerprint
     eras = eras_in(source)
-    return identity(eras, eras.source)
+    return identity(eras, eras.recipe)
 
 
 def eras_in(source: Source) -> Eras:

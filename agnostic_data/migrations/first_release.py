@@ -11,9 +11,9 @@ from typing import cast
 
 from msgspec.structs import replace
 
-from agnostic_data.build.build import Build
+from agnostic_data.build.build import cached_store
 from agnostic_data.build.opening import READERS
-from agnostic_data.build.source import ScannedSource
+from agnostic_data.build.source import Source
 from agnostic_data.build.workers import Workers
 from agnostic_data.corpus.views import Chunks, Share
 from agnostic_data.sources.cutting import can_split
@@ -24,22 +24,21 @@ from agnostic_data.store.reader import Store
 from agnostic_data.tokenizers.tokenizer import Tokenizer
 
 
-def first_release_builder(
-    cache: Folder, source: ScannedSource, encoding: str | None, skipping: bool
-) -> Callable[[Store], Store] | None:
+def first_release_builder(cache: Folder, source: Source, encoding: str | None) -> Callable[[Store], Store] | None:
     """A function that builds that store, and can be pickled. None if the first release made today's cuts."""
-    cut_options = replace(source.options, encoding=encoding, separator=None)
-    same_rules = all(can_split(format, cut_options) == can_split(format, source.options) for format in FORMATS)
-    if same_rules or not any(scan.slices for scan in source.scans):
+    options = source.recipe.options
+    cut_options = replace(options, encoding=encoding, separator=None)
+    same_rules = all(can_split(format, cut_options) == can_split(format, options) for format in FORMATS)
+    if same_rules or source.recipe.mapper or not any(scan.slices for scan in source.scans):  # It had no `map`.
         return None
-    return partial(_build, cache, source._replace(cut_options=cut_options), skipping)
+    return partial(_build, cache, source._replace(cut_options=cut_options))
 
 
-def _build(cache: Folder, source: ScannedSource, skipping: bool, store: Store) -> Store:
+def _build(cache: Folder, source: Source, store: Store) -> Store:
     if records := store.manifest.records:  # The source was in memory, and only the store's copy of it is left.
-        source = source._replace(files=[replace(source.files[0], location=store.folder.path(records.name))])
-    build = Build(cache, source, cast("Tokenizer | None", store.info.tokenizer))
-    return Store(build.folder, build.cached() or build.run(Workers(None, None), skipping), store.local_cache, READERS)
+        source = source.read_from(store.folder.path(records.name))
+    tokenizer = cast("Tokenizer | None", store.info.tokenizer)
+    return Store(*cached_store(cache, source, tokenizer, Workers(None, None)), store.local_cache, READERS)
 
 
 def as_first_cut(documents: Documents) -> Documents:

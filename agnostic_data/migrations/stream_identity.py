@@ -25,7 +25,7 @@ from agnostic_data.build.filters import (
     Filters,
     with_filtered_columns,
 )
-from agnostic_data.build.source import ScannedSource
+from agnostic_data.build.recipe import Recipe
 from agnostic_data.chat.encoder import ChatEncoder
 from agnostic_data.hashing import digest
 from agnostic_data.order.description import DETECTED
@@ -46,13 +46,13 @@ def former_identities(eras: Eras) -> list[str]:
 
     Such an argument leaves the documents as they were. Loading checks that on the era that the state is in.
     """
-    sources = (eras.source._replace(options=options) for options in _readings(eras))
-    return list(dict.fromkeys(identity(eras, former) for source in sources for former in _unsettled(source)))
+    recipes = (replace(eras.recipe, options=options) for options in _readings(eras))
+    return list(dict.fromkeys(identity(eras, former) for recipe in recipes for former in _unsettled(recipe)))
 
 
 def _readings(eras: Eras) -> Iterator[ReadOptions]:
     """The options, and the same without any that name what is detected or raise the limit, if the slices stay."""
-    options = eras.source.options
+    options = eras.recipe.options
     defaults = {**dict.fromkeys(DETECTED), "max_record_bytes": MAX_RECORD_BYTES}
     choices = [dict.fromkeys([getattr(options, name), default]) for name, default in defaults.items()]
     for values in itertools.product(*choices):
@@ -61,15 +61,15 @@ def _readings(eras: Eras) -> Iterator[ReadOptions]:
             yield former
 
 
-def _unsettled(source: ScannedSource) -> Iterator[ScannedSource]:
-    """The source, and the same without each argument that may have been added to settle a doubt."""
-    ways = itertools.product(_encoders(source.encoder), _columns(source.columns), (source.filters, _active(source)))
+def _unsettled(recipe: Recipe) -> Iterator[Recipe]:
+    """The recipe, and the same without each argument that may have been added to settle a doubt."""
+    ways = itertools.product(_encoders(recipe.encoder), _columns(recipe.columns), (recipe.filters, _active(recipe)))
     for encoder, columns, filters in ways:
-        options = with_filtered_columns(replace(source.options, filtered=UNSET), filters)
-        yield (former := source._replace(options=options, encoder=encoder, columns=columns, filters=filters))
-        if source.mapper is not None:
+        options = with_filtered_columns(replace(recipe.options, filtered=UNSET), filters)
+        yield (former := replace(recipe, options=options, encoder=encoder, columns=columns, filters=filters))
+        if recipe.mapper is not None:
             for plain_text in (False, True):
-                yield former._replace(mapper=None, options=replace(options, plain_text=plain_text, whole_records=False))
+                yield replace(former, mapper=None, options=replace(options, plain_text=plain_text, whole_records=False))
 
 
 def _columns(columns: tuple[Column, ...]) -> Iterator[tuple[Column, ...]]:
@@ -94,11 +94,11 @@ def _encoders(encoder: Encoder) -> Iterator[Encoder]:
             yield replace(detected, reads_history=True)
 
 
-def _active(source: ScannedSource) -> Filters | None:
+def _active(recipe: Recipe) -> Filters | None:
     """The filters without the conditions that every record meets."""
     alternatives = [
         tuple(one for one in conditions if one.operator != "not in" or one.values)
-        for conditions in (source.filters.alternatives if source.filters else ())
+        for conditions in (recipe.filters.alternatives if recipe.filters else ())
     ]
     return Filters(tuple(alternatives)) if alternatives and all(alternatives) else None
 
@@ -123,16 +123,16 @@ _KINDS = {
 }
 
 
-def identity(eras: Eras, source: ScannedSource) -> str:
+def identity(eras: Eras, recipe: Recipe) -> str:
     """A hash of a stream's files and settings. It is the same wherever the files lie."""
     tokenizer, seed, era_bytes = eras.tokenizer, eras.seed, eras.era_bytes
-    columns = [[column.name, column.kind] for column in source.columns]
-    reading = [_options(source.options), _encoder(source.encoder, tokenizer), columns, source.mapper is not None]
+    columns = [[column.name, column.kind] for column in recipe.columns]
+    reading = [_options(recipe.options), _encoder(recipe.encoder, tokenizer), columns, recipe.mapper is not None]
     return digest(
         [(file.name, file._replace(sample="").mark) for file in eras.listed],
         msgspec.json.encode([str(seed), era_bytes, *reading]),  # Encoded here, since `digest` would sort the keys.
         (tokenizer.fingerprint, tokenizer.definition.names) if tokenizer else None,
-        *([_filters(source.filters)] if source.filters else []),
+        *([_filters(recipe.filters)] if recipe.filters else []),
     )
 
 

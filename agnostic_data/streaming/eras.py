@@ -1,31 +1,44 @@
 """What a stream is made of: its eras, each of which can be built and opened on its own."""
 
 import contextlib
+import dataclasses
 import functools
 import os
 import threading
-from dataclasses import replace
+from concurrent.futures import CancelledError
 from typing import Any, cast
 
 import numpy as np
+from msgspec.structs import replace
 
-from agnostic_data.build.build import RULES_VERSION
+from agnostic_data.build.build import build_store, rerun_map, sound_manifest, unseen_fields
+from agnostic_data.build.columns import as_arrays, values_of, with_floats
 from agnostic_data.build.mapping import Mapper
 from agnostic_data.build.opening import READERS
-from agnostic_data.build.source import ScannedSource
+from agnostic_data.build.recipe import RULES_VERSION
+from agnostic_data.build.source import Source, first_result
+from agnostic_data.build.tasks import Input, Receipt, Task
 from agnostic_data.build.workers import Workers
 from agnostic_data.errors import DataError, advise, listing
-from agnostic_data.hashing import digest
+from agnostic_data.hashing import Hasher, digest
 from agnostic_data.order.description import Summary
+from agnostic_data.sources.blocks import Block
+from agnostic_data.sources.cutting import group_into_tasks
+from agnostic_data.storage.checked import recall
 from agnostic_data.storage.folder import Folder
-from agnostic_data.store.manifest import MANIFEST, VERSION, Manifest
+from agnostic_data.store.info import CorpusInfo
+from agnostic_data.store.manifest import MANIFEST, VERSION, Manifest, token_type
+from agnostic_data.store.origins import Notice, Origins
 from agnostic_data.store.reader import Store
-from agnostic_data.streaming.era_build import EraBuild
+from agnostic_data.store.tokenized import PLAIN, CorpusType, Definition, Vocabulary
 from agnostic_data.streaming.identity import identity, stream_options
-from agnostic_data.streaming.info import stream_info
 from agnostic_data.streaming.listing import ListedFile, summary
-from agnostic_data.streaming.slices import Slicing
+from agnostic_data.streaming.slices import STRAY, Slicing, locate
+from agnostic_data.tokenizers.loading import from_definition
+from agnostic_data.tokenizers.python_tokenizer import PythonTokenizer
 from agnostic_data.tokenizers.tokenizer import Tokenizer
+
+_STRAY_FILE = "this file is not data, so it is skipped. To read it, pass a list of all the files as the source."
 
 
 class Eras:
@@ -42,26 +55,24 @@ class Eras:
     def __init__(
         self,
         files: list[ListedFile],
-        source: ScannedSource,
+        source: Source,
         tokenizer: Tokenizer | None,
         workers: Workers,
         *,
         seed: int,
         era_bytes: int,
-        skipping: bool,
     ) -> None:
-        self.listed, self._workers, self._skipping = files, workers, skipping
-        self.source = source._replace(files=[], scans=[])
-        self.slicing = Slicing(files, source.options, seed, era_bytes)
+        self.listed, self._workers = files, workers
+        self.recipe = recipe = source.recipe
+        self.slicing = Slicing(files, recipe.options, seed, era_bytes)
         self.seed, self.era_bytes = seed, era_bytes
-        self.fingerprint = identity(files, source, tokenizer, seed, era_bytes)
-        map_key = _map_key(source.mapper) if source.mapper else None
-        reading = [source.options, source.encoder, source.columns, source.max_unknown, map_key, skipping]
+        self.fingerprint = identity(files, recipe, tokenizer, seed, era_bytes)
+        map_key = _map_key(recipe.mapper) if recipe.mapper else None
+        reading = [recipe.options, recipe.encoder, recipe.columns, recipe.max_unknown, map_key, recipe.skipping]
         self.key = digest(VERSION, RULES_VERSION, self.fingerprint, [file.file.label for file in files], reading)
-        map_is_versioned = source.mapper is None or source.mapper.version is not None
-        is_versioned = map_is_versioned and all(file.is_versioned for file in files)
+        is_versioned = not recipe.reruns_map and all(file.is_versioned for file in files)
         self.facts_key = digest(self.key, [file.version for file in files]) if is_versioned else os.urandom(16).hex()
-        self.info = stream_info(source, tokenizer, skipping)
+        self.info = _stream_info(source, tokenizer)
 
     def __len__(self) -> int:
         return len(self.slicing)
@@ -85,8 +96,8 @@ class Eras:
     def description(self) -> tuple[str, Summary, dict[str, str], str]:
         """For saved state: a hash of the files, their summary, the options, and a hash of how the files are sliced."""
         marks = digest([(file.name, file.mark) for file in self.listed])
-        options = stream_options(self.source, self.tokenizer, self.seed, self.era_bytes)
-        options |= {"on_error": "skip"} if self._skipping else {}
+        options = stream_options(self.recipe, self.tokenizer, self.seed, self.era_bytes)
+        options |= {"on_error": "skip"} if self.recipe.skipping else {}
         return marks[:16], summary(self.listed), options, digest(self.slicing.counts)[:16]
 
     def build(self, era: int, folder: Folder, stop: threading.Event) -> None:
@@ -94,25 +105,35 @@ class Eras:
 
         If `stop` is set meanwhile, this raises `concurrent.futures.CancelledError`.
         """
-        build = self._build_of(era, folder)
-        stale = build.cached()
+        workers, stale = self._workers.stopped_by(stop), sound_manifest(folder)
         folder.remove(MANIFEST)
-        build.write(self._skipping, stop)
-        if manifest := build.cached():
-            manifest.forget_maps()
-            folder.write(self._marker_name(manifest), b"{}")
-            kept = {blob.name for blob in manifest.blobs()}
-            for name in {blob.name for blob in (stale.blobs() if stale else ())} - kept:
-                folder.remove(name)
+        tasks, strays = self._tasks(era, workers)
+        manifest = build_store(
+            folder,
+            Source([share.listed.file for share in self.slicing.shares(era)], self.recipe),
+            tasks,
+            self.tokenizer,
+            workers,
+            label=digest(self.key, era),
+            conclude=functools.partial(self._conclude, strays),
+            mapped=rerun_map(self.recipe, tasks, [folder], workers),
+        )
+        if stop.is_set():
+            raise CancelledError
+        manifest.write(folder)
+        folder.remove_unfinished()
+        manifest.forget_maps()
+        folder.write(self._marker_name(manifest), b"{}")
+        for name in {blob.name for blob in (stale.blobs() if stale else ())} - {blob.name for blob in manifest.blobs()}:
+            folder.remove(name)
 
     def open(self, era: int, folder: Folder) -> Store | None:
         """An era's store, or None if it is not built, or is damaged or stale."""
-        build = self._build_of(era, folder)
-        if (manifest := build.cached()) is None or manifest.sources != build.paths_hash:
+        if (manifest := sound_manifest(folder)) is None or manifest.sources != digest(self.key, era):
             return None
         store = Store(folder, manifest, folder, READERS, tokenizer=self.tokenizer)
         if folder.size(self._marker_name(manifest)) is None:
-            if not build.is_current(store.lineages[0].origins):
+            if not self._is_current(era, folder, store.lineages[0].origins):
                 return None
             folder.write(self._marker_name(manifest), b"{}")
         self._settle_columns(store, era)
@@ -134,18 +155,86 @@ class Eras:
                     "first values are whole numbers. Make each value a float, in the records or with "
                     f"{advise('map=')}."
                 )
-        store.info = replace(store.info, column_types={**store.info.column_types, **self.info.column_types})
+        store.info = dataclasses.replace(store.info, column_types={**store.info.column_types, **self.info.column_types})
 
-    def _build_of(self, era: int, folder: Folder) -> EraBuild:
-        return EraBuild(
-            folder,
-            self.source,
-            self.tokenizer,
-            self._workers,
-            shares=self.slicing.shares(era),
-            corpus_type=self.info.corpus_type,
-            key=digest(self.key, era),
-        )
+    def _tasks(self, era: int, workers: Workers) -> tuple[list[Task], list[int]]:
+        """An era's tasks, and the places of its stray files. Its store lists a file once for each share of it."""
+        shares = self.slicing.shares(era)
+        located = workers.run(functools.partial(locate, self.recipe.options), shares)
+        inputs = [
+            Input(number, shares[number].listed.file, version, slice, format)
+            for number, (slice, format, version) in enumerate(located)
+            if slice is not None
+        ]
+        slices, key = [input.slice for input in inputs], digest(self.key, era)
+        groups = group_into_tasks(slices, sum(slice.size for slice in slices))
+        tasks = [Task(digest(key, slices[at.start : at.stop]), inputs[at.start : at.stop]) for at in groups]
+        return tasks, [number for number, (_, format, _) in enumerate(located) if format == STRAY]
+
+    def _is_current(self, era: int, folder: Folder, origins: Origins | None) -> bool:
+        """Whether a store with these origins holds what the files, and any `map` without a version, give now."""
+        tasks, _ = self._tasks(era, self._workers)
+        slices = [input.slice for task in tasks for input in task.inputs]
+        if origins is None or [origin.slice for origin in origins.slices] != slices:
+            return False
+        if not self.recipe.reruns_map:
+            return True
+        mapped = rerun_map(self.recipe, tasks, [folder], self._workers)
+        receipts = {task.key: recall(folder, task.receipt_name, Receipt) for task in tasks}
+        return all(receipt and receipt.mapped == mapped.get(key) for key, receipt in receipts.items())
+
+    def _conclude(self, strays: list[int], origins: Origins, receipts: list[Receipt]) -> tuple[Origins, CorpusType]:
+        """Give notices where a whole source would get errors, since one era may well be empty or lack a field."""
+        corpus_type = self.info.corpus_type
+        if corpus_type.kind == "text" and any(receipt.conditioned for receipt in receipts):
+            raise DataError(
+                f"{origins.files[0].label}: this era has records with a condition or a loss mask, but the "
+                "stream's first record has none, so it was taken for plain text. Put such a record first, or use "
+                "ad.tokenize."
+            )
+        if self.tokenizer and not corpus_type.templated and any(receipt.finished for receipt in receipts):
+            raise DataError(
+                f"{origins.files[0].label}: this era has records that are packed or masked, and so hold their "
+                "special tokens, but the stream's first record is not. Put such a record first, or use ad.tokenize."
+            )
+        notices = [Notice(STRAY, _STRAY_FILE, file=number) for number in strays[:1]]
+        for field in unseen_fields(receipts):
+            text = f"no record of this era has the field {field!r}. Check its name in the filters."
+            notices.append(Notice(f"unseen {field}", text))
+        return replace(origins, notices=[*origins.notices, *notices]), corpus_type
+
+
+def _stream_info(source: Source, tokenizer: Tokenizer | None) -> CorpusInfo:
+    """What all the eras have in common, as the first records show it."""
+    recipe, encoder = source.recipe, source.recipe.encoder
+
+    def of_first(first: Block) -> tuple[CorpusType, dict[str, np.ndarray]]:
+        """The type and the columns of a store that held only this record."""
+        recipe.example_reader(tokenizer).read(first)  # It raises for a field that leaves a doubt.
+        corpus_type, examples = encoder.corpus_type, encoder.read(first, tokenizer)
+        if corpus_type.kind == "pair" and len(examples):
+            masks = encoder.encode([examples], tokenizer).masks
+            if masks is None or (masks.conditions == PLAIN).all():
+                corpus_type = CorpusType("text")
+        if tokenizer and encoder.are_finished([examples]):
+            corpus_type = corpus_type._replace(templated=True)
+        values = {column.name: values_of(column, first) for column in recipe.columns}
+        return corpus_type, as_arrays(recipe.columns, [dataclasses.replace(examples, columns=values)])
+
+    corpus_type, first_values = first_result(of_first, source.files, recipe.reading(trial=True), recipe.skipping)
+    vocabulary = tokenizer.vocabulary if tokenizer else Vocabulary()
+    dtype = np.dtype(token_type(vocabulary.size)).newbyteorder("<")
+    column_types = {name: values.dtype for name, values in with_floats(first_values, source.sample).items()}
+    traits = (source.files[0].label, corpus_type, vocabulary, dtype, column_types)
+    if tokenizer is None:
+        return CorpusInfo(*traits)
+    # A tokenizer travels as its definition, unless it is written in Python and has none to be loaded from.
+    load = functools.partial(_loaded, tokenizer if isinstance(tokenizer, PythonTokenizer) else tokenizer.definition)
+    return CorpusInfo(*traits, Hasher(tokenizer.definition.data).hexdigest(), load, tokenizer)
+
+
+def _loaded(tokenizer: Tokenizer | Definition) -> Tokenizer:
+    return from_definition(tokenizer) if isinstance(tokenizer, Definition) else tokenizer
 
 
 def _map_key(mapper: Mapper) -> list[Any]:

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from agnostic_data.build.filters import Filters
-from agnostic_data.build.source import ScannedSource
+from agnostic_data.build.recipe import Recipe
 from agnostic_data.chat.encoder import ChatEncoder
 from agnostic_data.hashing import digest
 from agnostic_data.schemas.pair import PairEncoder
@@ -24,27 +24,25 @@ from agnostic_data.tokenizers.tokenizer import Tokenizer
 _MOST_CHARACTERS = 80  # A longer value, such as a chat template, is kept as a hash.
 
 
-def identity(
-    files: list[ListedFile], source: ScannedSource, tokenizer: Tokenizer | None, seed: int, era_bytes: int
-) -> str:
+def identity(files: list[ListedFile], recipe: Recipe, tokenizer: Tokenizer | None, seed: int, era_bytes: int) -> str:
     """A hash of a stream's files and options, for its cache key. It is the same wherever the files lie."""
     marks = [(file.name, file.mark) for file in files]
-    return digest(marks, stream_options(source, tokenizer, seed, era_bytes), repr(source.filters))
+    return digest(marks, stream_options(recipe, tokenizer, seed, era_bytes), repr(recipe.filters))
 
 
-def stream_options(source: ScannedSource, tokenizer: Tokenizer | None, seed: int, era_bytes: int) -> dict[str, str]:
+def stream_options(recipe: Recipe, tokenizer: Tokenizer | None, seed: int, era_bytes: int) -> dict[str, str]:
     """The options that decide a stream's documents and their order, by name. Those that are unset are left out."""
-    read = source.options
+    read = recipe.options
     options = {
         "seed": seed,
         "era_bytes": era_bytes,
         "tokenizer": digest(tokenizer.fingerprint, tokenizer.definition.names)[:16] if tokenizer else None,
-        **_schema(source.encoder, tokenizer),
+        **_schema(recipe.encoder, tokenizer),
         "per": None if read.per == "file" else read.per,
         "separator": read.separator,
         "keep_newlines": read.keep_newlines or None,
-        "filters": _filters(source.filters),
-        "map": source.mapper is not None or None,
+        "filters": _filters(recipe.filters),
+        "map": recipe.mapper is not None or None,
         "format": read.format,
         "encoding": read.encoding,
         "delimiter": read.delimiter,

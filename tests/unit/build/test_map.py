@@ -3,7 +3,7 @@
 import re
 
 from agnostic_data.api.corpus import documents_of
-from agnostic_data.build import workers
+from agnostic_data.build import recipe
 from contract.shaping import test_map as public
 from contract.shaping.test_map import RECORDS, body
 from helpers import texts
@@ -40,7 +40,7 @@ def test_a_changed_result_gives_fresh_tokens_and_an_unchanged_one_tokenizes_noth
     assert seen == list(range(40))
     ending = "?"
     assert texts(build(shout)) == [record["body"] + "?" for record in RECORDS]
-    monkeypatch.setattr(workers, "run_task", None)
+    monkeypatch.setattr(recipe.Recipe, "run", None)
     assert build(lambda record: {"text": record["body"] + "!"}).path == first.path
     assert texts(first)[0] == "the record number 0!"
     assert len([path for path in (tmp_path / "cache").iterdir() if "-" in path.name]) == 2

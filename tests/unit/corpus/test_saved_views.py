@@ -32,7 +32,7 @@ def corpora(tmp_path_factory):
     }
     found = {"memory": random_corpus(90), "conditions": random_corpus(90, pairs=True)}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("agnostic_data.build.running.BATCH_EXAMPLES", 8)
+        patch.setattr("agnostic_data.build.recipe.BATCH_EXAMPLES", 8)
         patch.setattr("agnostic_data.store.writer.PART_DOCUMENTS", 8)
         for kind, record in kinds.items():
             paths = [write_jsonl(folder / f"{kind}{at}.jsonl", map(record, words[at::2])) for at in range(2)]

@@ -18,7 +18,7 @@ def stored(tmp_path_factory):
     folder = tmp_path_factory.mktemp("views")
     texts = ["abc"[number % 3] * (number % 7 + 1) + "z" * (number % 2) for number in range(60)]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("agnostic_data.build.running.BATCH_EXAMPLES", 6)
+        patch.setattr("agnostic_data.build.recipe.BATCH_EXAMPLES", 6)
         patch.setattr("agnostic_data.store.writer.PART_DOCUMENTS", 6)
         path = write_jsonl(folder / "texts.jsonl", ({"text": text, "line": at} for at, text in enumerate(texts, 1)))
         return ad.tokenize(path, "bytes", columns=["line"], cache_dir=folder / "cache")

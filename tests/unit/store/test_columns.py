@@ -33,7 +33,7 @@ def test_columns_are_kept_and_never_stale_and_leave_the_fingerprint(tmp_path, wr
 @pytest.mark.parametrize("small", [0, 100])
 def test_a_fraction_in_a_later_part_makes_the_whole_column_float(monkeypatch, small):
     monkeypatch.setattr("agnostic_data.store.writer.PART_DOCUMENTS", 1)
-    monkeypatch.setattr("agnostic_data.build.running.BATCH_EXAMPLES", 1)
+    monkeypatch.setattr("agnostic_data.build.recipe.BATCH_EXAMPLES", 1)
     monkeypatch.setattr("agnostic_data.store.reader.SMALL", small)
     corpus = ad.tokenize(RECORDS, "bytes", columns=NAMES)
     assert len(documents_of(corpus).manifest.parts) == 3
