@@ -69,7 +69,11 @@ def _from_thread(items: Iterator[T]) -> Generator[T, None, bool]:
                         ready.put((None, error))
                         return
 
+    is_stopped = False
+
     def stop() -> None:
+        nonlocal is_stopped
+        is_stopped = True
         returned.put([])
         drawing.cancel()
         # The garbage collector may call this on the thread itself, or in a fork's child. Neither can wait for it.
@@ -100,6 +104,6 @@ def _from_thread(items: Iterator[T]) -> Generator[T, None, bool]:
             )
         return False
     finally:
-        if not drawing.is_dismissed:  # It is once Python exits, when this module's names may be gone.
+        if not is_stopped:  # It is once Python exits, when this module's names may be gone.
             atexit.unregister(stop)
             stop()
