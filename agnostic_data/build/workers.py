@@ -87,12 +87,6 @@ class Workers:
         """A copy for another process, to which an executor can't be sent."""
         return Workers(None, self._threads)
 
-    def ready_for(self, *_: Any) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
-
-    def map(self, function: Callable[..., T], items: Iterable[Any]) -> list[T]:
-        return self.run(function, items)
-
     def scan(self, function: Callable[[Any], T], groups: Sequence[Any]) -> list[T]:
         """Call `function` on each group of files."""
         return self.run(function, groups, sizes=[_SCAN_BYTES] * len(groups))
@@ -101,7 +95,7 @@ class Workers:
         self,
         function: Callable[[Any], T],
         tasks: Iterable[Any],
-        *old: Any,
+        *,
         sizes: Sequence[int] | None = None,
         holds_gil: bool = False,
         portable: bool = True,
@@ -121,11 +115,6 @@ class Workers:
             warm_up: What a worker process calls before it takes a task.
             bar: Whether to show progress, if there is a terminal.
         """
-        if old:
-            from agnostic_data.build.running import run_task
-
-            task = functools.partial(run_task, function, tasks, report=report)
-            return self.run(task, old[0], sizes=[one.size for one in old[0]], portable=False, bar=True)
         tasks, work, stop = list(tasks), Work(function, mapper, warm_up), self._stop or threading.Event()
         portable = portable and CAN_START and bool(sizes)
         sizes = sizes or [0] * len(tasks)
