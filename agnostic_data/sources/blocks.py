@@ -52,6 +52,7 @@ class Block:
     def __init__(self, records: Any, lines: np.ndarray, numbers: np.ndarray | None = None) -> None:
         self._held = records
         self._values: dict[str | int, list[Any]] = {}
+        self._key_sets: list[tuple[str, ...] | None] | None = None
         self.lines = lines
         self.numbers = np.arange(len(lines)) if numbers is None else numbers
         self.stop = len(lines)
@@ -66,16 +67,10 @@ class Block:
         return self._held[index]
 
     def key_sets(self) -> list[tuple[str, ...] | None]:
-        """The distinct sets of keys, each as its first record has it. None stands for records that are not dicts."""
-        records = self.records()
-        if set(map(type, records)) == {dict}:
-            found: Iterable[Any] = dict.fromkeys(map(tuple, records))
-        else:
-            found = (tuple(record) if isinstance(record, dict) else None for record in records)
-        distinct: dict[Any, tuple[str, ...] | None] = {}
-        for keys in found:
-            distinct.setdefault(keys and frozenset(keys), keys)
-        return list(distinct.values())
+        """The distinct sequences of keys, in order of first appearance. None stands for records that are not dicts."""
+        if self._key_sets is None:
+            self._key_sets = _key_sets(self.records())
+        return self._key_sets
 
     def values(self, key: str | int) -> list[Any]:
         """Each record's value under exactly this key or index, or `MISSING`. The list must not be changed."""
@@ -104,6 +99,7 @@ class Block:
         block = copy.copy(self)
         block.lines, block.numbers, block.skipped = self.lines[which], self.numbers[which], ()
         block._held, block._values = self._select(which), {}
+        block._key_sets = self._key_sets if len(block) and len(self._key_sets or ()) == 1 else None
         return block
 
     def with_records(self, records: list[Any], which: Which | None = None) -> "Block":
@@ -143,6 +139,18 @@ class Columns(Block):
 
     def _column(self, key: Any) -> list[Any]:
         return self._held.get(key) or [MISSING] * len(self)
+
+
+def _key_sets(records: list[Any]) -> list[tuple[str, ...] | None]:
+    if set(map(type, records)) == {dict}:
+        keys = list(records[0])
+        if len(keys) == 1:  # The same test as below, in half the time.
+            is_uniform = all(records) and len(set().union(*records)) == 1
+        else:
+            is_uniform = list(itertools.chain.from_iterable(records)) == keys * len(records)
+        if is_uniform:
+            return [tuple(keys)]
+    return list(dict.fromkeys([tuple(record) if isinstance(record, dict) else None for record in records]))
 
 
 def _picked(items: list[Any], which: Which) -> list[Any]:

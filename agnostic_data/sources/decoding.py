@@ -14,6 +14,8 @@ import sys
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import IO, Any
 
+import numpy as np
+
 from agnostic_data.errors import DataError, advise
 from agnostic_data.sources.types import not_utf8
 from agnostic_data.storage.failures import POINTER_BYTES, refuse_pointer
@@ -224,7 +226,11 @@ def unix_newlines(chunks: Iterable[bytes]) -> Iterator[bytes]:
         rest = chunk.removeprefix(b"\n") if after_return else chunk  # A CRLF may lie across two chunks.
         after_return = chunk.endswith(b"\r")
         if b"\r" in rest:
-            rest = rest.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+            codes = np.frombuffer(rest, np.uint8)
+            if ((codes[:-1] == ord("\r")) & (codes[1:] != ord("\n"))).any():
+                rest = rest.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+            else:  # One byte is found much faster than two.
+                rest = rest.replace(b"\r", b"") + b"\n" * after_return
         yield rest
 
 

@@ -4,10 +4,9 @@ import csv
 import functools
 import io
 import itertools
-import operator
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -37,8 +36,8 @@ def _read_table(file: SourceFile, slice: Slice, options: ReadOptions, usual_deli
         dialect = find_dialect(file, rows.sample, options, usual_delimiter)
         _check_width(file, len(dialect.first_row))
         table = _Table(file, dialect, options)
-        for batch, lines in rows.batches(dialect):
-            yield from table.blocks(batch, lines)
+        for batch in rows.batches(dialect):
+            yield from table.blocks(batch)
 
 
 CSV = FileFormat(name="csv", suffixes=(".csv",), read=functools.partial(_read_table, usual_delimiter=","))
@@ -53,6 +52,19 @@ def _check_width(file: SourceFile, num_columns: int) -> None:
         )
 
 
+class _Batch(NamedTuple):
+    """Rows as the parser gave them. A list for each row would keep the garbage collector busy."""
+
+    cells: list[str]  # Those of all the rows, end to end.
+    offsets: list[int]  # Where each row's cells start, and where the last one's end.
+    lines: np.ndarray  # Each row's first line.
+    faults: dict[int, RecordError]  # By the row's index.
+
+    def row(self, at: int) -> Any:
+        """A row's cells, or its error."""
+        return self.faults.get(at) or self.cells[self.offsets[at] : self.offsets[at + 1]]
+
+
 class _Table:
     """Takes the titles and the header off the rows, and turns each row after them into a record."""
 
@@ -63,17 +75,18 @@ class _Table:
         self._names: list[str] | None = None
         self._guessed_no_quotes = options.quotes is None and not dialect.quotes
 
-    def blocks(self, rows: list[Any], lines: np.ndarray) -> Blocks:
-        """`rows` has each row's cells, or an error."""
-        at = 0
-        while self._rows_to_pass and at < len(rows):
-            yield from split_at_faults([self._passed(rows[at], int(lines[at]))], lines[at : at + 1])
-            at += 1
-        rows, lines = rows[at:], lines[at:]
-        if self._are_regular(rows):
-            yield self._block(rows, lines)
+    def blocks(self, batch: _Batch) -> Blocks:
+        first, lines = 0, batch.lines
+        while self._rows_to_pass and first < len(lines):
+            yield from split_at_faults([self._passed(batch.row(first), int(lines[first]))], lines[first : first + 1])
+            first += 1
+        if columns := self._regular_columns(batch, first):
+            yield self._block(columns, lines[first:])
         else:
-            yield from split_at_faults(list(map(self._checked, rows)), lines, self._block)
+            rows = [self._checked(batch.row(at)) for at in range(first, len(lines))]
+            yield from split_at_faults(
+                rows, lines[first:], lambda kept, lines: self._block(list(map(list, zip(*kept, strict=True))), lines)
+            )
 
     def _passed(self, cells: Any, line: int) -> Any:
         """What to tell of a title or of the header."""
@@ -88,13 +101,18 @@ class _Table:
         self._names = _header_names(self._file, line, self._header, self._options)
         return MISSING
 
-    def _are_regular(self, rows: list[Any]) -> bool:
-        """Whether `_checked` would surely leave every row as it is."""
-        if set(map(type, rows)) != {list} or set(map(len, rows)) != {len(self._header)} or self._header in rows:
-            return False
-        joined = list(map("".join, rows))
-        may_be_quoted = self._guessed_no_quotes and any(map(operator.contains, joined, itertools.repeat('""')))
-        return all(map(str.strip, joined)) and not may_be_quoted
+    def _regular_columns(self, batch: _Batch, first: int) -> list[list[str]] | None:
+        """The columns from row `first` on, if `_checked` would surely leave each of those rows as it is."""
+        width, start = len(self._header), batch.offsets[first]
+        if batch.faults or not width or batch.offsets[first:] != list(range(start, len(batch.cells) + 1, width)):
+            return None
+        columns = [batch.cells[start + at :: width] for at in range(width)]
+        is_regular = (
+            any(all(map(str.strip, column)) for column in columns)
+            and any(name not in column for name, column in zip(self._header, columns, strict=True))
+            and not (self._guessed_no_quotes and '""' in "\n".join(batch.cells))
+        )
+        return columns if is_regular else None
 
     def _checked(self, cells: Any) -> Any:
         """A record's cells, or what stands in their place."""
@@ -116,10 +134,10 @@ class _Table:
             return Notice(NOT_A_RECORD, "a repeat of the header was passed over")
         return cells[:width]
 
-    def _block(self, rows: list[list[str]], lines: np.ndarray) -> Block:
-        if self._names is None:
-            return Block(rows, lines)
-        return Columns({name: list(map(operator.itemgetter(at), rows)) for at, name in enumerate(self._names)}, lines)
+    def _block(self, columns: list[list[str]], lines: np.ndarray) -> Block:
+        if self._names is None or not columns:
+            return Block(list(map(list, zip(*columns, strict=True))), lines)
+        return Columns(dict(zip(self._names, columns, strict=True)), lines)
 
 
 class _Rows:
@@ -147,20 +165,23 @@ class _Rows:
         self._bulks = itertools.chain(first_bulks, bulks)
         self._ends = [0]  # The last line before the batch being read, and that of each of its rows so far.
         self._batch_end = self._lines_at_hand = 0
-        self._faults: dict[int, RecordError] = {}  # For the rows of that batch that are not UTF-8, by their index.
+        self._faults: dict[int, RecordError] = {}  # Those of that batch.
 
-    def batches(self, dialect: Dialect) -> Iterator[tuple[list[Any], np.ndarray]]:
-        """Yield about a chunk's rows at a time, each as its cells or an error, and their first lines."""
+    def batches(self, dialect: Dialect) -> Iterator[_Batch]:
+        """Yield about a chunk's rows at a time, those before a fatal error included."""
         lines = itertools.chain.from_iterable(self._decoded())
         reader: Any = csv_reader(lines, dialect.delimiter, dialect.quotes, spaced=dialect.spaced)
         while True:
-            rows: list[Any] = []
+            cells: list[str] = []
+            offsets = [0]
+            self._faults = {}
             ends = self._ends = self._ends[-1:]
             failure = None
             self._batch_end = self._lines_at_hand
             try:
-                for cells in reader:
-                    rows.append(cells)
+                for row in reader:
+                    cells += row
+                    offsets.append(len(cells))
                     ends.append(line := reader.line_num)
                     if line >= self._batch_end:
                         break
@@ -172,19 +193,15 @@ class _Rows:
                 if reader.line_num > ends[-1] + 1:  # An open quote has swallowed later rows: skipping would lose them.
                     failure = self._error(message)
                 else:
-                    self._faults[len(rows)] = RecordError(message)
-                    rows.append(None)
+                    self._faults[len(ends) - 1] = RecordError(message)
+                    offsets.append(len(cells))
                     ends.append(reader.line_num)
             except DataError as error:
                 failure = error
-            while self._faults:
-                at, fault = self._faults.popitem()
-                if at < len(rows):
-                    rows[at] = fault
-            yield rows, np.array(ends[:-1], np.int64) + 1
+            yield _Batch(cells, offsets, np.array(ends[:-1], np.int64) + 1, self._faults)
             if failure:
                 raise failure
-            if not rows:
+            if len(ends) == 1:
                 return
 
     def _decoded(self) -> Iterator[list[str]]:

@@ -40,8 +40,8 @@ def test_a_block_gives_what_its_records_do(records):
     values = [record.get("a", MISSING) if isinstance(record, dict) else MISSING for record in records]
     assert block.values("a") == values
     assert block.values(0) == [one[0] if isinstance(one, list) and one else MISSING for one in records]
-    keys = [frozenset(record) if isinstance(record, dict) else None for record in records]
-    assert [None if one is None else frozenset(one) for one in block.key_sets()] == list(dict.fromkeys(keys))
+    keys = [tuple(record) if isinstance(record, dict) else None for record in records]
+    assert block.key_sets() == list(dict.fromkeys(keys))
     are_ids = all(type(one) is list and all(type(id) is int and id < 2**63 for id in one) for one in values)
     assert as_lists(block.number_lists("a")) == (values if are_ids else None)
 
