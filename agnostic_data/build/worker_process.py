@@ -210,6 +210,7 @@ class _Server:
         self.busy: set[Connection] = set()
         self._parcels: dict[bytes, Parcel] = {}
         self._loading = threading.Lock()
+        self._modules = set(_users_modules())
         self._warnings: list[str] = []
         self._show_warning, warnings.showwarning = warnings.showwarning, self._keep_warning
 
@@ -259,6 +260,8 @@ class _Server:
                     self.busy.add(connection)
                     result = parcel.work.function(pickle.loads(data))
                     parcel.check_unchanged()
+                if parcel.work.mapper and set(_users_modules()) - self._modules:
+                    raise Unportable  # A module that was imported here lacks the values that the user gave it.
                 answer = pickle.dumps(("result", result))
             except BaseException:
                 answer = pickle.dumps(("failure", None))

@@ -130,14 +130,27 @@ def test_workers_do_not_change_the_store(tmp_path):
     assert stores[0] == stores[1]
 
 
-def test_a_map_sees_the_values_that_its_module_was_given(tmp_path, source, monkeypatch):
-    code = "import os\nWORD = 'default'\nclass Tag:\n def __call__(self, _): return {'text': f'{WORD} {os.getpid()}'}"
-    (tmp_path / "tagging.py").write_text(code)
+TAGGING = """
+import functools, os
+WORD = "default"
+
+def word():
+    return WORD
+
+class Tag:
+    def __call__(self, record):
+        return {"text": f"{word()} {os.getpid()}"}
+"""
+
+
+@pytest.mark.parametrize("cached", [False, True])  # A cached function can be pickled only by its name.
+def test_a_map_sees_the_values_that_its_module_was_given(tmp_path, source, monkeypatch, cached):
+    (tmp_path / f"tagging_{cached}.py").write_text(TAGGING + "word = functools.cache(word)" * cached)
     monkeypatch.syspath_prepend(tmp_path)
-    tagging = importlib.import_module("tagging")
+    tagging = importlib.import_module(f"tagging_{cached}")
     tagging.WORD = "set"
     word, pid = texts(ad.tokenize(source, "bytes", map=tagging.Tag(), schema=ad.Text(), **FORCED))[-1].split()
-    assert word == "set" and int(pid) != os.getpid()
+    assert word == "set" and (int(pid) == os.getpid()) == cached
 
 
 def test_a_map_that_keeps_state_or_cannot_be_pickled_runs_here(tmp_path, source):

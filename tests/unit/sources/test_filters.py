@@ -9,7 +9,6 @@ import pyarrow.parquet as pq
 import pytest
 
 import agnostic_data as ad
-from agnostic_data.build import workers
 from agnostic_data.sources import columnar
 from contract.shaping.test_filters import HIGH, SCORED
 from helpers import MARKERS, chat, texts, write_jsonl
@@ -42,7 +41,7 @@ def test_parquet_is_read_by_the_needed_columns_and_never_stale(limit, tmp_path, 
     assert corpus.record(0) == {"text": "a", "meta": {"score": 5}, "html": "x"}
 
 
-def test_other_processes_give_the_same_store(tmp_path, monkeypatch):
+def test_other_processes_give_the_same_store(tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", [{**chat("q", f"a{at}"), "score": at % 5} for at in range(50)])
     options = {"schema": ad.Chat(template=MARKERS), "filters": HIGH}
     alone = ad.tokenize(path, "bytes", cache_dir=tmp_path / "alone", threads=1, **options)
@@ -50,7 +49,6 @@ def test_other_processes_give_the_same_store(tmp_path, monkeypatch):
     assert notices(alone)[0].endswith("In all: 30 records.")
     with ProcessPoolExecutor(1, get_context("spawn")) as executor:
         pooled = ad.tokenize(path, "bytes", cache_dir=tmp_path / "pool", executor=executor, **options)
-    monkeypatch.setattr(workers, "_BYTES_PER_PROCESS", 1)
-    shared = ad.tokenize(path, "bytes", cache_dir=tmp_path / "shared", threads=2, **options)
+    shared = ad.tokenize(path, "bytes", cache_dir=tmp_path / "shared", executor="processes", **options)
     for corpus in pooled, shared:
         assert (texts(corpus), notices(corpus), corpus.record(3)) == (texts(alone), notices(alone), alone.record(3))
