@@ -271,13 +271,20 @@ def _plan_with_marks(
     elif normalizers != [_SPACE_TO_MARK] or splitters not in ([], [_SPLIT_AT_SPACE]):  # It finds no space to split at.
         return None
     vocab = msgspec.json.decode(model.vocab)
-    if model.ignore_merges or not all(f"<0x{n:02X}>" in vocab or (n < 0x80 and chr(n) in vocab) for n in range(256)):
+    fallbacks = [f"<0x{byte:02X}>" for byte in range(256)]
+    if model.ignore_merges or not all(n in vocab or (b < 0x80 and chr(b) in vocab) for b, n in enumerate(fallbacks)):
         return None  # Without a token for each byte, some text would be unknown.
+    spellings = MARK.join(vocab)
+    if spellings.count("<0x") > sum(name in vocab for name in fallbacks):
+        return None  # fastokens would not merge the token of a byte.
     if any(token["normalized"] and re.search(f"[ {MARK}]", token["content"]) for token in added):
         return None  # It would match other text than its own.
     # An added token changes where the reference puts a space in front, and its flags change what it matches. fastokens
     # need only find such a token, and the text then goes to the reference.
     doubtful = [token["id"] for token in added if unless is not None or any(map(token.get, _FLAGS_OF_TOKENS))]
+    if lacking := {character for character in set(spellings) if character not in vocab}:
+        # No merge can make a token with a character that is not one itself, but fastokens matches it whole.
+        doubtful += [token for spelling, token in vocab.items() if not lacking.isdisjoint(spelling)]
     plain = [token | dict.fromkeys(_FLAGS_OF_TOKENS, False) for token in added]
 
     def prepare(texts: Sequence[str]) -> Sequence[str]:

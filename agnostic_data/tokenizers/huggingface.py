@@ -31,7 +31,7 @@ _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _UNPRINTABLE = sorted(set(range(256)) - set(_PRINTABLE))
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {chr(code): byte for code, byte in enumerate(_UNPRINTABLE, 256)}
 _NFC = {"type": "NFC"}
-_WORTH_A_MEMO = 1 << 18  # Fewer characters than this don't repay the search for cuts.
+_WORTH_LOADING = 1 << 18  # The reference encodes this many characters sooner than a quicker way would load.
 
 T = TypeVar("T")
 Templates = Callable[[bool], str | None]  # Gives the template for chats with tools or without, once one is needed.
@@ -79,7 +79,7 @@ class Engine:
         self._splits_special = splits_special
         self._loading = forks.Lock()  # Reentrant, since loading the fast engine loads the reference too.
         self._loaded: dict[Hashable, Any] = {}
-        self._characters = 0  # How many have been encoded without the fast engine.
+        self._characters = 0  # How many have been encoded, until they are `_WORTH_LOADING`.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return shared_engine, (self.data, self._splits_special)
@@ -136,11 +136,10 @@ class Engine:
         return self.once("size", find)
 
     def encode(self, texts: Sequence[str]) -> Encoded:
-        if fast := self.fast:
-            return fast.encode(texts)
-        self._characters += sum(map(len, texts))
-        memo = self.memo if self._characters >= _WORTH_A_MEMO else None
-        return memo.encode(texts) if memo else self.encode_by_reference(texts)
+        if self._characters < _WORTH_LOADING:
+            self._characters += sum(map(len, texts))
+        quick = (self.fast or self.memo) if self._characters >= _WORTH_LOADING else self._loaded.get("fast")
+        return quick.encode(texts) if quick else self.encode_by_reference(texts)
 
     def encode_by_reference(self, texts: Sequence[str], stand_in: Any = None) -> Encoded:
         reference = self.reference if stand_in is None else stand_in

@@ -90,7 +90,6 @@ ADMITTED = [
 WITH_MARKS = [
     ("mistral", {}),
     ("mistral", {"pre_tokenizer": metaspace("always")}),
-    ("mistral", LEGACY),
     ("mistral", {**GEMMA, "added": {"content": "====", "id": 965}}),
     ("mistral", {"added": {"normalized": True}}),
     ("mistral", {"added": {"rstrip": True}}),
@@ -114,6 +113,30 @@ def test_fastokens_gives_the_reference_ids_where_spaces_are_marks(model, changes
     expected = engine.reference.encode_batch_fast(texts, False, False)
     for text, ids, whole in zip(texts, engine.fast._encode(texts).split(), expected, strict=True):
         assert ids.tolist() == whole.ids, ascii(text)
+
+
+def tiny_with_marks(tokens, merges):
+    tokens = [*(f"<0x{byte:02X}>" for byte in range(256)), MARK, "a", "b", "ab", *tokens]
+    vocab = {token: number for number, token in enumerate(tokens)}
+    made = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, [("a", "b"), *merges], byte_fallback=True))
+    made.normalizer = tokenizers.normalizers.Replace(" ", MARK)
+    return Engine(made.to_str().encode(), splits_special=False)
+
+
+def test_a_token_that_no_merge_can_make_is_never_given():
+    assert tiny_with_marks(["ax"], []).fast._encode(["ab", "ax"]).ids.tolist() == [259, 257, ord("x")]
+
+
+def test_a_merge_with_the_token_of_a_byte_is_left_to_the_reference():
+    assert tiny_with_marks(["a<0x78>"], [("a", "<0x78>")]).fast is None
+
+
+def test_only_much_text_loads_fastokens():
+    engine = tiny_with_marks([], [])
+    assert engine.encode(["ab"] * 500).ids.tolist() == [259] * 500
+    assert "fast" not in engine._loaded
+    assert engine.encode(["ab" * 500] * 300).ids.tolist() == [259] * 150_000
+    assert engine._loaded["fast"].spot_check.trusted
 
 
 def test_spaces_that_are_stripped_or_marked_get_the_ids_of_whole_texts():

@@ -32,7 +32,10 @@ _loaded = {}
 
 
 def loaded(model):
-    return _loaded.get(model) or _loaded.setdefault(model, load_tokenizer(hub(model)))
+    if model not in _loaded:
+        _loaded[model] = load_tokenizer(hub(model))
+        _loaded[model].warm_up()
+    return _loaded[model]
 
 
 @pytest.mark.parametrize(("model", "fast"), [(GPT2, True), (ROBERTA, True), (SMOL, True), (T5, False)])
