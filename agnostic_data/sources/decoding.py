@@ -7,6 +7,7 @@ line, and take good records with it.
 
 import codecs
 import contextlib
+import importlib
 import itertools
 import math
 import re
@@ -113,11 +114,9 @@ def _decompress(file: SourceFile, stream: IO[bytes], compression: str) -> Iterat
         from backports import zstd
 
     try:  # ISA-L is two or three times as fast as zlib, but it is not built for every processor.
-        from isal.igzip import GzipFile
-        from isal.isal_zlib import error as GzipError
+        gzip, zlib = map(importlib.import_module, ("isal.igzip", "isal.isal_zlib"))
     except ImportError:
-        from gzip import GzipFile  # type: ignore[assignment]
-        from zlib import error as GzipError  # type: ignore[assignment]
+        gzip, zlib = map(importlib.import_module, ("gzip", "zlib"))
 
     # By default, zstd refuses the large windows that `zstd --long` writes. So allow the largest that there is.
     window = zstd.DecompressionParameter.window_log_max
@@ -128,11 +127,11 @@ def _decompress(file: SourceFile, stream: IO[bytes], compression: str) -> Iterat
     }
     try:
         if compression == "gzip":
-            with GzipFile(fileobj=stream) as archive:
+            with gzip.GzipFile(fileobj=stream) as archive:
                 yield from iter(lambda: archive.read(CHUNK_BYTES), b"")
         else:
             yield from _decompress_members(stream, decompressors[compression])
-    except (EOFError, OSError, GzipError, lzma.LZMAError, zstd.ZstdError) as error:
+    except (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
         if isinstance(error, OSError) and error.errno:  # The system failed to read it, which says nothing of its bytes.
             raise unreadable(file, error) from None
         raise DataError(

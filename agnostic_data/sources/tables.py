@@ -1,19 +1,22 @@
-"""CSV and TSV. Cells stay text. A record is a dict if the table has a header, and else a list."""
+"""CSV and TSV. Cells stay text. A record is a dict if the table has a header, and else a list.
+
+The dialect, which is a table's delimiter, quoting and header, is worked out from its first lines.
+"""
 
 import csv
 import functools
 import io
 import itertools
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from agnostic_data.errors import DataError, RecordError, advise, counted, marked
+from agnostic_data.errors import DataError, RecordError, advise, counted, listing, marked
 from agnostic_data.sources.blocks import MISSING, Block, Blocks, Columns, split_at_faults
 from agnostic_data.sources.decoding import lines_in_bulk, open_utf8
-from agnostic_data.sources.dialects import QUOTED_CELL, Dialect, csv_reader, find_dialect, is_filled
 from agnostic_data.sources.types import FileFormat, ReadOptions, fold, not_utf8, too_large
 from agnostic_data.store.origins import NOT_A_RECORD, Notice, Slice, SourceFile
 
@@ -23,6 +26,22 @@ _SAMPLE_BYTES = 1 << 20
 
 MAX_COLUMNS = 100_000
 _IN_QUOTES = re.compile(r'"[^"]*"?')
+_DELIMITERS = ",\t;|"
+_TITLE_ROWS = 20  # The header is looked for among this many rows.
+_TITLES_OF_ONE_COLUMN = 3
+_NAME = re.compile(r"[^\W\d][\w -]{0,30}", re.ASCII)  # A cell that could be a column's name.
+_QUOTED_CELL = re.compile(r'"(?:[^"]|"")*""(?:[^"]|"")*"')  # A cell in quote marks, with a doubled one inside it.
+_ALL_QUOTED = re.compile(r'\s*+(?:"(?:[^"]++|"")*+"[\t\n]\s*+)++')  # TSV in which every cell is in quote marks.
+
+
+class _Dialect(NamedTuple):
+    """How one table is written."""
+
+    delimiter: str
+    quotes: bool  # Whether quote marks enclose cells. If not, they are text.
+    spaced: bool  # Whether spaces after a delimiter belong to it, and not to the next cell.
+    header_at: int | None  # How many rows stand above the header, or None if there is no header.
+    first_row: list[str]  # The header's cells, or the first record's if there is no header.
 
 
 def _read_table(file: SourceFile, slice: Slice, options: ReadOptions, usual_delimiter: str) -> Blocks:
@@ -33,7 +52,7 @@ def _read_table(file: SourceFile, slice: Slice, options: ReadOptions, usual_deli
         # Working out the dialect parses the sample many times, so a table that is plainly too wide is refused first.
         first_line = _IN_QUOTES.sub("", rows.sample[0]) if rows.sample else ""
         _check_width(file, first_line.count(options.delimiter or usual_delimiter) + 1)
-        dialect = find_dialect(file, rows.sample, options, usual_delimiter)
+        dialect = _find_dialect(file, rows.sample, options, usual_delimiter)
         _check_width(file, len(dialect.first_row))
         table = _Table(file, dialect, options)
         for batch in rows.batches(dialect):
@@ -68,7 +87,7 @@ class _Batch(NamedTuple):
 class _Table:
     """Takes the titles and the header off the rows, and turns each row after them into a record."""
 
-    def __init__(self, file: SourceFile, dialect: Dialect, options: ReadOptions) -> None:
+    def __init__(self, file: SourceFile, dialect: _Dialect, options: ReadOptions) -> None:
         self._file, self._dialect, self._options = file, dialect, options
         self._rows_to_pass = 0 if dialect.header_at is None else dialect.header_at + 1
         self._header = dialect.first_row
@@ -91,7 +110,7 @@ class _Table:
     def _passed(self, cells: Any, line: int) -> Any:
         """What to tell of a title or of the header."""
         is_bad = isinstance(cells, RecordError)
-        if not is_bad and not is_filled(cells):
+        if not is_bad and not _is_filled(cells):
             return MISSING
         self._rows_to_pass -= 1
         if self._rows_to_pass:
@@ -118,7 +137,7 @@ class _Table:
         """A record's cells, or what stands in their place."""
         if isinstance(cells, RecordError):
             return cells
-        if not is_filled(cells):
+        if not _is_filled(cells):
             return MISSING
         width = len(self._header)
         if len(cells) < width or any(cells[width:]):
@@ -126,7 +145,7 @@ class _Table:
                 f"this row has {counted(len(cells), 'cell')}, but the first has {width}. Quote cells that hold "
                 f"{self._dialect.delimiter!r} or a line break, or pass {advise('delimiter=')} or {advise('quotes=')}."
             )
-        if self._guessed_no_quotes and any(map(QUOTED_CELL.fullmatch, cells)):
+        if self._guessed_no_quotes and any(map(_QUOTED_CELL.fullmatch, cells)):
             return RecordError(
                 f"a cell here looks quoted, unlike those above. Pass {advise(quotes=True)} or {advise(quotes=False)}."
             )
@@ -167,10 +186,10 @@ class _Rows:
         self._batch_end = self._lines_at_hand = 0
         self._faults: dict[int, RecordError] = {}  # Those of that batch.
 
-    def batches(self, dialect: Dialect) -> Iterator[_Batch]:
+    def batches(self, dialect: _Dialect) -> Iterator[_Batch]:
         """Yield about a chunk's rows at a time, those before a fatal error included."""
         lines = itertools.chain.from_iterable(self._decoded())
-        reader: Any = csv_reader(lines, dialect.delimiter, dialect.quotes, spaced=dialect.spaced)
+        reader: Any = _csv_reader(lines, dialect.delimiter, dialect.quotes, spaced=dialect.spaced)
         while True:
             cells: list[str] = []
             offsets = [0]
@@ -252,3 +271,141 @@ def _header_names(file: SourceFile, line: int, cells: list[str], options: ReadOp
         names.append(f"{cell}#{number}" if repeated else cell)
         taken.add(fold(names[-1]))
     return names
+
+
+def _find_dialect(file: SourceFile, sample: list[str], options: ReadOptions, usual_delimiter: str) -> _Dialect:
+    """Work out whatever `options` leaves open. Where a guess would be a gamble, raise an error that names the option.
+
+    Args:
+        file: The file, for messages.
+        sample: Its first lines, each with its LF.
+        options: What the user said of the table, and the columns that the schema looks for.
+        usual_delimiter: The delimiter of the file's format. It is tried first.
+    """
+    delimiter = options.delimiter or _find_delimiter(file, sample, options, usual_delimiter)
+    quotes = _uses_quotes(sample, delimiter) if options.quotes is None else options.quotes
+    rows = _sample_rows(sample, delimiter, quotes)
+    header_at = _find_header(file, rows, options)
+    if header_at is None:
+        return _Dialect(delimiter, quotes, spaced=False, header_at=None, first_row=rows[0] if rows else [])
+    second_cells = [row[1] for row in rows[header_at:] if len(row) > 1]
+    spaced = all(cell == "" or cell.startswith(" ") for cell in second_cells)
+    return _Dialect(delimiter, quotes, spaced, header_at, rows[header_at])
+
+
+def _csv_reader(
+    lines: Iterable[str], delimiter: str, quotes: bool, strict: bool = True, spaced: bool = False
+) -> Iterator[list[str]]:
+    """`csv.reader`, with a dialect's options. If `strict`, quote marks that don't pair up are an error."""
+    quoting = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
+    return csv.reader(lines, delimiter=delimiter, quoting=quoting, strict=strict, skipinitialspace=spaced)  # type: ignore[arg-type]
+
+
+def _is_filled(cells: list[str]) -> bool:
+    """Whether any of the cells is not blank."""
+    return bool("".join(cells).strip())
+
+
+def _count_filled(cells: list[str]) -> int:
+    """How many of the cells are not blank."""
+    return sum(1 for cell in cells if cell.strip())
+
+
+def _sample_rows(sample: list[str], delimiter: str, quotes: bool) -> list[list[str]]:
+    """The sample's rows that are not blank, or none at all if it can't be parsed this way."""
+    try:
+        return list(filter(_is_filled, _csv_reader(sample, delimiter, quotes, strict=False)))
+    except csv.Error:
+        return []
+
+
+def _row_naming_a_column(rows: list[list[str]], options: ReadOptions) -> int | None:
+    """The index of the first row that names a column which the schema wants, or None.
+
+    The rows above it must look like titles, which have fewer cells.
+    """
+    wanted = set(options.columns)
+    widest_above = -1
+    for at, cells in enumerate(rows[:_TITLE_ROWS]):
+        width = _count_filled(cells)
+        if (len(cells) == 1 or widest_above < width) and not wanted.isdisjoint(map(fold, cells)):
+            return at
+        widest_above = max(widest_above, width)
+    return None
+
+
+def _find_delimiter(file: SourceFile, sample: list[str], options: ReadOptions, usual: str) -> str:
+    """Prefer a delimiter that reveals a wanted column's name, and then one that gives most rows the same width."""
+    by_header = {}  # The rank of each such delimiter: an earlier header is better, and then a wider one.
+    by_shape = []
+    for delimiter in dict.fromkeys(usual + _DELIMITERS):
+        rows = _sample_rows(sample, delimiter, _uses_quotes(sample, delimiter))
+        if options.header is not False and (at := _row_naming_a_column(rows, options)) is not None:
+            by_header[delimiter] = (-at, len(rows[at]))
+        if rows:
+            usual_width, count = Counter(map(len, rows)).most_common(1)[0]
+            if usual_width > 1 and count >= 0.6 * len(rows):
+                by_shape.append(delimiter)
+    if by_header:
+        return max(by_header, key=lambda delimiter: by_header[delimiter])
+    if usual == "\t" and usual in by_shape:  # Commas may well be part of the text, but tabs seldom are.
+        return usual
+    if len(by_shape) > 1:
+        raise DataError(
+            f"{file.label}:1: the cells could be parted by any of {listing(by_shape)}. Pass {advise('delimiter=')}."
+        )
+    return by_shape[0] if by_shape else usual
+
+
+def _uses_quotes(sample: list[str], delimiter: str) -> bool:
+    """Whether quote marks enclose cells. They always do, except in TSV, where they are often just text.
+
+    A TSV file counts as quoted if it parses that way and shows a sign of it: every cell is quoted, or a quoted cell
+    has a doubled quote mark, or its rows line up only when quoted cells may hold tabs and line breaks.
+    """
+    if delimiter != "\t":
+        return True
+    rows: list[list[str]] = []
+    try:
+        rows.extend(filter(_is_filled, _csv_reader(sample, delimiter, quotes=True)))
+    except csv.Error as error:
+        if "end of data" not in str(error):  # The sample may end inside a quoted cell, which is no fault.
+            return False
+    cells = [cell for line in sample for cell in line.rstrip("\n").split("\t") if cell]
+    all_quoted = bool(_ALL_QUOTED.fullmatch("".join(sample)))
+    holds_breaks = any("\n" in cell or "\t" in cell for row in rows for cell in row)
+    ragged_as_text = len({line.count("\t") for line in sample if line.strip()}) > 1
+    return all_quoted or any(map(_QUOTED_CELL.fullmatch, cells)) or (holds_breaks and ragged_as_text)
+
+
+def _find_header(file: SourceFile, rows: list[list[str]], options: ReadOptions) -> int | None:
+    """How many rows stand above the header, or None if there is no header."""
+    if options.header is False or not rows:
+        return None
+    if (at := _row_naming_a_column(rows, options)) is not None:
+        # In a table of one column, nothing but their number tells titles from records.
+        if options.header is None and len(rows[at]) == 1 and at > _TITLES_OF_ONE_COLUMN:
+            raise DataError(
+                f"{file.label}:1: {at} rows stand above {rows[at][0]!r}, which may be a header or a record. Pass "
+                f"{advise(header=True)} to leave them out, or {advise(header=False)} and "
+                f"{advise('schema=ad.Text(0)')} to read every row."
+            )
+        return at
+    usual_width = Counter(map(_count_filled, rows)).most_common(1)[0][0]
+    if options.header or not options.numbered:
+        return next((at for at, cells in enumerate(rows[:_TITLE_ROWS]) if _count_filled(cells) >= usual_width), 0)
+    # The schema names columns by number, so the table is taken to have no header, unless its first row is in doubt.
+    if _count_filled(rows[0]) < usual_width:
+        raise DataError(
+            f"{file.label}:1: the first row, {listing(rows[0])}, has fewer cells than most, so it may be a title. "
+            f"Remove it, or pass {advise(header=False)} if it is a record, or {advise(header=True)} if a header "
+            "follows."
+        )
+    # A first row of name-like cells is suspect if most of the other rows don't look like that.
+    first_like_names, *others_like_names = [all(_NAME.fullmatch(cell.strip()) for cell in cells) for cells in rows]
+    if first_like_names and sum(others_like_names) * 2 < len(others_like_names):
+        raise DataError(
+            f"{file.label}:1: the first row, {listing(rows[0])}, may be a header. Pass {advise(header=True)} or "
+            f"{advise(header=False)}."
+        )
+    return None

@@ -5,14 +5,14 @@ Python, keep the old name with `msgspec.field(name=...)`. `SourceFile` and `Slic
 """
 
 import re
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import msgspec
 
 from agnostic_data.errors import RecordError, advise
 from agnostic_data.sources.blocks import Blocks
-from agnostic_data.store.origins import Notice, Shape, Slice, SourceFile
+from agnostic_data.store.origins import Shape, Slice, SourceFile
 
 MAX_RECORD_BYTES = 64 << 20
 EVERY_COLUMN = "*"  # In `ReadOptions.extra_columns`, it stands for them all.
@@ -78,30 +78,14 @@ class ReadOptions(msgspec.Struct, frozen=True):
         return self.restore_records and fold(key) in self.columns
 
 
-class UnreadColumns(NamedTuple):
-    """Yielded by a reader to name the file's columns that it leaves out of the records."""
-
-    names: list[str]
-
-
-# A reader yields a `Notice` when it passes over something that is not a record, such as a title above a table.
-NOT_RECORDS = (Notice, UnreadColumns)
-
-
 class LongText(NamedTuple):
     """A text too large to hold in memory. Its chunks can be read once, and only before the next record is."""
 
     chunks: Iterator[str]
 
 
-# What a reader yields: a line number, counted from 1, and the record there. One of `NOT_RECORDS` or a `RecordError`
-# may stand in the record's place.
-# The error is yielded and not raised, so that reading can go on after it.
-Records = Generator[tuple[int, Any]]
-
-
 class FileFormat(msgspec.Struct, frozen=True, kw_only=True):
-    """All that is known of one file format. Each is made beside its reader, and listed in `formats.FORMATS`.
+    """All that is known of one file format. Each is made beside its reader, and listed in `file_formats.FORMATS`.
 
     `is_line_based` and `row_groups` decide where parts end, so a released format's are frozen: see cutting.py.
 

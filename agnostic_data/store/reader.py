@@ -175,9 +175,10 @@ class Store(Parts):
 
     def _trace(self, document: int) -> tuple[Lineage, int, int]:
         """A document's lineage, the number of its record there, and its line."""
-        records, lines = self.records_and_lines(np.array([document]))
-        member, record = divmod(int(records[0]), RECORDS_PER_MEMBER)
-        return self.lineages[member], record, int(lines[0])
+        part, number = self.part_of(document)
+        index = self.index(part)
+        member, record = divmod(int(index.records[number]) + self.manifest.parts[part].first_record, RECORDS_PER_MEMBER)
+        return self.lineages[member], record, int(index.lines[number])
 
     def part_starts(self) -> np.ndarray:
         inherited = self.manifest.inherited
