@@ -136,7 +136,7 @@ def test_a_bad_record_is_named_by_its_line_in_the_file(tmp_path):
 
 def test_warnings_from_a_worker_thread_point_at_the_line_that_asked_for_the_work():
     with pytest.warns(ad.DataWarning) as told:
-        _, line = Workers(None, 1).map(warn, ["from a worker"]), sys._getframe().f_lineno
+        _, line = Workers(None, 1).run(warn, ["from a worker"]), sys._getframe().f_lineno
     assert [(warning.filename, warning.lineno) for warning in told] == [(__file__, line)]
 
 
