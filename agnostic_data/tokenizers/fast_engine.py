@@ -93,6 +93,7 @@ def _sample_of(texts: Sequence[str]) -> str:
 class _Model(msgspec.Struct):
     """The settings of a model, without the cost of parsing its vocabulary."""
 
+    type: str | None = None
     merges: msgspec.Raw = msgspec.Raw()
     vocab: msgspec.Raw = msgspec.Raw()
     dropout: float | None = None
@@ -131,9 +132,12 @@ class FastEngine:
         """
         sections: dict[str, Any] = msgspec.json.decode(tokenizer_json, type=dict[str, msgspec.Raw])
         added = msgspec.json.decode(sections.get("added_tokens", b"null")) or []
-        plan = _plan(sections, added)
+        model = msgspec.json.decode(sections["model"], type=_Model)
+        plan = _plan(model, sections, added)
         if plan is None:
             return None
+        if model.type is None:  # As in GPT-2's file. fastokens would take a quarter longer to find it out.
+            sections["model"] = msgspec.Raw(b'{"type":"BPE",' + bytes(sections["model"])[1:])
         probes = [*PROBES, *("{0}a {0} {0}{0}\n b{0}".format(token["content"]) for token in added)]
         try:
             import fastokens
@@ -202,8 +206,7 @@ def prepend_scheme(metaspace: Step) -> str:
     return metaspace.get("prepend_scheme", "always") if metaspace.get("add_prefix_space", True) else "never"
 
 
-def _plan(sections: dict[str, msgspec.Raw], added: list[dict[str, Any]]) -> _Plan | None:
-    model = msgspec.json.decode(sections["model"], type=_Model)
+def _plan(model: _Model, sections: dict[str, msgspec.Raw], added: list[dict[str, Any]]) -> _Plan | None:
     if not len(model.merges) or model.dropout or model.continuing_subword_prefix or model.end_of_word_suffix:
         return None
     normalizers, splitters = (

@@ -75,7 +75,7 @@ def test_a_fast_engine_that_goes_wrong_is_dropped(monkeypatch):
         assert tokenizer.encode(["some words"]).ids.tolist() == right_ids(GPT2, ["some words"])[0]
 
 
-def test_a_second_call_loads_nothing(tmp_path, monkeypatch):
+def test_a_second_call_loads_nothing(tmp_path, monkeypatch, cache):
     shutil.copy(hub_file(GPT2), tmp_path)
     (tmp_path / "tokenizer_config.json").write_text('{"eos_token": "<|endoftext|>", "pad_token": "<new>"}')
     ad.tokenize([{"text": "first"}], tmp_path)
