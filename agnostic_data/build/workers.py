@@ -42,6 +42,7 @@ _BYTES_PER_PROCESS = 64 << 20
 _BYTES_PER_PROCESS_WITH_GIL = 4 << 20
 _SCAN_BYTES = 4 << 20  # Scanning a group of files takes about as long as tokenizing this much.
 _WORKERS_PER_TASK = 8  # The one thread that reads a task's records can keep about this many busy.
+_STEPS_AHEAD = 4  # For each thread. With fewer, a worker would idle while the task's own thread is busy.
 _MEMORY_PER_PROCESS = 800 << 20  # Twice what one needs.
 
 _QUEUE: ContextVar["_Queue | None"] = ContextVar("queue", default=None)
@@ -76,6 +77,11 @@ class Workers:
         self._executor = None if isinstance(executor, str) else executor
         self._threads = None if threads is None else check_int("threads", threads)
         self._stop: threading.Event | None = None
+
+    @property
+    def works_here(self) -> bool:
+        """Whether this process runs some of the tasks itself."""
+        return self._executor is None and not self._forced
 
     def stopped_by(self, stop: threading.Event) -> "Workers":
         """A copy for work in the background. It shows no progress, and raises `CancelledError` once `stop` is set."""
@@ -310,8 +316,7 @@ class _Queue:
         calls: collections.deque[_Call] = collections.deque()
         try:
             while True:
-                # Keep an item waiting for each worker, and no more than a few results for each.
-                while len(self._steps) <= self._num_ready and len(calls) < 3 * (self._num_ready + 1):
+                while len(calls) < _STEPS_AHEAD * (min(self._num_ready, _WORKERS_PER_TASK) + 1):
                     try:
                         calls.append(_Call(step, next(items), parcel=parcel))
                     except Exception as error:  # The end, or a fault that must wait for those before it.
@@ -323,26 +328,20 @@ class _Queue:
                     with self._changed:
                         self._steps.append(calls[-1])
                         self._changed.notify_all()
-                if calls and calls[0].done():
-                    yield self.result(calls.popleft())
-                else:
-                    self._help(calls)
+                yield self._first_result(calls)
         finally:
             for call in calls:
                 call.cancel()
 
     def _first_result(self, calls: collections.deque[_Call]) -> Any:
+        """While waiting for it, make the calls that no worker has taken."""
         while not calls[0].done():
-            self._help(calls)
+            report()
+            if call := self._take(self._steps):
+                call.make(call.function)
+            else:
+                wait([calls[0]], POLL_SECONDS)
         return self.result(calls.popleft())
-
-    def _help(self, calls: collections.deque[_Call]) -> None:
-        """Make a call that no worker has taken, or else wait a little for the first of `calls`."""
-        report()
-        if call := self._take(self._steps):
-            call.make(call.function)
-        elif calls:
-            wait([calls[0]], POLL_SECONDS)
 
 
 def _cgroup_limit(*names: str) -> list[int]:
