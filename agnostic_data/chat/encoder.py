@@ -101,13 +101,14 @@ class ChatEncoder(Encoder, frozen=True):
 
     def read(self, block: Block, tokenizer: Tokenizer) -> Examples:
         self.sides.check_rivals(block)
-        notices, items, counts = Notices(), [], []
-        for record in block.records():
+        notices, counts = Notices(), np.zeros(len(block), np.int64)
+        items: list[Example] = []
+        for place, record in enumerate(block.records()):
             examples = self._read_or_advise(record, tokenizer, notices)
-            notices.end_record(len(counts))
+            notices.end_record(place)
             items += examples
-            counts.append(len(examples))
-        return Examples(items, owners(np.array(counts, np.int64)), lengths_of(items), notices.placed)
+            counts[place] = len(examples)
+        return Examples(items, owners(counts), lengths_of(items), notices.placed)
 
     def _read_or_advise(self, record: Any, tokenizer: Tokenizer, notices: Notices) -> list["Example"]:
         try:

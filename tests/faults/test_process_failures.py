@@ -54,7 +54,7 @@ def kill_at(source, *place):
 
 
 def test_a_build_killed_half_way_is_resumed(source, clean, cache, encoded):
-    kill_at(source, "agnostic_data.schemas.text", "TextEncoder.read", 500)
+    kill_at(source, "agnostic_data.schemas.text", "TextEncoder.encode", 6)
     corpus = ad.tokenize(source, "bytes")
     assert texts(corpus) == [record["text"] for record in RECORDS]
     assert 500 < len(encoded) < 750
