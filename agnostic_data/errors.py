@@ -11,7 +11,7 @@ import operator
 import re
 import sys
 import warnings
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -70,6 +70,8 @@ class DataError(_Message, ValueError):
 
 class RecordError(DataError):
     """A fault in one record. The code that reads the record catches this, and adds the file and line or skips it."""
+
+    suspects: Sequence[int] = ()  # Of a block, the numbers of the records that are likely bad. It saves a search.
 
 
 class Doubt(RecordError):

@@ -45,6 +45,7 @@ from agnostic_data.tokenizers.tokenizer import Tokenizer
 
 # A cache hit hashes a store of up to this many bytes. Larger ones are checked as they are read.
 _CHECKED_AT_ONCE = 8 << 20
+_WORTH_AN_ENGINE = 1 << 18  # Fewer bytes than this are encoded sooner than a fast engine loads.
 _LOADING = forks.Lock()
 
 # Checks what all the tasks gave, and returns the origins to keep and the corpus's type.
@@ -71,6 +72,7 @@ def build_store(
         mapped: What `rerun_map` gave. The hashes of the tasks that run are put in it.
     """
     recipe = source.recipe
+    _warm_up(recipe, tasks, tokenizer, workers)
     vocabulary = tokenizer.vocabulary if tokenizer else Vocabulary()
     dtype = token_type(vocabulary.size)
     stored = StoredTokenizer.write(folder, tokenizer.definition) if tokenizer else None
@@ -143,7 +145,7 @@ def rerun_map(recipe: Recipe, tasks: Iterable[Task], folders: Iterable[Folder], 
 
 
 def cached_store(
-    cache: Folder, source: Source, tokenizer: Tokenizer | None, workers: Workers, on_miss: Callable[[], None] = bool
+    cache: Folder, source: Source, tokenizer: Tokenizer | None, workers: Workers, on_miss: Callable[[], object] = bool
 ) -> tuple[Folder, Manifest]:
     """Find a whole source's store in the cache, or call `on_miss` and build whatever of it is missing.
 
@@ -184,6 +186,7 @@ def cached_store(
             return folder, manifest
         if draft.size(MANIFEST) is not None:
             warn(f"{draft.location}: this store is damaged, so the damaged parts are being built again.")
+        _warm_up(recipe, tasks(), tokenizer, workers)
         check_start(source, tokenizer)
         # Workers and `Corpus.record` read records that were in memory from the store.
         records = draft.copy_in(RECORDS_FILE, source.files[0].location) if in_memory else None
@@ -208,6 +211,13 @@ def cached_store(
             remove(cache, draft_name)
     manifest.forget_maps()
     return folder, manifest
+
+
+def _warm_up(recipe: Recipe, tasks: list[Task], tokenizer: Tokenizer | None, workers: Workers) -> None:
+    """A tokenizer's engines load side by side, but only if they are asked for before anything uses one."""
+    is_used = recipe.encoder.needs_tokenizer and workers.works_here
+    if tokenizer is not None and is_used and sum(task.size for task in tasks) >= _WORTH_AN_ENGINE:
+        tokenizer.warm_up()
 
 
 class _Tokenizer:

@@ -1,13 +1,14 @@
 """The one loop over a source: each block passes through the filters, the user's `map`, and the caller's step.
 
 Every step works on a whole block, and raises `RecordError` if any record of it is bad. The same step is then run on
-each half, down to the one record whose line is wanted.
+smaller blocks, down to the one record whose line is wanted.
 """
 
 import contextlib
 import functools
-from collections.abc import Callable, Generator, Iterable, Iterator
-from typing import Any, TypeVar
+import itertools
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -120,26 +121,36 @@ def _singles(items: Iterator[Block | Passed]) -> Iterator[Block | Passed]:
         yield from (item.take(slice(at, at + 1)) for at in range(len(item))) if isinstance(item, Block) else [item]
 
 
+class _Failed(NamedTuple):
+    """A block for which a step raised, with a bad record among others."""
+
+    block: Block
+    suspects: Sequence[int]
+
+
 def _results(
     step: Callable[[Block], Any], items: Iterable[Block | Passed], spread: Callable[..., Iterable[Any]] = map
 ) -> Iterator[tuple[int, Any]]:
     for found in spread(functools.partial(_attempt, step), items):
-        if not isinstance(found, Block):
+        if not isinstance(found, _Failed):
             yield found
-        elif found.numbers[0] == found.numbers[-1]:  # What a `map` gave for one record stands or falls together.
-            each = list(_results(step, _singles(iter([found]))))
+            continue
+        block, numbers = found.block, found.block.numbers
+        if numbers[0] == numbers[-1]:  # What a `map` gave for one record stands or falls together.
+            each = list(_results(step, _singles(iter([block]))))
             yield from [one for one in each if isinstance(one[1], RecordError)][:1] or each
-        else:
-            middle = found.numbers[len(found) // 2]
-            half = int(found.numbers.searchsorted(middle) or found.numbers.searchsorted(middle, "right"))
-            yield from _results(step, [found.take(slice(0, half)), found.take(slice(half, len(found)))])
+            continue
+        middle = numbers[len(block) // 2]
+        half = numbers.searchsorted(middle, "left" if middle > numbers[0] else "right")
+        around = [numbers.searchsorted(found.suspects, side) for side in ("left", "right")]
+        cuts = np.unique(np.concatenate([[0, half, len(block)], *around])).tolist()
+        yield from _results(step, map(block.take, itertools.starmap(slice, itertools.pairwise(cuts))))
 
 
 def _attempt(step: Callable[[Block], Any], item: Block | Passed) -> Any:
-    """A block's first line and its result. If it has a bad record among others, the block itself."""
     if not isinstance(item, Block):
         return item
     try:
         return int(item.lines[0]), step(item)
     except RecordError as error:
-        return item if len(item) > 1 else (int(item.lines[0]), error)
+        return _Failed(item, error.suspects) if len(item) > 1 else (int(item.lines[0]), error)

@@ -3,16 +3,19 @@
 What a task gives depends only on the recipe and on the content of its inputs, never on which worker runs it, or when.
 """
 
+import collections
 import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 from msgspec.structs import replace
 
+from agnostic_data.background import thread_pool
 from agnostic_data.build.columns import Column, as_arrays
 from agnostic_data.build.examples import ExampleReader
 from agnostic_data.build.filters import TOPIC, Filters, dropped_notice, filters_key
@@ -42,6 +45,7 @@ from agnostic_data.tokenizers.tokenizer import Tokenizer
 RULES_VERSION = 3
 UNKNOWN = {"unknown tokens": "text", "unknown responses": "response"}  # By the topic of the notice that counts them.
 _LONG_STRETCH = 50_000  # In tokens.
+_WORTH_A_THREAD = 1 << 20  # In bytes of source.
 
 Load = Callable[[], Any]  # Gives the tokenizer, or None if there is none. It is small to send to another process.
 
@@ -122,6 +126,11 @@ class _Stretch(NamedTuple):
     lines: np.ndarray
     input: int = 0  # Its place in the task.
 
+    @property
+    def is_long(self) -> bool:
+        """Whether it starts with a text that is too long to hold."""
+        return bool(self.examples.sizes[0] < 0)
+
     def cut(self, start: int, stop: int) -> "_Stretch":
         return _Stretch(self.examples.cut(start, stop), self.records[start:stop], self.lines[start:stop], self.input)
 
@@ -165,7 +174,7 @@ class _Steps:
     def encode(self, batch: list[_Stretch]) -> _Batch | _Stretch:
         """A long text is given back as it is, since it is encoded while it is written."""
         encoder, examples = self._recipe.encoder, [stretch.examples for stretch in batch]
-        if examples[0].sizes[0] < 0:
+        if batch[0].is_long:
             return batch[0]
         lines = np.concatenate([stretch.lines for stretch in batch])
         try:
@@ -215,6 +224,23 @@ def _batches(stretches: Iterator[_Stretch]) -> Iterator[list[_Stretch]]:
         yield batch
 
 
+def _one_ahead(encode: Callable[[list[_Stretch]], Any], batches: Iterator[list[_Stretch]]) -> Iterator[Any]:
+    """Like `map`, but each batch is encoded on another thread while the next one is read."""
+    under_way: collections.deque[Future[Any]] = collections.deque()
+    with thread_pool(1) as pool:
+        while True:
+            try:
+                batch = next(batches)
+            except (StopIteration, DataError) as end:  # A fault in the batch before comes first.
+                yield from (future.result() for future in under_way)
+                if isinstance(end, DataError):
+                    raise
+                return
+            under_way.append(pool.submit(encode, batch))
+            while len(under_way) > (not batch[0].is_long):  # A long text must be read before the next record is.
+                yield under_way.popleft().result()
+
+
 class _Run:
     """One task: its blocks become examples, then batches, then documents. The receipt counts what is met on the way."""
 
@@ -229,8 +255,11 @@ class _Run:
 
     def write(self, writer: PartWriter) -> Receipt:
         receipt, reading = self._receipt, self._reading
+        # A file that can't be cut, such as a compressed one, may be all the work there is.
+        is_uncut = any(input.slice.stop is None and input.slice.size > _WORTH_A_THREAD for input in self._inputs)
+        spread = _one_ahead if is_uncut and self._spread is map else self._spread
         with contextlib.closing(self._stretches()) as stretches:
-            for batch in self._spread(self._steps.encode, _batches(stretches)):
+            for batch in spread(self._steps.encode, _batches(stretches)):
                 if isinstance(batch, _Stretch):
                     self._write_long(batch, writer)
                     continue

@@ -122,9 +122,14 @@ def _scan_and_warm_up(
     if not work:
         return []
     done = threading.Event()
+
+    def warm_up(tokenizer: Tokenizer) -> None:
+        if not done.wait(_QUICK_SCAN_SECONDS):
+            tokenizer.warm_up()
+
     with thread_pool(1) as pool:
-        if tokenizer is not None:  # If it fails, it fails again where it is needed.
-            pool.submit(lambda: done.wait(_QUICK_SCAN_SECONDS) or tokenizer.warm_up())
+        if tokenizer is not None and workers.works_here:  # If it fails, it fails again where it is needed.
+            pool.submit(warm_up, tokenizer)
         try:
             return workers.scan(scan, work)
         finally:
@@ -185,7 +190,8 @@ def settle_source(
         return first_result(step, files, Reading(options, filters, mapper, trial=True), skipping)
 
     if mapper is None:
-        settled, encoder = of_first(lambda first: settle(first.record(0))) if needs_a_record(schema) else settle(None)
+        found = of_first(lambda first: settle(first.record(0))) if needs_a_record(schema) else settle(None)
+        settled, encoder = found
         # A detected schema reads with the options of the same one spelled out, so that the two share a cache entry.
         options = read_options_for(settled, user_options)
         columns = of_first(functools.partial(settle_columns, names)) if names else ()
@@ -311,6 +317,7 @@ def _check_spellings(source: Source, tokenizer: Tokenizer) -> None:
     search = SpellingSearch(tokens)
 
     def spelled_in(block: Block) -> tuple[int, int, list[str]]:
+        block = block.take(slice(0, _SEARCHED_RECORDS))
         texts = list(_stretches(encoder.texts(block)))
         if (spelled := search.all_in("\0".join(texts))) and len(block) > 1:
             raise RecordError("some of these records spell a special token.")  # So that each is looked at alone.
