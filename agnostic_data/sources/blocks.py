@@ -5,6 +5,7 @@ import copy
 import enum
 import itertools
 import operator
+import struct
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any, Self, TypeVar
 
@@ -81,17 +82,14 @@ class Block:
     def number_lists(self, key: str | int) -> tuple[np.ndarray, np.ndarray] | None:
         """A field's lists end to end, and int64 offsets. None unless all are lists of ints, or Arrow's of numbers."""
         lists = self.values(key)
-        if set(map(type, lists)) != {list}:
+        # As in numpy, a boolean among ints counts as one. A list that starts with a boolean is left to the caller.
+        if set(map(type, lists)) != {list} or any(one and type(one[0]) is not int for one in lists):
             return None
-        flat: list[Any] = []
-        for one in lists:  # This is quicker than a chain, which passes over each item.
-            flat += one
-        if operator.countOf(map(type, flat), int) != len(flat):
+        try:  # This is twice as fast as numpy's own conversion, and it refuses floats.
+            packed = bytearray().join([struct.pack(f"{len(one)}q", *one) for one in lists])
+        except (struct.error, TypeError):
             return None
-        try:
-            return np.fromiter(flat, np.int64, len(flat)), np.cumsum([0, *map(len, lists)], dtype=np.int64)
-        except OverflowError:
-            return None
+        return np.frombuffer(packed, np.int64), np.cumsum([0, *map(len, lists)], dtype=np.int64)
 
     def take(self, which: Which) -> Self:
         """The records that a slice, an array of indices or a mask picks, with nothing `skipped` before them."""

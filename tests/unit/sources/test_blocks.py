@@ -42,7 +42,8 @@ def test_a_block_gives_what_its_records_do(records):
     assert block.values(0) == [one[0] if isinstance(one, list) and one else MISSING for one in records]
     keys = [tuple(record) if isinstance(record, dict) else None for record in records]
     assert block.key_sets() == list(dict.fromkeys(keys))
-    are_ids = all(type(one) is list and all(type(id) is int and id < 2**63 for id in one) for one in values)
+    are_ids = all(type(one) is list and all(isinstance(id, int) and id < 2**63 for id in one) for one in values)
+    are_ids = are_ids and not any(one and one[0] is True for one in values)
     assert as_lists(block.number_lists("a")) == (values if are_ids else None)
 
 
