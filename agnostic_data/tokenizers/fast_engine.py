@@ -199,7 +199,9 @@ class FastEngine:
 
 def steps_of(section: Step | None) -> list[Step]:
     """A normalizer or a pre-tokenizer as a list of steps."""
-    return [] if section is None else section.get("normalizers", section.get("pretokenizers", [section]))
+    if section is None:
+        return []
+    return section.get("normalizers" if "normalizers" in section else "pretokenizers", [section])
 
 
 def prepend_scheme(metaspace: Step) -> str:

@@ -160,8 +160,8 @@ def shared_engine(data: bytes, splits_special: bool = False) -> Engine:
     """This process's engine for a `tokenizer.json`."""
     key = digest(data, splits_special)
     with _SHARING.here():
-        _RECENT.pop(key, None)
-        _RECENT[key] = engine = _ENGINES.setdefault(key, Engine(data, splits_special))
+        engine = _ENGINES.setdefault(key, Engine(data, splits_special))
+        _RECENT[key] = _RECENT.pop(key, engine)  # It moves to the end.
         if len(_RECENT) > _NUM_RECENT:
             del _RECENT[next(iter(_RECENT))]
     return engine
