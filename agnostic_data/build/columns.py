@@ -14,7 +14,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from agnostic_data.errors import DataError, RecordError, excerpt, suggest
-from agnostic_data.schemas.fields import are_missing, are_texts, checked_text, describe, values_at
+from agnostic_data.schemas.fields import are_missing, are_texts, checked_text, describe, suspecting, values_at
 from agnostic_data.schemas.schema import Examples
 from agnostic_data.sources.blocks import Block
 from agnostic_data.sources.types import ReadOptions, plain_name
@@ -130,7 +130,8 @@ def _values(block: Block, name: str, keep_text: bool = False) -> list[Any]:
         return values
     if types <= {int, float} and all(map((2.0**63).__gt__, map(abs, values))):
         return values  # NaN fails that test too.
-    return [_value(value, name, block.format, keep_text) for value in values]
+    with suspecting(block, lambda: [value is None for value in values]):
+        return [_value(value, name, block.format, keep_text) for value in values]
 
 
 def _value(value: Any, name: str, format: str, keep_text: bool) -> Any:

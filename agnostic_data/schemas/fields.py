@@ -1,13 +1,14 @@
 """Look things up in a record, or in each record of a block: by name, dotted path, column number or format string."""
 
 import collections
+import contextlib
 import functools
 import itertools
 import json
 import math
 import operator
 import string
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -56,6 +57,16 @@ def _is_number(key: Field) -> bool:
 def block_of(record: Any) -> Block:
     """A block of one record, to ask of it what is asked of blocks."""
     return Block([record], np.ones(1, np.int64))
+
+
+@contextlib.contextmanager
+def suspecting(block: Block, which: Callable[[], Any]) -> Iterator[None]:
+    """Have an error name the records that `which` flags as likely causes, so that they are found in fewer tries."""
+    try:
+        yield
+    except RecordError as error:
+        error.suspects = block.numbers[which()].tolist()
+        raise
 
 
 def key_of(block: Block, field: Field) -> Any:
@@ -207,10 +218,11 @@ def texts_at(block: Block, field: Field, join: str | None = None, in_format: boo
     values = values_at(block, field)
     if are_texts(values):
         return values
-    return [
-        _as_text(required(block.record(at), field) if value is MISSING else value, field, join, in_format)
-        for at, value in enumerate(values)
-    ]
+    with suspecting(block, lambda: [type(value) is not str for value in values]):
+        return [
+            _as_text(required(block.record(at), field) if value is MISSING else value, field, join, in_format)
+            for at, value in enumerate(values)
+        ]
 
 
 def text_at(record: Any, field: Field) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 
 from agnostic_data.errors import RecordError, advise, counted, excerpt
 from agnostic_data.ragged import offsets_of, ranges
-from agnostic_data.schemas.fields import Field, are_missing, each, key_of, lengths_of, required, values_at
+from agnostic_data.schemas.fields import Field, are_missing, each, key_of, lengths_of, required, suspecting, values_at
 from agnostic_data.sources.blocks import MISSING, Block
 from agnostic_data.store.tokenized import checked_ids
 
@@ -122,9 +122,11 @@ class FieldValues:
         """The values as token ids, without any that equal `padding`."""
         what, lists = f"the field {self.field!r}", self._lists
         if lists is None or lists.flat.dtype.kind not in "iu":
-            return Lists.of([checked_ids(value, what, padding) for value in self.values])
-        lists = lists if padding is None else lists.where(lists.flat != padding)
-        return Lists(checked_ids(lists.flat, what), lists.offsets)
+            with suspecting(self._block, lambda: [type(value) is not list for value in self.values]):
+                return Lists.of([checked_ids(value, what, padding) for value in self.values])
+        ids = lists if padding is None else lists.where(lists.flat != padding)
+        with suspecting(self._block, lambda: ids.any(ids.flat < 0)):
+            return Lists(checked_ids(ids.flat, what), ids.offsets)
 
     @cached_property
     def numbers(self) -> Lists | None:
