@@ -18,6 +18,9 @@ def test_a_failing_disk_is_not_taken_for_a_damaged_archive(tmp_path, monkeypatch
                 raise OSError(errno.EIO, "Input/output error")
             return super().read(size)
 
+        def readinto(self, buffer):
+            raise OSError(errno.EIO, "Input/output error")
+
     (tmp_path / "a.txt.gz").write_bytes(gzip.compress(b"to be"))
     monkeypatch.setattr(decoding, "open_binary", lambda path, *_, **__: Failing(path))
     with pytest.raises(ad.DataError, match=r"a.txt.gz: can't be read \(Input/output error"):
