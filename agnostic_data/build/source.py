@@ -202,7 +202,8 @@ def settle_source(
             encoder, columns = of_first(settle_all)
         else:
             key = digest(mapper.key, _hashes(files, scans), options, schema, names, skipping, *filters_key(filters))
-            encoder, columns = _settled_once(cache.child("scans"), f"{key}.json", settle_all, of_first)
+            remembered = _settled_once(cache.child("scans"), f"{key}.json", settle_all, of_first)
+            encoder, columns = remembered
         encoder = mapper.check(tokenizer, encoder)
     source = Source(files, Recipe(options, encoder, filters, mapper, (), max_unknown, skipping), scans)
     return source._replace(recipe=replace(source.recipe, columns=past_nulls(columns, source.sample)))
@@ -220,7 +221,9 @@ class _Outline(msgspec.Struct):
         return block
 
 
-def _settled_once(folder: Folder, name: str, settle: Callable[[Block], T], of_first: Callable[..., T]) -> T:
+def _settled_once(
+    folder: Folder, name: str, settle: Callable[[Block], T], of_first: Callable[[Callable[[Block], T]], T]
+) -> T:
     """``of_first(settle)``. The record's outline is kept in a file, so that a cache hit need not run the `map`."""
     if outline := recall(folder, name, _Outline):
         with contextlib.suppress(RecordError):

@@ -15,7 +15,6 @@ from agnostic_data.build.build import build_store, rerun_map, sound_manifest, un
 from agnostic_data.build.columns import as_arrays, values_of, with_floats
 from agnostic_data.build.mapping import Mapper
 from agnostic_data.build.opening import READERS
-from agnostic_data.build.recipe import RULES_VERSION
 from agnostic_data.build.source import Source, first_result
 from agnostic_data.build.tasks import Input, Receipt, Task
 from agnostic_data.build.workers import Workers
@@ -27,7 +26,7 @@ from agnostic_data.sources.cutting import group_into_tasks
 from agnostic_data.storage.checked import recall
 from agnostic_data.storage.folder import Folder
 from agnostic_data.store.info import CorpusInfo
-from agnostic_data.store.manifest import MANIFEST, VERSION, Manifest, token_type
+from agnostic_data.store.manifest import MANIFEST, Manifest, token_type
 from agnostic_data.store.origins import Notice, Origins
 from agnostic_data.store.reader import Store
 from agnostic_data.store.tokenized import PLAIN, CorpusType, Definition, Vocabulary
@@ -68,8 +67,8 @@ class Eras:
         self.seed, self.era_bytes = seed, era_bytes
         self.fingerprint = identity(files, recipe, tokenizer, seed, era_bytes)
         map_key = _map_key(recipe.mapper) if recipe.mapper else None
-        reading = [recipe.options, recipe.encoder, recipe.columns, recipe.max_unknown, map_key, recipe.skipping]
-        self.key = digest(VERSION, RULES_VERSION, self.fingerprint, [file.file.label for file in files], reading)
+        labels = [file.file.label for file in files]
+        self.key = digest(recipe.key(tokenizer), self.fingerprint, labels, map_key, recipe.skipping)
         is_versioned = not recipe.reruns_map and all(file.is_versioned for file in files)
         self.facts_key = digest(self.key, [file.version for file in files]) if is_versioned else os.urandom(16).hex()
         self.info = _stream_info(source, tokenizer)
