@@ -48,8 +48,18 @@ class Request(NamedTuple):
         download: bool = True,
     ) -> list[SourceFile]:
         """The source's files. Records in memory are written to a file in `scratch`."""
-        return find_files(source, split, subset, self.limit, self.options, scratch, cache_locations(cache_dir),
-            revision=revision, storage_options=storage_options, download=download)
+        return find_files(
+            source,
+            split,
+            subset,
+            self.limit,
+            self.options,
+            scratch,
+            cache_locations(cache_dir),
+            revision=revision,
+            storage_options=storage_options,
+            download=download,
+        )
 
 
 def check_request(

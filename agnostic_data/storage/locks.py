@@ -5,7 +5,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from weakref import WeakSet
 
 from agnostic_data.background import Background, sleep
@@ -104,7 +104,9 @@ class FileLock:
         if lease:
             lease.end()
 
-    __del__ = close
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():  # By then this module's names may be gone, and the system frees the lock.
+            self.close()
 
     def __enter__(self) -> "FileLock":
         return self

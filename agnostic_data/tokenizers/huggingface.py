@@ -31,6 +31,7 @@ _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _UNPRINTABLE = sorted(set(range(256)) - set(_PRINTABLE))
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {chr(code): byte for code, byte in enumerate(_UNPRINTABLE, 256)}
 _NFC = {"type": "NFC"}
+_WORTH_THREADS = 1 << 10  # For fewer characters, such as a spot check's, waking the threads costs more than the work.
 _WORTH_LOADING = 1 << 18  # The reference encodes this many characters sooner than a quicker way would load.
 
 T = TypeVar("T")
@@ -144,7 +145,10 @@ class Engine:
     def encode_by_reference(self, texts: Sequence[str], stand_in: Any = None) -> Encoded:
         reference = self.reference if stand_in is None else stand_in
         try:
-            encodings = reference.encode_batch_fast(texts, add_special_tokens=False)
+            if len(texts) == 1 and len(texts[0]) < _WORTH_THREADS:
+                encodings = [reference.encode(texts[0], add_special_tokens=False)]
+            else:
+                encodings = reference.encode_batch_fast(texts, add_special_tokens=False)
         except Exception as error:
             raise DataError(f"The tokenizer failed on this text ({error}). Give it an unknown token.") from None
         return Encoded.of([encoding.ids for encoding in encodings])

@@ -209,8 +209,11 @@ def texts_with(encoded: Encoded, tokens: np.ndarray) -> list[int]:
     [0, 3]
     """
     ids, offsets = encoded
-    if len(ids) and len(tokens):  # Special ids mostly lie beyond all others, so the extremes rule them out.
-        tokens = tokens[(ids.min() <= tokens) & (tokens <= ids.max())]
+    # Special ids mostly lie beyond all others, so the extremes rule them out.
+    if len(ids) and len(tokens):
+        tokens = tokens[tokens <= ids.max()]
+    if len(ids) and len(tokens):
+        tokens = tokens[ids.min() <= tokens]
     if not len(ids) or not len(tokens):
         return []
     return np.unique(offsets.searchsorted(np.flatnonzero(np.isin(ids, tokens)), "right") - 1).tolist()
