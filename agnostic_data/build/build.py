@@ -50,6 +50,7 @@ _LOADING = forks.Lock()
 
 # Checks what all the tasks gave, and returns the origins to keep and the corpus's type.
 Conclude = Callable[[Origins, list[Receipt]], tuple[Origins, CorpusType]]
+_WORTH_MAPPING_APART = 64 << 20  # In bytes of source.
 
 
 def build_store(
@@ -81,11 +82,13 @@ def build_store(
     missing = {task.key: task for task in reversed(tasks) if task.key not in receipts}
     to_run = [task for task in tasks if missing.get(task.key) is task]
     load = _Tokenizer(folder, stored, tokenizer)
+    # Most maps are quick, and a small source would be done before a worker had loaded the tokenizer.
+    maps_much = recipe.mapper is not None and sum(task.size for task in to_run) > _WORTH_MAPPING_APART
     done = workers.run(
         functools.partial(_run_task, recipe, load, folder, dtype),
         to_run,
         sizes=[task.size for task in to_run],
-        holds_gil=recipe.encoder.corpus_type.templated or recipe.mapper is not None,
+        holds_gil=recipe.encoder.corpus_type.templated or maps_much,
         portable=not isinstance(tokenizer, PythonTokenizer),  # It may need the user's main module.
         mapper=recipe.mapper,
         warm_up=load.warm_up,
