@@ -78,6 +78,14 @@ class Doubt(RecordError):
     """A sound record whose meaning only the user can settle. ``on_error="skip"`` does not leave it out."""
 
 
+class TemplateRefusal(RecordError):
+    """The template can't express a conversation. The message gives the cause, and whoever catches it adds a remedy."""
+
+    def __init__(self, cause: str, last_resort: str = "Pass a template that can express it.") -> None:
+        super().__init__(cause)
+        self.last_resort = last_resort
+
+
 class DataWarning(_Message, UserWarning):
     """A loss that no argument asked for, or a slowdown. The message gives the counts."""
 

@@ -13,10 +13,9 @@ from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from agnostic_data.chat.messages import REASONING_KEYS, Conversation, Message
-from agnostic_data.chat.remedies import TemplateRefusal
 from agnostic_data.chat.template import FIRST_MARKER, ChatTemplate
 from agnostic_data.chat.tools import JsonArguments
-from agnostic_data.errors import excerpt
+from agnostic_data.errors import TemplateRefusal, excerpt
 
 _THINK = re.compile(r"</?think>")
 _FIRST_STAMP = 739_182_640_000_000

@@ -2,19 +2,18 @@
 
 import functools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from msgspec.structs import replace
 
 from agnostic_data.chat.conversations import FIELDS_BESIDE, ConversationReader, unread_variables
-from agnostic_data.chat.fitting import fitted
 from agnostic_data.chat.keys import MessageKeys
 from agnostic_data.chat.messages import INLINE_REASONING, REASONING_KEYS, Conversation, Message, texts_of
 from agnostic_data.chat.ranked import COMPLETIONS, with_sides
-from agnostic_data.chat.remedies import TemplateRefusal, working_options
-from agnostic_data.errors import DataError, Doubt, RecordError, advise, marked, suggest
+from agnostic_data.chat.turns import fitted
+from agnostic_data.errors import DataError, Doubt, RecordError, TemplateRefusal, advise, marked, suggest
 from agnostic_data.ragged import owners
 from agnostic_data.schemas.fields import Field, lengths_of, top_level_names
 from agnostic_data.schemas.notices import Notices
@@ -23,6 +22,36 @@ from agnostic_data.schemas.sides import Sides
 from agnostic_data.sources.blocks import Block
 from agnostic_data.store.tokenized import CorpusType, Encoded, LossMasks, Tokenized
 from agnostic_data.tokenizers.tokenizer import Tokenizer
+
+# Arguments of `ad.Chat` that may help, each with its effect.
+_OPTIONS: list[tuple[dict[str, Any], str]] = [
+    ({"per_turn": True}, "to make an example of each reply"),
+    ({"reasoning": "drop"}, "to train without reasoning"),
+    ({"train_on": "assistant"}, "to learn every reply"),
+]
+_BOTH = ({"per_turn": True, "reasoning": "drop"}, "to make an example of each reply, without reasoning")
+
+
+def working_options(attempt: Callable[[dict[str, Any]], object]) -> str | None:
+    """Advice on the arguments of `ad.Chat` with which `attempt` raises no error, if there are any."""
+
+    def works(arguments: dict[str, Any]) -> bool:
+        try:
+            attempt(arguments)
+        except RecordError:
+            return False
+        return True
+
+    for candidates in (_OPTIONS, [_BOTH]):
+        if advice := [f"{_spelled(arguments)} {effect}" for arguments, effect in candidates if works(arguments)]:
+            return f"Pass {', or '.join(advice)}."
+    return None
+
+
+def _spelled(arguments: dict[str, Any]) -> str:
+    listed = ", ".join(f"{name}={value!r}" for name, value in arguments.items())
+    return advise(f"ad.Chat({listed})").replace("'", '"')
+
 
 if TYPE_CHECKING:
     from agnostic_data.chat.tokenizing import ChatTokenizer, Example

@@ -14,10 +14,9 @@ from jinja2.parser import Parser
 from agnostic_data.chat.budget import Budget, OverBudget
 from agnostic_data.chat.messages import Conversation, Message
 from agnostic_data.chat.metering import Meter, metered_filters
-from agnostic_data.chat.remedies import TemplateRefusal
 from agnostic_data.chat.sandbox import Sandbox
 from agnostic_data.chat.tools import JsonArguments
-from agnostic_data.errors import DataError, marked
+from agnostic_data.errors import DataError, TemplateRefusal, marked
 
 # Private-use characters that show where things landed in the rendered text. Data may hold none from here up.
 FIRST_MARKER = 0xF8000
