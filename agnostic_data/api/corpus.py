@@ -10,6 +10,7 @@ import numpy as np
 
 from agnostic_data.corpus.dedup import without_repeats
 from agnostic_data.corpus.memory import InMemory
+from agnostic_data.corpus.prompts import prompts_of, reference_of
 from agnostic_data.corpus.save import save
 from agnostic_data.corpus.split import split
 from agnostic_data.corpus.token_files import check_all_is_learned, export
@@ -260,6 +261,29 @@ class Corpus:
                 f"{advise('overflow=')} says what becomes of long documents."
             )
         return Corpus(Chunks(self._documents, check_int("size", size, 1, sys.maxsize)))
+
+    def prompts(self) -> "Corpus":
+        """A view with the prompt of each learned reply, for ``format="generation"``. No token is copied.
+
+        A prompt is all the ids before its reply, and has that reply's origin and columns. Chats and pairs give one for
+        each learned reply, and preferences one for each chosen reply. The view can't be saved, so save this corpus.
+
+        >>> [ids.tolist() for ids in Corpus.from_tokens([[7, 8], [9]], conditions=[[5], [5, 6]]).prompts()]
+        [[5], [5, 6]]
+        """
+        return Corpus(prompts_of(self._documents))
+
+    def reference(self, document: int) -> np.ndarray:
+        """The ids of the reply that follows one of `prompts`, as int32. A chat's reply has its end-of-turn token.
+
+        Args:
+            document: The prompt's index in this corpus, as in ``batch["document"]``. -1 is refused, since it marks
+                filler in a batch.
+
+        >>> Corpus.from_tokens([[7, 8]], conditions=[[5]]).prompts().reference(0).tolist()
+        [7, 8]
+        """
+        return reference_of(self._documents, self._number(document)).astype(np.int32)
 
     def select(self, documents: Any) -> "Corpus":
         """A view of some of the documents. No token is copied.

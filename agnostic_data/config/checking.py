@@ -53,7 +53,7 @@ _REQUIRED = dict.fromkeys(LAYOUTS, ("length",)) | {
 }
 
 # The types of the keys that mirror no Python argument. A key of type `Any` is checked by a method of `Checker`.
-_VIEWS = {"select": Any, "unique": bool, "chunk": int | None, "shuffle": bool | _COUNT | None}
+_VIEWS = {"select": Any, "unique": bool, "chunk": int | None, "prompts": bool, "shuffle": bool | _COUNT | None}
 _FOR_ROWS = {
     "splits": dict[str, float] | None,
     "split_by": str | None,

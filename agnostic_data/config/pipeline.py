@@ -231,7 +231,11 @@ class Pipeline:
         others = [one for one in splits if one != "train" and split in ("train", one)]
         if "train" not in splits or not others:
             return
-        sources = {(one, name): source for one in ("train", *others) for name, source in self.sources(one).items()}
+        sources = {
+            (one, name): _without(source, "prompts")  # Prompts are compared by the chats that they come from.
+            for one in ("train", *others)
+            for name, source in self.sources(one).items()
+        }
         download = all(stream_options(source) is None for source in sources.values())
         files = functools.cache(lambda key: _files(sources[key], download))
         corpus = functools.cache(lambda key: self.corpus(sources[key], key[0]))

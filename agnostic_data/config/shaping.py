@@ -8,7 +8,7 @@ from agnostic_data.api.corpus import Corpus, documents_of
 from agnostic_data.build.filters import COMPARISONS
 from agnostic_data.errors import DataError, counted
 
-VIEW_KEYS = ("select", "unique", "chunk", "splits", "split_by", "split_seed", "shuffle")
+VIEW_KEYS = ("select", "unique", "chunk", "splits", "split_by", "split_seed", "prompts", "shuffle")
 CONDITIONS = ("min_length", "max_length", "where")  # The keys of `select` that validation keeps for its own data.
 MEMBERSHIPS = ("in", "not in")
 
@@ -22,6 +22,7 @@ _INSTEAD = {
     "unique": "Remove the duplicates from the files",
     "chunk": "Take chunk out, and let the layout split long documents",
     "splits": "Hold out files of their own with validation: {source: ...}",
+    "prompts": "Read the prompts with schema: prompt",
     "shuffle": "Take shuffle out, since a stream is shuffled already",
 }
 
@@ -48,7 +49,7 @@ def check_streamable(name: str, settings: dict[str, Any]) -> None:
 
 
 def shaped(corpus: Corpus, settings: dict[str, Any], split: str) -> Corpus:
-    """The view that the settings describe. The shuffle comes last, so its seed moves no document to another split."""
+    """The view that the settings describe. `prompts` and `shuffle` come last, so they move nothing to another split."""
     if settings.get("select"):
         corpus = _selected(corpus, settings["select"])
     if settings.get("unique"):
@@ -58,6 +59,8 @@ def shaped(corpus: Corpus, settings: dict[str, Any], split: str) -> Corpus:
     if settings.get("splits"):
         options = {name: settings[key] for name in ("by", "seed") if settings.get(key := f"split_{name}") is not None}
         corpus = corpus.split(settings["splits"], **options)[split]
+    if settings.get("prompts"):
+        corpus = corpus.prompts()
     seed = settings.get("shuffle")
     if seed is not None and seed is not False:
         corpus = corpus.shuffle(0 if seed is True else seed)

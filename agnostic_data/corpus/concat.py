@@ -24,7 +24,7 @@ def _joined_info(members: list[Documents]) -> CorpusInfo:
     """What these corpora have in common once they are joined. Raises a `DataError` if they can't be."""
     infos = [member.info for member in members]
     labelled = {f"corpus {number} ({info.name})": info for number, info in enumerate(infos)}
-    holders = _holders(members)
+    holders = holders_of(members)
     common = np.result_type(*{info.dtype for info in infos})
     tokenized = next((info for info in infos if info.tokenizer_hash), infos[0])
     return CorpusInfo(
@@ -39,7 +39,7 @@ def _joined_info(members: list[Documents]) -> CorpusInfo:
     )
 
 
-def _holders(members: list[Documents]) -> list[Parts]:
+def holders_of(members: list[Documents]) -> list[Parts]:
     """What holds the members' tokens, with the members of a join in its place."""
     under = (member.parts for member in members)
     return [one for parts in under for one in (parts.members if isinstance(parts, JoinedParts) else [parts])]
@@ -250,7 +250,7 @@ class Joined(Documents):
     def __init__(self, members: list[Documents], info: CorpusInfo) -> None:
         self.members = members
         self.info = info
-        self.parts = JoinedParts(_holders(members), info)
+        self.parts = JoinedParts(holders_of(members), info)
         self.remote, self.plan_cache = self.parts.remote, self.parts.plan_cache
         self._firsts = offsets_of([member.num_documents for member in members])
         self._first_roots = offsets_of([member.parts.num_documents for member in members])

@@ -13,7 +13,8 @@ import numpy as np
 from msgspec.structs import replace
 
 from agnostic_data.background import interruptibly
-from agnostic_data.errors import DataError, listing
+from agnostic_data.corpus.prompts import has_references
+from agnostic_data.errors import DataError, advise, listing
 from agnostic_data.hashing import digest
 from agnostic_data.ragged import offsets_of, ranges
 from agnostic_data.storage.failures import damaged
@@ -51,6 +52,11 @@ def save(corpus: Documents, folder: Folder, records: bool) -> None:
     A whole store is copied file by file. Anything else is written afresh. The manifest comes last, so that an
     interrupted save never looks finished.
     """
+    if has_references(corpus):
+        remedy = advise("call prompts() on what open_corpus gives", elsewhere="set prompts: true where you read it")
+        raise DataError(
+            f"A store of these prompts would lose their references. Save the corpus that they came from, and {remedy}."
+        )
     parts = corpus.parts
     names = _names_if_free(corpus, folder, records)
     if isinstance(parts, Store) and parts.folder == folder:

@@ -33,7 +33,7 @@ class Documents(ABC):
     A `documents` argument is a flat array of document numbers, and the arrays that come back have the same shape.
     """
 
-    info: CorpusInfo  # What the documents have in common. A view has the info of what it shows.
+    info: CorpusInfo  # What the documents have in common. Most views have the info of what they show.
     parts: "Parts"  # What holds the tokens. It is only for the packages `store` and `corpus`.
     fingerprint: str  # A hash that identifies these documents, for plans and saved states.
     num_documents: int
@@ -164,6 +164,9 @@ class Documents(ABC):
         """The loss masks of these documents. None for plain text, all of which is learned."""
         if self.info.corpus_type.kind == "text":
             return None
+        if self.info.corpus_type.kind == "prompt":  # It may be the start of a stored chat, whose masks are not its own.
+            _, lengths = self.locate(documents)
+            return LossMasks(lengths, np.zeros_like(lengths), np.zeros((0, 2), np.int64))
         return self.parts.read_masks(self.roots(documents))
 
     def column(self, name: str, documents: np.ndarray) -> np.ndarray:
