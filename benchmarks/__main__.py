@@ -18,6 +18,7 @@ GROUPS = (
     "serving",
     "packing",
     "fine_tuning",
+    "chats",
     "shaping",
     "finding",
     "objectives",

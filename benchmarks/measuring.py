@@ -47,9 +47,9 @@ def _with_peak(function: Callable[..., Run], *arguments: Any) -> Run:
     return run._replace(peak_bytes=run.peak_bytes or memory("VmHWM"))
 
 
-def in_new_process(function: Callable[..., Run], *arguments: Any) -> Run:
+def in_new_process(function: Callable[..., Run], *arguments: Any, start: str = "spawn") -> Run:
     """No cache of an engine carries over, and the peak memory is that of this run and its workers."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(1, multiprocessing.get_context(start)) as pool:
         pid = pool.submit(os.getpid).result()
         work = pool.submit(_with_peak, function, *arguments)
         with_workers, run = peak_of_tree(pid, work), work.result()
