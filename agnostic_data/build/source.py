@@ -368,6 +368,6 @@ def _stretches(texts: Any) -> Iterator[str]:
 
 def _is_hidden(encoder: Encoder, tokenizer: Tokenizer, block: Block) -> bool:
     """Whether a chat's spelling would stay text. A template may read the tags around reasoning, and write its own."""
-    from agnostic_data.chat.special_text import TOPIC  # It imports jinja2, which is slow to load.
+    from agnostic_data.chat.tokenizing import TOPIC  # It imports jinja2, which is slow to load.
 
     return any(notice.topic == TOPIC for _, notice in encoder.read(block, tokenizer).notices)

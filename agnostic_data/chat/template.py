@@ -1,9 +1,11 @@
 """Render a chat template as transformers does, in Jinja's sandbox and on a fixed date."""
 
+import contextlib
 import datetime
 import functools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any, NoReturn
 
 import jinja2
@@ -11,16 +13,15 @@ from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 
-from agnostic_data.chat.budget import Budget, OverBudget
 from agnostic_data.chat.messages import Conversation, Message
-from agnostic_data.chat.metering import Meter, metered_filters
-from agnostic_data.chat.sandbox import Sandbox
+from agnostic_data.chat.sandbox import BUDGET, Budget, OverBudget, Sandbox
 from agnostic_data.chat.tools import JsonArguments
 from agnostic_data.errors import DataError, TemplateRefusal, marked
 
 # Private-use characters that show where things landed in the rendered text. Data may hold none from here up.
 FIRST_MARKER = 0xF8000
 OPEN, CLOSE = chr(FIRST_MARKER), chr(FIRST_MARKER + 1)
+FIRST_PLACEHOLDER = 0xFC000  # From here up, a character stands for some text.
 DATE = datetime.datetime(2025, 1, 1)  # Today's date would change the tokens from one day to the next.
 
 # Messages with which to find out how a template behaves.
@@ -31,6 +32,7 @@ CALL: Message = {
     "content": "",
     "tool_calls": [{"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {"key": "Value"}}}],
 }
+_SANDBOX: ContextVar[type[Sandbox]] = ContextVar("sandbox", default=Sandbox)
 
 
 class _GenerationTag(Extension):
@@ -56,8 +58,8 @@ def _raise(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-def _parsed(source: str) -> tuple[Sandbox, nodes.Template]:
-    environment = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
+def _parsed(source: str, kind: type[Sandbox] = Sandbox) -> tuple[Sandbox, nodes.Template]:
+    environment = kind(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
     try:
         return environment, environment.parse(source)
     except jinja2.TemplateSyntaxError as error:
@@ -81,15 +83,13 @@ class ChatTemplate:
     def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
         """`special_tokens` holds variables such as ``eos_token``."""
         environment, tree = _parsed(source)
-        environment.filters = metered_filters({**environment.filters, "tojson": _to_json})
+        self._source, self._compiled = source, dict[type[Sandbox], jinja2.Template]()
         helpers: dict[str, Callable[..., Any]] = {"raise_exception": _raise, "strftime_now": DATE.strftime}
         self._variables = {**environment.globals, **helpers, **special_tokens, "documents": None}
+        del self._variables["lipsum"]  # Its text is random.
         self.tagged = any(constant.value == OPEN for constant in tree.find_all(nodes.Const))
         self.has_fixed_cue = _has_fixed_cue(tree)
-        try:
-            self._template = environment.from_string(Meter().visit(tree).set_environment(environment))
-        except jinja2.TemplateSyntaxError as error:
-            raise _wrong_line(error) from None
+        self._compile(environment, tree)
         self._wants_parts = self.wants_json = False
         if not self._shows(ANSWER, "AnswerText"):  # Templates for vision models read content only as a list of parts.
             self._wants_parts = True
@@ -97,6 +97,24 @@ class ChatTemplate:
         if not self._shows(CALL, "Value"):  # DeepSeek's templates read a call's arguments only as JSON text.
             self.wants_json = True
             self.wants_json = self._shows(CALL, "Value")
+
+    def _compile(self, environment: Sandbox, tree: nodes.Template) -> None:
+        environment.filters["tojson"] = _to_json
+        try:
+            self._compiled[type(environment)] = environment.compiled(tree)
+        except jinja2.TemplateSyntaxError as error:
+            raise _wrong_line(error) from None
+
+    @contextlib.contextmanager
+    def rendered_by(self, kind: type[Sandbox]) -> Iterator[None]:
+        """Within this, the present thread renders in another kind of sandbox."""
+        if kind not in self._compiled:
+            self._compile(*_parsed(self._source, kind))
+        token = _SANDBOX.set(kind)
+        try:
+            yield
+        finally:
+            _SANDBOX.reset(token)
 
     def _shows(self, reply: Message, words: str) -> bool:
         try:
@@ -121,12 +139,10 @@ class ChatTemplate:
             "tools": conversation.tools,
             "add_generation_prompt": cue,
         }
-        context: Any = self._template.new_context(variables, shared=True)
-        budget = context.budget = Budget()
-        budget.chat = variables
+        template, token = self._compiled[_SANDBOX.get()], BUDGET.set(Budget(variables))
         try:
             # This is `Template.render` without its copy of the globals, which would double a short chat's time.
-            text = "".join(self._template.root_render_func(context))
+            return "".join(template.root_render_func(template.new_context(variables, shared=True)))
         except OverBudget:
             raise
         except Exception as error:  # A template can raise whatever Python can.
@@ -134,9 +150,8 @@ class ChatTemplate:
                 f"the chat template fails on this conversation ({type(error).__name__}: {error}).",
                 "Fix the record, or pass a template that can express it.",
             ) from None
-        if len(text) > budget.largest:
-            budget.settle(len(text))
-        return text
+        finally:
+            BUDGET.reset(token)
 
 
 def _with_json_arguments(message: Message) -> Message:

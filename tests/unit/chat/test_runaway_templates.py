@@ -35,7 +35,6 @@ HUGE = [
     "range(9999) | map('center', 10**6) | list",
     "[[1]] | tojson(indent=10**10)",
     "[1] | batch(10**10, 0) | list",
-    "lipsum(10**8)",
 ]
 RUNAWAYS = [
     *(f"{{{{ {expression} }}}}" for expression in HUGE),
