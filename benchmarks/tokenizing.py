@@ -75,23 +75,18 @@ def datasets_map_with_fastokens(path: Path, definition: str) -> Run:
         return with_hash_of(run, (chunk.flatten() for chunk in run.result.data["input_ids"].chunks))
 
 
-def bare_engine(path: Path, definition: str, fast: bool) -> Run:
+def bare_engine(path: Path, definition: str) -> Run:
     """The text is already in memory, and nothing is written."""
-    import fastokens
     import tokenizers
 
     texts = data.texts_in(path)
     batches = [texts[start : start + _BATCH] for start in range(0, len(texts), _BATCH)]
 
-    def by_fastokens() -> list[np.ndarray]:
-        engine = fastokens.Tokenizer.from_file(definition)
-        return [np.frombuffer(engine.encode_batch_flat(batch)[0], np.uint32) for batch in batches]
-
     def by_tokenizers() -> list[list[int]]:
         engine = tokenizers.Tokenizer.from_file(definition)
         return [one.ids for batch in batches for one in engine.encode_batch_fast(batch, add_special_tokens=False)]
 
-    run = timed(by_fastokens if fast else by_tokenizers)
+    run = timed(by_tokenizers)
     return with_hash_of(run, run.result)
 
 
@@ -100,22 +95,7 @@ def run(folder: Path) -> None:
 
     one, several = "datasets.map", f"datasets.map, num_proc={os.cpu_count()}"
     mapping = {one: partial(datasets_map, processes=None), several: partial(datasets_map, processes=os.cpu_count())}
-    fast = "fastokens alone, reading and writing no file"
-    for name, model, size, peers, targets in (
-        (
-            "GPT-2",
-            data.GPT2,
-            data.TEXT_BYTES,
-            {
-                **mapping,
-                "datasets.map, calling fastokens on Arrow batches": datasets_map_with_fastokens,
-                fast: partial(bare_engine, fast=True),
-            },
-            {one: 40, several: 40, fast: 0.7},
-        ),
-        ("SmolLM2", data.SMOL, data.TEXT_BYTES // 2, mapping, {one: 10, several: 10}),
-    ):
-        path, definition = data.jsonl(folder, size), hf_hub_download(model, "tokenizer.json")
-        contenders = {who: partial(in_new_process, how, path, definition) for who, how in {OURS: ours, **peers}.items()}
-        title = f"Tokenizing {size // 10**6} MB of JSONL, {name}"
-        print_speeds(title, "MB/s", path.stat().st_size / 1e6, race(contenders, rounds=5), targets)
+    path, definition = data.jsonl(folder, data.TEXT_BYTES // 2), hf_hub_download(data.SMOL, "tokenizer.json")
+    contenders = {who: partial(in_new_process, how, path, definition) for who, how in {OURS: ours, **mapping}.items()}
+    runs = race(contenders, rounds=5)
+    print_speeds("Tokenizing 64 MB of JSONL, SmolLM2", "MB/s", path.stat().st_size / 1e6, runs, {one: 10, several: 10})

@@ -33,7 +33,7 @@ def run(folder: Path) -> None:
         ("BERT", hf_hub_download("google-bert/bert-base-uncased", "tokenizer.json")),
         ("Mistral 7B", mistral(folder)),
     ):
-        ways = {OURS: ours, "bare": partial(bare_engine, fast=False)}
+        ways = {OURS: ours, "bare": bare_engine}
         runs = race({who: partial(in_new_process, how, path, definition) for who, how in ways.items()}, rounds=1)
         speeds = [figure(path.stat().st_size / 1e6 / one.seconds) for one in runs.values()]
         ratio = runs["bare"].seconds / runs[OURS].seconds

@@ -172,7 +172,9 @@ def cached_store(
         if not recipe.reruns_map:
             return (folder := cache.child(name())), sound_manifest(folder)
         unknown = [task for task in tasks() if task.key not in mapped]
-        mapped.update(rerun_map(recipe, unknown, siblings(), workers.without_executor() if in_memory else workers))
+        if recipe.mapper and unknown and (folders := siblings()):
+            with recipe.mapper.rewinding():
+                mapped.update(rerun_map(recipe, unknown, folders, workers.without_executor() if in_memory else workers))
         folder = cache.child(name(mapped))
         return folder, sound_manifest(folder) if all(task.key in mapped for task in tasks()) else None
 
@@ -191,6 +193,8 @@ def cached_store(
             warn(f"{draft.location}: this store is damaged, so the damaged parts are being built again.")
         _warm_up(recipe, tasks(), tokenizer, workers)
         check_start(source, tokenizer)
+        if recipe.mapper and recipe.mapper.keeps_state:  # It must see every record again, so no task can be reused.
+            mapped.clear()
         # Workers and `Corpus.record` read records that were in memory from the store.
         records = draft.copy_in(RECORDS_FILE, source.files[0].location) if in_memory else None
         manifest = build_store(

@@ -1,5 +1,6 @@
 """Check the user's `map`, call it on records, and hash what it gives."""
 
+import contextlib
 import functools
 import json
 import operator
@@ -11,6 +12,7 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
+from agnostic_data.build.worker_process import Unportable, pickled
 from agnostic_data.build.workers import report
 from agnostic_data.errors import DataError, RecordError, excerpt, listing, marked
 from agnostic_data.hashing import Hasher, digest
@@ -126,6 +128,7 @@ class Mapper:
         self._name = _name_of(function)  # It stays if `check` replaces the function.
         # What the function gave while the schema was detected, by each record's hash. It need not see those again.
         self.tried: dict[str, list[bytes]] = {}
+        self.keeps_state = False  # Whether `rewinding` has seen the function change.
 
     @property
     def key(self) -> list[Any]:
@@ -145,6 +148,20 @@ class Mapper:
             return cloudpickle.dumps(self.function)
         except (pickle.PicklingError, TypeError) as error:
             raise DataError(f"map can't be sent to the workers ({error}). Make that object inside it.") from None
+
+    @contextlib.contextmanager
+    def rewinding(self) -> Iterator[None]:
+        """If the block changes what the function holds, such as a set of seen texts, go on with it as it was before."""
+        before = self._snapshot()
+        yield
+        if before is not None and self._snapshot() != before:
+            self.function, self.keeps_state = pickle.loads(before), True
+            vars(self).pop("pickled", None)
+
+    def _snapshot(self) -> bytes | None:
+        with contextlib.suppress(Unportable):
+            return pickled(self.function, users_code=True)
+        return None
 
     def results(self, record: Any) -> list[bytes]:
         """The records that the function gives for one, packed."""

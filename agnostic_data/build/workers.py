@@ -71,7 +71,7 @@ class Workers:
     """
 
     def __init__(self, executor: Executor | Literal["processes"] | None, threads: int | None) -> None:
-        self._forced = executor == "processes"
+        self._forced = isinstance(executor, str) and executor == "processes"
         if executor is not None and not self._forced and not hasattr(executor, "submit"):
             raise DataError(f'executor is {a_type(executor)}. Pass a concurrent.futures.Executor, or "processes".')
         self._executor = None if isinstance(executor, str) else executor

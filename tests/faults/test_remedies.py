@@ -442,10 +442,11 @@ def public_arguments():
 
 
 OF_TRAINERS = {"max_length", "ignore_data_skip", "num_train_epochs", "cp_size", "sp_size"}
+ONLY_HASHED = {"names"}
 
 
 def test_every_argument_that_a_message_names_exists():
-    known, wrong, seen = public_arguments() | OF_TRAINERS, [], set()
+    known, wrong, seen = public_arguments() | OF_TRAINERS | ONLY_HASHED, [], set()
     for place, text in messages_in_the_source():
         names = re.findall(r"(?<![\w-])([a-z_]+)=(?!=)", text)
         seen.update(names)

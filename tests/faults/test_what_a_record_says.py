@@ -262,3 +262,23 @@ def test_a_page_on_testing_is_no_split_and_an_unfinished_download_is_no_data(tmp
     assert len(ad.tokenize(tmp_path, "bytes")) == 2
     (tmp_path / "more.md.part").write_text("mo")
     assert "unfinished download" in refusal(tmp_path)
+
+
+def test_a_map_that_remembers_what_it_has_seen_is_not_spoiled_by_checking_the_cache(tmp_path):
+    def first_of_each(modulus):
+        seen = set()
+
+        def keep(record):
+            is_new = (key := int(record["text"]) % modulus) not in seen
+            seen.add(key)
+            return record if is_new else None
+
+        return keep
+
+    path = write_jsonl(tmp_path / "a.jsonl", [{"text": str(number)} for number in range(300)])
+    assert [len(ad.tokenize(path, "bytes", map=first_of_each(modulus))) for modulus in (300, 50, 50, 60)] == [
+        300,
+        50,
+        50,
+        60,
+    ]

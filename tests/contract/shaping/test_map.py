@@ -1,6 +1,5 @@
 """`map=`: what it is given, what becomes of its results, and that the cache never serves old ones."""
 
-import itertools
 import json
 import multiprocessing
 import traceback
@@ -45,13 +44,17 @@ def test_an_edit_to_the_function_or_to_one_that_it_calls_gives_fresh_tokens(buil
     assert found == ["THE RECORD", "The Record", "THE"]
 
 
-def test_a_function_that_changes_between_runs_does_not_poison_the_cache(build):
+def test_a_function_that_changes_between_runs_does_not_poison_the_cache(build, tmp_path):
     def constant(text):
         return lambda record: {"text": text}
 
-    calls = itertools.count()
+    def changing(record):
+        with open(tmp_path / "calls", "a") as calls:  # Outside the function, where no copy of it can reach.
+            calls.write(".")
+            return {"text": "b" if calls.tell() <= 40 else "c"}
+
     build(constant("a"))
-    assert set(texts(build(lambda record: {"text": "b" if next(calls) < 40 else "c"}, schema=ad.Text()))) == {"c"}
+    assert set(texts(build(changing, schema=ad.Text()))) == {"c"}
     for text in "bca":
         assert set(texts(build(constant(text)))) == {text}
 
