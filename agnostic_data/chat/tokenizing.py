@@ -4,14 +4,16 @@ Only the template may write special tokens, besides those that the user allows. 
 text is *hidden*: it is swapped for a placeholder character while the template runs, and then encoded as ordinary text.
 """
 
+import itertools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import msgspec
 import numpy as np
 
 from agnostic_data.chat.messages import REASONING_KEYS, Conversation, Message
+from agnostic_data.chat.skeletons import Skeletons
 from agnostic_data.chat.spans import MAX_MESSAGES, ReplyFinder, Span, any_of
 from agnostic_data.chat.template import FIRST_MARKER, FIRST_PLACEHOLDER, ChatTemplate
 from agnostic_data.chat.tools import JsonArguments
@@ -19,7 +21,7 @@ from agnostic_data.errors import RecordError
 from agnostic_data.ragged import offsets_of
 from agnostic_data.schemas.notices import Notices
 from agnostic_data.tokenizers.long_text import check_cuts, encode_texts
-from agnostic_data.tokenizers.special_spellings import spellable
+from agnostic_data.tokenizers.special_spellings import SpellingSearch, spellable
 from agnostic_data.tokenizers.tokenizer import LAST_ALIAS, Tokenizer
 
 TOPIC = "special tokens"  # Of the notice that counts them.
@@ -36,6 +38,7 @@ class SpecialText:
         self._placeholders = {text: chr(code) for code, text in enumerate(hidden, FIRST_PLACEHOLDER)}
         self.hidden = {placeholder: text for text, placeholder in self._placeholders.items()}
         self._spelled, self._any_placeholder = any_of(spelled), any_of(list(self.hidden))
+        self._search = SpellingSearch(spelled)
         self._template_reads_tags = self._reads_tags(template)
 
     def _reads_tags(self, template: ChatTemplate) -> bool:
@@ -57,14 +60,13 @@ class SpecialText:
 
     def hide(self, conversation: Conversation, notices: Notices) -> tuple[Conversation, bool]:
         """The conversation with a placeholder wherever it spells a special token, and whether there were any."""
-        rest = [conversation.tools, conversation.variables]
-        all_text = "\0".join(_strings([conversation.messages, rest]))
-        if not all_text.isascii() and (reserved := _RESERVED.search(all_text)):
-            raise RecordError(f"this conversation holds the reserved character {reserved.group()!a}. Remove it.")
-        if not self._spelled.search(all_text):
+        all_text = _all_text(conversation)
+        if not all_text.isascii() and (reserved := _reserved_in(all_text)):
+            raise RecordError(f"this conversation holds the reserved character {reserved!a}. Remove it.")
+        if not self._search.is_in(all_text):
             return conversation, False
         messages = [self._hide_in_message(message) for message in conversation.messages]
-        tools, variables = rest = _map_strings(rest, self._hide)
+        tools, variables = rest = _map_strings([conversation.tools, conversation.variables], self._hide)
         placeholders = self._any_placeholder.findall("".join(_strings([messages, rest])))
         if placeholders:
             text = f"this chat spells {self.hidden[placeholders[0]]!r}, which stays text."
@@ -84,6 +86,24 @@ class SpecialText:
             parts = reasoning.split(_THINK, 1)  # The opening tag may have been the end of the prompt.
             hidden["content"] = _THINK.join(map(self._hide, parts)) + closing + self._hide(answer)
         return hidden
+
+
+def _all_text(conversation: Conversation) -> str:
+    """Every string in a conversation, except the roles and keys of plain messages."""
+    messages = conversation.messages
+    rest: list[Any] = [message for message in messages if len(message) > 2]
+    rest += filter(None, (conversation.tools, conversation.variables))
+    return "\0".join([message["content"] for message in messages if len(message) == 2] + _strings(rest))
+
+
+def _reserved_in(text: str) -> str | None:
+    try:
+        encoded = text.encode()
+        if b"\xf3" not in encoded and b"\xf4" not in encoded:  # Each reserved character starts with one of these.
+            return None
+    except UnicodeEncodeError:
+        pass
+    return (found := _RESERVED.search(text)) and found[0]
 
 
 def _strings(value: Any) -> list[str]:
@@ -131,6 +151,7 @@ class ChatTokenizer:
         variables = tokenizer.template_variables
         compiled = ChatTemplate(template, variables)
         self.finder = ReplyFinder(compiled, tokenizer.added_tokens, variables.get("eos_token"))
+        self._skeletons = Skeletons(compiled, self._whole_way, [*tokenizer.added_tokens, _THINK, _END_THINK])
         self._special_ids = tokenizer.special_tokens
         self._special_text = SpecialText(tokenizer, compiled, allow_special)
         self.hidden = self._special_text.hidden
@@ -149,10 +170,8 @@ class ChatTokenizer:
         """The example in which the messages numbered `turns` are learned. With none, it is a prompt."""
         if exact:
             example = Example(*self.finder.render_exactly(conversation, turns))
-        elif turns:
-            example = Example(*self.finder.render(conversation, turns))
         else:
-            example = Example(self.finder.render_prompt(conversation), [])
+            example = Example(*(self._whole_way if hides_text else self._skeletons.render)(conversation, turns))
         check_cuts(self._tokenizer, example.text)
         if hides_text or self._tokenizer.token_sizes is None or not self._tokenizer.is_normalized(example.text):
             # This way of encoding can refuse a record, which is possible only now, while its line is known.
@@ -164,34 +183,47 @@ class ChatTokenizer:
             example.uncounted = sum(map(len, specials)) - len(specials)
         return example
 
+    def _whole_way(self, conversation: Conversation, turns: Sequence[int]) -> tuple[str, list[Span]]:
+        return self.finder.render(conversation, turns) if turns else (self.finder.render_prompt(conversation), [])
+
     def encode(self, examples: list[Example]) -> list[Example]:
         """The examples with their ids. Those that have none yet are encoded in one batch."""
-        waiting = [example.text for example in examples if example.ids is None]
-        ids = iter(encode_texts(self._tokenizer, waiting).split())
-        encoded = [self._with_ids(example, next(ids)) if example.ids is None else example for example in examples]
-        return [self._with_bos(example) for example in encoded]
+        waiting = [example for example in examples if example.ids is None]
+        done = iter(self._encode_together(waiting) if waiting else ())
+        encoded = [next(done) if example.ids is None else example for example in examples]
+        return list(map(self._with_bos, encoded)) if self._tokenizer.vocabulary.adds_bos else encoded
 
     def _with_bos(self, example: Example) -> Example:
         """Put BOS in front if the tokenizer would, and the template did not."""
         vocabulary = self._tokenizer.vocabulary
-        if not vocabulary.adds_bos or example.ids[:1].tolist() == [vocabulary.special.bos]:
+        if example.ids[:1].tolist() == [vocabulary.special.bos]:
             return example
         ids = np.concatenate([np.array([vocabulary.special.bos], np.uint32), example.ids])
         return Example(example.text, [(start + 1, stop + 1) for start, stop in example.spans], ids)
 
-    def _with_ids(self, example: Example, ids: np.ndarray) -> Example:
+    def _encode_together(self, examples: list[Example]) -> list[Example]:
         """Place the spans by adding up the tokens' sizes in bytes, since the fast engine gives no offsets."""
         assert self._tokenizer.token_sizes is not None
-        text = example.text
-        token_edges = offsets_of(self._tokenizer.token_sizes[ids])
-        span_edges = [edge for span in example.spans for edge in span] + [len(text)]
-        if not text.isascii():
-            span_edges = [len(text[:edge].encode()) for edge in span_edges]
-        if span_edges.pop() != token_edges[-1]:  # The tokenizer dropped or added a byte, so the sums are off.
-            return self._encode_with_offsets(example)
-        num_ended = token_edges.searchsorted(span_edges, "right") - 1
-        num_begun = token_edges.searchsorted(span_edges, "left")
-        return Example(text, _token_spans(list(zip(num_ended.tolist(), num_begun.tolist(), strict=True))), ids)
+        encoded = encode_texts(self._tokenizer, [example.text for example in examples])
+        token_edges = offsets_of(self._tokenizer.token_sizes[encoded.ids])
+        text_edges = token_edges[encoded.offsets]
+        counts = [len(example.spans) for example in examples]
+        edges = np.fromiter(itertools.chain.from_iterable(map(_edges_in_bytes, examples)), np.int64)
+        lasts = np.cumsum(counts) * 2 + np.arange(len(examples))
+        is_exact = edges[lasts] == np.diff(text_edges)  # If not, the tokenizer dropped or added a byte.
+        owner = np.repeat(np.arange(len(examples)), counts)
+        starts, stops = np.delete(edges, lasts).reshape(-1, 2).T + text_edges[owner]
+        # A token is learned if any of it lies in a span, and belongs to the first such span.
+        bounds = encoded.offsets[owner], encoded.offsets[owner + 1]
+        starts = np.clip(token_edges.searchsorted(starts, "right") - 1, *bounds)
+        stops = np.clip(token_edges.searchsorted(stops, "left"), *bounds)
+        starts[1:] = np.maximum(starts[1:], stops[:-1])
+        spans = zip((starts - bounds[0]).tolist(), (stops - bounds[0]).tolist(), strict=True)
+        placed = [list(itertools.islice(spans, count)) for count in counts]
+        return [
+            Example(example.text, own, ids) if exact else self._encode_with_offsets(example)
+            for example, own, ids, exact in zip(examples, placed, encoded.split(), is_exact.tolist(), strict=True)
+        ]
 
     def _encode_with_offsets(self, example: Example) -> Example:
         """Encode one example on an engine that says where each token lies, and that keeps hidden text as text."""
@@ -223,6 +255,15 @@ class ChatTokenizer:
             growth = len(replacement) - len(match[0])
             new_edges = [new + growth if old >= copied else new for new, old in zip(new_edges, old_edges, strict=True)]
         return "".join([*fragments, example.text[copied:]]), new_edges
+
+
+def _edges_in_bytes(example: Example) -> Iterable[int]:
+    """Where each span starts and stops in UTF-8, and then where the text does."""
+    text = example.text
+    edges = [*itertools.chain.from_iterable(example.spans), len(text)]
+    if text.isascii():
+        return edges
+    return itertools.accumulate(len(text[start:stop].encode()) for start, stop in itertools.pairwise([0, *edges]))
 
 
 def _token_spans(counts: list[tuple[int, int]]) -> list[Span]:

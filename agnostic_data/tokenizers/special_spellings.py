@@ -20,7 +20,15 @@ class SpellingSearch:
     def __init__(self, tokens: Iterable[str]) -> None:
         # A pattern is many times as quick if all of its alternatives start with one character.
         groups = itertools.groupby(sorted(tokens, reverse=True), lambda token: token[0])
-        self._patterns = [re.compile("|".join(map(re.escape, group))) for _, group in groups]
+        self._by_first = {first: re.compile("|".join(map(re.escape, group))) for first, group in groups}
+        self._patterns = list(self._by_first.values())
+
+    def is_in(self, text: str) -> bool:
+        """Whether the text spells any token. Looking for one character is far quicker than any pattern."""
+        for first, pattern in self._by_first.items():  # noqa: SIM110 (twice as fast)
+            if first in text and pattern.search(text):
+                return True
+        return False
 
     def first_in(self, texts: Sequence[str]) -> str | None:
         """A token that one of the texts spells, if there is one."""
