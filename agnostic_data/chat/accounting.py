@@ -12,9 +12,8 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
-from agnostic_data.chat.messages import REASONING_KEYS, Conversation, Message
+from agnostic_data.chat.messages import REASONING_KEYS, Conversation, JsonArguments, Message
 from agnostic_data.chat.template import FIRST_MARKER, ChatTemplate
-from agnostic_data.chat.tools import JsonArguments
 from agnostic_data.errors import TemplateRefusal, excerpt
 
 _THINK = re.compile(r"</?think>")

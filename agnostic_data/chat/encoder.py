@@ -1,26 +1,22 @@
 """Records to examples: which conversations a record holds, and which of their replies are learned."""
 
 import functools
-import json
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from msgspec.structs import replace
 
-from agnostic_data.chat.conversations import FIELDS_BESIDE, ConversationReader, unread_variables
-from agnostic_data.chat.keys import MessageKeys
-from agnostic_data.chat.messages import INLINE_REASONING, REASONING_KEYS, Conversation, Message, texts_of
-from agnostic_data.chat.ranked import COMPLETIONS, with_sides
+from agnostic_data.chat.conversations import ChatReader
+from agnostic_data.chat.messages import INLINE_REASONING, REASONING_KEYS, Conversation, Message
 from agnostic_data.chat.turns import fitted
-from agnostic_data.errors import DataError, Doubt, RecordError, TemplateRefusal, advise, marked, suggest
+from agnostic_data.errors import RecordError, TemplateRefusal, advise, marked
 from agnostic_data.ragged import owners
-from agnostic_data.schemas.fields import Field, lengths_of, top_level_names
+from agnostic_data.schemas.fields import lengths_of
 from agnostic_data.schemas.notices import Notices
-from agnostic_data.schemas.schema import Encoder, Examples, items_of
-from agnostic_data.schemas.sides import Sides
+from agnostic_data.schemas.schema import Examples, items_of
 from agnostic_data.sources.blocks import Block
-from agnostic_data.store.tokenized import CorpusType, Encoded, LossMasks, Tokenized
+from agnostic_data.store.tokenized import Encoded, LossMasks, Tokenized
 from agnostic_data.tokenizers.tokenizer import Tokenizer
 
 # Arguments of `ad.Chat` that may help, each with its effect.
@@ -57,79 +53,15 @@ if TYPE_CHECKING:
     from agnostic_data.chat.tokenizing import ChatTokenizer, Example
 
 
-class ChatEncoder(Encoder, frozen=True):
+class ChatEncoder(ChatReader, frozen=True):
     """Encodes whatever a chat template renders: chats, and preferences and prompts that are messages."""
 
-    sides: Sides
-    template: str | None  # Jinja text. It is None when there is no tokenizer, and then only `texts` works.
-    train_on: str = "assistant"
-    per_turn: bool = False
+    per_turn: bool | None = None
     reasoning: str = "keep"
-    prompts_only: bool = False
-    system: str | None = None
-    variables: str = "{}"  # As JSON text, so that the order of keys, which a template may show, is in the cache key.
     allow_special: tuple[str, ...] = ()
     max_tokens: int | None = None
-    reads_history: bool = False  # Whether a record's `history` field holds earlier turns.
-    ranked: bool = False  # Whether a preference has both responses in one list. See ranked.py.
-    tool_template: str | None = None  # For chats with tools, where the tokenizer keeps a second template.
-
-    def __post_init__(self) -> None:
-        for name in unread_variables(json.loads(self.variables), self._templates):
-            from agnostic_data.chat.template import variables_of
-
-            hint = suggest(name, sorted(variables_of(self._templates)))
-            raise DataError(
-                f"The chat template does not read the variable {name!r}.{hint} Remove it from "
-                f"{advise('variables=')}, or pass a {advise('template=')} that reads it."
-            )
-
-    @property
-    def _templates(self) -> tuple[str, ...]:
-        return tuple(filter(None, (self.template, self.tool_template)))
-
-    @property
-    def corpus_type(self) -> CorpusType:
-        num_sides = max(len(self.sides.responses), 1)
-        return CorpusType("prompt" if self.prompts_only else "chat", templated=True, sides=num_sides)
-
-    def conversations(self, record: Any, notices: Notices) -> list[Conversation]:
-        """One conversation, or two for a preference."""
-        templates, doubt = self._templates, functools.partial(self._doubt, record, notices)
-        train_on = self.train_on if templates and not self.prompts_only else None
-        reader = ConversationReader(
-            record=with_sides(record) if self.ranked else record,
-            sides=self.sides,
-            beside=_fields_beside(self.sides, self.reads_history),
-            templates=templates,
-            keys=MessageKeys("".join(templates), train_on, notices, doubt),
-            notices=notices,
-            doubt=doubt,
-        )
-        whole_chat = not self.prompts_only and not self.sides.responses
-        return reader.read(whole_chat, self.system, json.loads(self.variables))
-
-    def _doubt(self, record: Any, notices: Notices, topic: str, text: str) -> None:
-        """Refuse to leave something out, unless the user named the fields, or only a tokenizer is being trained."""
-        if not self.fields_were_named and self.template is not None:
-            schema = self.spelled_out(record, {})
-            remedy = f"name the fields: {advise(f'schema={schema}')}" if schema else f"remove it with {advise('map=')}"
-            raise Doubt(f"{text} To go on without it, {remedy}.")
-        notices.tell(topic, text)
-
-    def used_fields(self) -> list[Field]:
-        ranked = [COMPLETIONS] if self.ranked else []
-        return [*self.sides.used_fields(), *ranked, *_fields_beside(self.sides, self.reads_history)]
-
-    def spelled_out(self, record: Any, added: dict[str, str]) -> str | None:
-        return None if self.ranked else self.sides.spelled_out(record, added)
-
-    def texts(self, block: Block) -> list[str]:
-        chats = (chat for record in block.records() for chat in self.conversations(record, Notices()))
-        return [text for chat in chats for message in chat.messages for text in texts_of(message)]
 
     def read(self, block: Block, tokenizer: Tokenizer) -> Examples:
-        self.sides.check_rivals(block)
         notices, counts = Notices(), np.zeros(len(block), np.int64)
         items: list[Example] = []
         for place, record in enumerate(block.records()):
@@ -207,13 +139,6 @@ def _chat_tokenizer(template: str, tokenizer: Tokenizer, allow_special: tuple[st
     from agnostic_data.chat.tokenizing import ChatTokenizer  # It imports jinja2, which is slow to load.
 
     return ChatTokenizer(template, tokenizer, allow_special)
-
-
-@functools.lru_cache(4)
-def _fields_beside(sides: Sides, reads_history: bool) -> list[str]:
-    """The fields that add to a chat, such as `system` and `tools`, except those that a side already uses."""
-    in_sides = {name for field in sides.used_fields() for name in top_level_names(field)}
-    return [name for name in (*FIELDS_BESIDE, *(["history"] if reads_history else [])) if name.lower() not in in_sides]
 
 
 def _learned_turns(conversation: Conversation) -> list[int]:

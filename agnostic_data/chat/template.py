@@ -13,9 +13,8 @@ from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 
-from agnostic_data.chat.messages import Conversation, Message
+from agnostic_data.chat.messages import Conversation, JsonArguments, Message
 from agnostic_data.chat.sandbox import BUDGET, Budget, OverBudget, Sandbox
-from agnostic_data.chat.tools import JsonArguments
 from agnostic_data.errors import DataError, TemplateRefusal, marked
 
 # Private-use characters that show where things landed in the rendered text. Data may hold none from here up.

@@ -12,11 +12,10 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from agnostic_data.chat.messages import REASONING_KEYS, Conversation, Message
+from agnostic_data.chat.messages import REASONING_KEYS, Conversation, JsonArguments, Message
 from agnostic_data.chat.skeletons import Skeletons
 from agnostic_data.chat.spans import MAX_MESSAGES, ReplyFinder, Span, any_of
 from agnostic_data.chat.template import FIRST_MARKER, FIRST_PLACEHOLDER, ChatTemplate
-from agnostic_data.chat.tools import JsonArguments
 from agnostic_data.errors import RecordError
 from agnostic_data.ragged import offsets_of
 from agnostic_data.schemas.notices import Notices

@@ -19,7 +19,7 @@ from agnostic_data.api.streaming import stream
 from agnostic_data.api.tokenizing import open_corpus, tokenize
 from agnostic_data.build.filters import COMPARISONS, parse_filters
 from agnostic_data.build.training import train_tokenizer
-from agnostic_data.chat.choosing import is_jinja
+from agnostic_data.chat.schema import is_jinja
 from agnostic_data.config.parsing import Section
 from agnostic_data.config.shaping import MEMBERSHIPS, STREAM_KEYS
 from agnostic_data.errors import DataError, excerpt, listing, marked, suggest

@@ -6,11 +6,12 @@ from msgspec.structs import replace
 
 from agnostic_data.chat.schema import Chat
 from agnostic_data.errors import Doubt, advise
-from agnostic_data.schemas.fields import unclear
+from agnostic_data.schemas.fields import find, unclear
 from agnostic_data.schemas.pair import Pair, PairEncoder
 from agnostic_data.schemas.preference import Preference
 from agnostic_data.schemas.prompt import Prompt
 from agnostic_data.schemas.schema import Encoder, Schema, detect_among, encoder_of, names_fields, read_options_among
+from agnostic_data.schemas.sides import is_message_list
 from agnostic_data.schemas.text import Text
 from agnostic_data.schemas.tokens import Tokens
 from agnostic_data.schemas.unused_fields import columns_to_check
@@ -37,6 +38,8 @@ def detect(record: Any) -> Schema:
     """The schema of a source that starts with `record`."""
     if schema := detect_among(SCHEMAS.values(), record):
         return schema
+    if is_message_list(find(record, "input")):  # OpenAI's Responses. Beside another schema's keys, it is only metadata.
+        return Chat()
     raise unclear(record, _EXAMPLES)
 
 

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from agnostic_data.chat.ranked import COMPLETIONS, ranked_prompt_key
-from agnostic_data.chat.templated import TemplatedSchema
-from agnostic_data.errors import advise
+from agnostic_data.chat.conversations import COMPLETIONS, ranked_prompt_key
+from agnostic_data.chat.schema import TemplatedSchema
+from agnostic_data.errors import DataError, advise
 from agnostic_data.schemas.fields import Field
 from agnostic_data.schemas.pair import PairEncoder
 from agnostic_data.schemas.schema import Allowed, Encoder, Template
@@ -34,6 +34,8 @@ class Preference(TemplatedSchema, frozen=True):
         allow_special: Whether a special token becomes its id where a text spells it, as for `Text`. A list implies
             ``template=True`` if the tokenizer has a template.
         joined: Whether to encode plain strings as one text, as for `Pair`.
+        per_turn: By default each response follows exactly the text that inference would give it. With False, each side
+            is as the template renders it whole.
 
     >>> import agnostic_data as ad
     >>> records = [{"q": "2+2=", "good": "4", "bad": "5"}]
@@ -50,10 +52,16 @@ class Preference(TemplatedSchema, frozen=True):
     variables: dict[str, Any] | None = None
     allow_special: Allowed = None
     joined: bool | None = None
+    per_turn: bool | None = None
 
     _field_arguments = ("prompt", "chosen", "rejected")
     _usual_keys = (*PROMPT_KEYS, *(key for pair in _USUAL_RESPONSE_KEYS for key in pair))
     _extra_keys = (*TemplatedSchema._extra_keys, *_LLAMA_FACTORY_KEYS, COMPLETIONS)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.per_turn:
+            raise DataError("per_turn is True, but a preference is always two documents. Pass None or False.")
 
     @classmethod
     def _detects(cls, record: Any) -> bool:
@@ -61,11 +69,13 @@ class Preference(TemplatedSchema, frozen=True):
 
     def _encoder(self, record: Any, tokenizer: Tokenizer | None) -> Encoder:
         if not (self._names_fields or _response_pairs(record)) and (key := ranked_prompt_key(record)):
-            return self._chat_encoder(Sides("Preference", key, SIDES), record, tokenizer, ranked=True)
+            return self._chat_encoder(
+                Sides("Preference", key, SIDES), record, tokenizer, ranked=True, per_turn=self.per_turn
+            )
         sides = choose_sides("Preference", record, self.prompt, prompt_key(record), self._responses(record))
         if not self._needs_a_template(sides, record, tokenizer):
             return PairEncoder(sides, joined=self.joined)
-        return self._chat_encoder(sides, record, tokenizer)
+        return self._chat_encoder(sides, record, tokenizer, per_turn=self.per_turn)
 
     def _responses(self, record: Any) -> tuple[Field, Field]:
         if self.chosen is not None and self.rejected is not None:

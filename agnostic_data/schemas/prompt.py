@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from agnostic_data.chat.templated import TemplatedSchema
+from agnostic_data.chat.schema import TemplatedSchema
 from agnostic_data.errors import advise
 from agnostic_data.schemas.fields import Field, has_field, unclear
 from agnostic_data.schemas.pair import PairEncoder
 from agnostic_data.schemas.schema import Allowed, Encoder, Template
-from agnostic_data.schemas.sides import PROMPT_KEYS, choose_sides, prompt_key
+from agnostic_data.schemas.sides import PROMPT_KEYS, choose_sides, is_message_list, prompt_key
 from agnostic_data.tokenizers.tokenizer import Tokenizer
 
 
@@ -49,7 +49,7 @@ class Prompt(TemplatedSchema, frozen=True):
 
     def _encoder(self, record: Any, tokenizer: Tokenizer | None) -> Encoder:
         sides = choose_sides("Prompt", record, self.field, prompt_key(record))
-        if sides.prompt is None:
+        if sides.prompt is None and not is_message_list(record):
             raise unclear(record, advise("ad.Prompt", field=...))
         if not self._needs_a_template(sides, record, tokenizer):
             return PairEncoder(sides)

@@ -79,11 +79,15 @@ class Encoder(msgspec.Struct, frozen=True, tag=True, kw_only=True):
         """The schema to name in advice."""
         return str(self.sides.schema_name) if hasattr(self, "sides") else "Text"
 
+    def by_spelling(self, block: Block) -> Iterable[tuple["Encoder", int, Block]]:
+        """Each run of records that have one spelling: an encoder with their fields, where they start, and the run."""
+        return [(self, 0, block)]
+
     def lack_responses(self, block: Block) -> np.ndarray:
         """Whether each record has nothing to learn in a response that was only detected, as in a table's total row."""
         if self.fields_were_named or not hasattr(self, "sides"):
             return np.zeros(len(block), bool)
-        return self.sides.lack_responses(block)
+        return np.concatenate([encoder.sides.lack_responses(run) for encoder, _, run in self.by_spelling(block)])
 
     @abstractmethod
     def read(self, block: Block, tokenizer: Any) -> Examples:
@@ -166,7 +170,7 @@ class Schema(msgspec.Struct, frozen=True, tag_field="kind", tag=str.lower, repr_
     def _check_argument(self, name: str, value: Any, annotation: Any) -> None:
         if name == "allow_special":
             msgspec.structs.force_setattr(self, name, _checked_tokens(value))
-        elif name == "joined":
+        elif name in ("joined", "per_turn"):
             check_choice(name, value, (None, False, True))
         elif typing.get_origin(annotation) is Literal:
             check_choice(name, value, typing.get_args(annotation))

@@ -1,5 +1,6 @@
 """Where a record holds its prompt and its responses. Pairs, chats, preferences and prompts all share this."""
 
+import functools
 import itertools
 import json
 from collections.abc import Iterable
@@ -8,10 +9,11 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from agnostic_data.errors import Doubt, advise
+from agnostic_data.errors import Doubt, RecordError, advise
 from agnostic_data.schemas.fields import (
     Field,
     are_given,
+    are_texts,
     block_of,
     each,
     find,
@@ -19,12 +21,15 @@ from agnostic_data.schemas.fields import (
     format_string,
     has_field,
     holds_messages,
+    is_format_string,
     optional,
     texts_at,
+    top_level_names,
     unclear,
     values_at,
 )
 from agnostic_data.sources.blocks import Block
+from agnostic_data.sources.types import fold
 from agnostic_data.store.tokenized import SIDES
 
 INSTRUCTION = "instruction"  # Alpaca's name for the prompt.
@@ -48,7 +53,7 @@ class Sides(msgspec.Struct, frozen=True):
     """The fields of a prompt and of its responses, as the user named them or as the first record showed them."""
 
     schema_name: str  # For error messages.
-    prompt: Field | None
+    prompt: Field | None  # With no responses either, the record itself is a list of messages.
     responses: tuple[Field, ...] = ()
     alpaca: bool = False  # The prompt is an instruction, and the record's `input` follows it.
     rivals: tuple[str, ...] = ()  # Fields that belong in the prompt if a record has them, and that we would leave out.
@@ -64,6 +69,13 @@ class Sides(msgspec.Struct, frozen=True):
                     "history."
                 )
 
+    def check_rivals_of(self, record: Any) -> None:
+        if self.rivals and isinstance(record, dict) and _has_any(tuple(record), self.rivals):
+            self.check_rivals(block_of(record))
+
+    def has_rivals(self, block: Block) -> bool:
+        return any(_has_any(keys or (), self.rivals) for keys in block.key_sets())
+
     def prompt_texts(self, block: Block, join: str | None = None) -> list[str]:
         if self.prompt is None:
             return [""] * len(block)
@@ -76,6 +88,10 @@ class Sides(msgspec.Struct, frozen=True):
         return prompts
 
     def prompt_text(self, record: Any) -> str:
+        if self.prompt is not None and not is_format_string(self.prompt):  # A block of one costs ten times as much.
+            later = [optional(record, name) for name in AFTER_INSTRUCTION] if self.alpaca else []
+            if are_texts(texts := [find(record, self.prompt), *filter(None, later)]):
+                return "\n\n".join(texts)
         return self.prompt_texts(block_of(record))[0]
 
     def lack_responses(self, block: Block) -> np.ndarray:
@@ -100,6 +116,8 @@ class Sides(msgspec.Struct, frozen=True):
         """See `Encoder.spelled_out`."""
         if added and (self.are_messages(record) or ("response" in added.values() and len(self.responses) != 1)):
             return None
+        if self.prompt is None and not self.responses:
+            return None
         prompt: list[Field] = [] if self.prompt is None else [self.prompt]
         if self.alpaca:
             prompt += [name for name in AFTER_INSTRUCTION if isinstance(find(record, name), str)]
@@ -117,7 +135,30 @@ class Sides(msgspec.Struct, frozen=True):
     def are_messages(self, record: Any) -> bool:
         """Whether any side holds messages, which only a chat template can turn into text."""
         fields = [field for field in (self.prompt, *self.responses) if field is not None]
-        return any(holds_messages(find(record, field)) for field in fields)
+        return not fields or any(holds_messages(find(record, field)) for field in fields)
+
+    def of_chat(self, record: Any) -> "Sides":
+        """The sides of a later chat, where these were detected in the first. It may have another spelling."""
+        if isinstance(record, dict):
+            record = {key: value for key, value in record.items() if value is not None}  # Arrow's absent keys.
+        fields = [field for field in (self.prompt, *self.responses) if field is not None]
+        # These keys make another spelling of a record that has all of our fields.
+        has_more = any(name in self.rivals and has_field(record, name) for name in (INSTRUCTION, "output"))
+        if fields and all(has_field(record, field) for field in fields) and not has_more:
+            return self
+        try:
+            own = chat_sides(record)
+        except RecordError:
+            if not fields:
+                raise
+            return self  # Reading it then tells which field it lacks.
+        return self if (own.prompt, own.responses) == (self.prompt, self.responses) else own
+
+
+@functools.lru_cache(1024)
+def _has_any(keys: tuple[Any, ...], fields: tuple[str, ...]) -> bool:
+    """Whether a record with these keys may have any of these fields."""
+    return not {name for field in fields for name in top_level_names(field)}.isdisjoint(map(fold, keys))
 
 
 def choose_sides(
@@ -130,6 +171,37 @@ def choose_sides(
     likelier = itertools.takewhile(lambda name: name != detected, PROMPT_KEYS) if responses else ()
     rivals = tuple(name for name in likelier if not has_field(record, name))
     return Sides(schema_name, detected, responses, alpaca=detected == INSTRUCTION, rivals=rivals)
+
+
+def is_a_chat(record: Any) -> bool:
+    """Whether the record is a list of messages, or has one under a usual key."""
+    keys = [*CONVERSATION_KEYS, *(prompt for prompt, _ in present_pairs(record))]
+    if any(isinstance(value := find(record, key), list) and holds_messages(value) for key in keys):
+        return True
+    is_answered = has_field(record, "input") and is_message_list(find(record, "output"))
+    return bool(gemini_key(record)) or is_message_list(record) or is_answered
+
+
+def is_message_list(value: Any) -> bool:
+    """Whether this is a list of messages, where no key says so."""
+    return isinstance(value, list) and any(
+        isinstance(item, dict)
+        and (first_present(item, ("role", "parts")) or {"from", "value"} <= item.keys() or "call_id" in item)
+        for item in value
+    )
+
+
+def chat_sides(record: Any) -> Sides:
+    """The sides of a chat whose fields the user did not name."""
+    if key := first_present(record, CONVERSATION_KEYS) or gemini_key(record):
+        return Sides("Chat", key)
+    if is_message_list(record):
+        return Sides("Chat", None)
+    if not present_pairs(record) and is_message_list(find(record, "input")):  # OpenAI's Responses
+        return Sides("Chat", "input", rivals=("output",))
+    example = f"{advise('ad.Chat', field=...)} or {advise('ad.Chat', prompt=..., response=...)}"
+    prompt, response = only_pair(record, PAIR_KEYS, example)
+    return choose_sides("Chat", record, None, prompt, (response,))
 
 
 def prompt_key(record: Any) -> str | None:

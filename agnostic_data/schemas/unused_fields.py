@@ -92,15 +92,31 @@ class UnusedFields:
     """Looks at one block after another. `also_used` has the fields that the user's filters and columns name."""
 
     def __init__(self, encoder: Encoder, also_used: Iterable[str] = ()) -> None:
-        self._encoder, self._bearings = encoder, _bearings_on(encoder)
+        self._encoder, self._also_used = encoder, tuple(also_used)
+        self._judges: dict[Any, _Judge] = {}  # By their encoders' fields.
+        self.names: dict[str, None] = {}  # In the order in which they were first seen.
+
+    def left_out(self, block: Block) -> list[tuple[int, Notice]]:
+        """The place of each record that is not to be learned, and why. A record that is in doubt is refused."""
+        found = []
+        for encoder, start, run in self._encoder.by_spelling(block):
+            if (fields := tuple(encoder.used_fields())) not in self._judges:
+                self._judges[fields] = _Judge(encoder, self._also_used, self.names)
+            found += [(start + at, notice) for at, notice in self._judges[fields].left_out(run)]
+        return found
+
+
+class _Judge:
+    """Looks at the records of one spelling, and adds their unused keys to `names`."""
+
+    def __init__(self, encoder: Encoder, also_used: Iterable[str], names: dict[str, None]) -> None:
+        self._encoder, self._bearings, self.names = encoder, _bearings_on(encoder), names
         self._used = {name for field in encoder.used_fields() for name in top_level_names(field)}
         self._used |= {fold(key) for name in also_used for key in (name, name.partition(".")[0])}
-        self.names: dict[str, None] = {}  # In the order in which they were first seen.
         # Most records have the same keys, so each set of keys is sorted out only once.
         self._suspects_by_keys: dict[tuple[Any, ...], list[tuple[str, Bearing]]] = {}
 
     def left_out(self, block: Block) -> list[tuple[int, Notice]]:
-        """The place of each record that is not to be learned, and why. A record that is in doubt is refused."""
         media = [key for key, bearing in self._sort_out(block.unread) if bearing is Bearing.MEDIA]
         odd = np.full(len(block), bool(media))
         for key, bearing in {suspect for keys in block.key_sets() for suspect in self._suspects(keys or ())}:
