@@ -25,11 +25,11 @@ from agnostic_data.errors import DataError, Doubt, RecordError, advise, excerpt,
 from agnostic_data.schemas.fields import (
     Field,
     are_given,
-    are_texts,
     checked_text,
     find,
     holds_messages,
     is_format_string,
+    is_text,
     optional,
     required,
     text_at,
@@ -264,7 +264,7 @@ class _Record:
         value = None if is_format_string(field) else required(self.record, field)
         if holds_messages(value):
             return read_messages(value, field, self.keys)
-        return [{"role": "assistant", "content": value if are_texts([value]) else text_at(self.record, field)}]
+        return [{"role": "assistant", "content": value if is_text(value) else text_at(self.record, field)}]
 
     def _history(self, history: Any) -> list[Message]:
         if not history:
@@ -333,7 +333,8 @@ class _Record:
         for field in TOOL_FIELDS:
             if field in found:
                 names = [optional(tool, "function.name") for tool in tools]
-                tools += [one for one in read_tools(found[field], field) if optional(one, "function.name") not in names]
+                more = read_tools(found[field], field)
+                tools += [one for one in more if not names or optional(one, "function.name") not in names]
         return tools
 
     def _own_variables(self, found: dict[str, Any]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from agnostic_data.errors import Doubt, RecordError, advise, excerpt, listing
-from agnostic_data.schemas.fields import Field, are_texts, check_no_bytes, checked_text, optional
+from agnostic_data.schemas.fields import Field, check_no_bytes, checked_text, is_text, optional
 from agnostic_data.schemas.notices import Notices
 from agnostic_data.sources.types import fold, plain_name
 
@@ -190,6 +190,7 @@ _MATTERS = re.compile(
     r"(content|value|part|refusal|context|document|recipient|channel|mask|weight)s?|(tool|function)(call)?s?"
     r"|(reasoning|thinking|thought|analysis|rationale)(content|text)?s?|(image|audio|video|file|attachment)(url)?s?"
 )
+_plain_key = functools.lru_cache(1024)(plain_name)
 _VERDICTS = ("label", "good", "isgood", "correct", "iscorrect", "desirable")  # False marks a bad reply.
 
 
@@ -206,22 +207,23 @@ class MessageKeys:
         """The keys that stay in the message. A message that must not be learned gets a `weight` of 0."""
         if not fields:
             return {}
-        kept = {}
+        kept, flags = {}, []
         for key, value in fields.items():
-            is_read = _reads(self._template, key)
-            if is_read or fold(key) in ("name", "tool_call_id"):
-                kept[key if is_read else fold(key)] = value
-            if plain_name(key) in _FLAGS or is_read or (role == "tool" and fold(key) == "name"):
-                continue
-            self.check_unused([(key, value)], where)
-        learned = [self._is_learned(key, fields[key], role, where) for key in fields if plain_name(key) in _FLAGS]
+            kept_as, is_read, is_flag = _key_use(self._template, key)
+            if kept_as is not None:
+                kept[kept_as] = value
+            if is_flag:
+                flags.append(key)
+            elif not (is_read or (role == "tool" and kept_as == "name")):
+                self.check_unused([(key, value)], where)
+        learned = [self._is_learned(key, fields[key], role, where) for key in flags]
         return kept if all(learned) else {**kept, "weight": 0}
 
     def check_unused(self, items: Iterable[tuple[str, Any]], where: str) -> None:
         for key, value in items:
             if value in (None, "", [], {}):
                 continue
-            name = plain_name(key)
+            name = _plain_key(key)
             if name in _PARTIAL_FLAGS and self._train_on is not None:
                 raise _partly_learned(key, value, where, "Remove it")
             if (value is False) if name in _VERDICTS else (value and _MATTERS.fullmatch(name)):
@@ -269,6 +271,13 @@ def _number(flag: Any) -> float | None:
 
 
 @functools.lru_cache(1024)
+def _key_use(template: str, key: str) -> tuple[str | None, bool, bool]:
+    """The name under which a key stays in its message, whether the template reads it, and whether it is a flag."""
+    is_read = _reads(template, key)
+    kept_as = key if is_read else fold(key) if fold(key) in ("name", "tool_call_id") else None
+    return kept_as, is_read, plain_name(key) in _FLAGS
+
+
 def _reads(template: str, key: str) -> bool:
     """Whether the template looks up `key` in a message. A tool's key of the same name does not count."""
     loop_names = re.findall(r"\bfor\s+(\w+)\s+in\s+[^%]*messages", template)
@@ -328,6 +337,8 @@ def are_plain(messages: Any) -> bool:
 
 def read_messages(value: Any, field: Field, keys: MessageKeys) -> list[Message]:
     """The messages in `value`, which is one message or a list of them."""
+    if are_plain(value):
+        return list(value)
     items = [value] if isinstance(value, dict) else value
     if not isinstance(items, list) or not items or not all(isinstance(item, dict) for item in items):
         raise RecordError(f"the field {field!r} is {excerpt(value)}, not a list of messages. Fix the record.")
@@ -354,7 +365,7 @@ def _plain_message(item: dict[str, Any]) -> Message | None:
     if len(item) != 2:
         return None
     speaker, text = (item["from"], item.get("value")) if "from" in item else (item.get("role"), item.get("content"))
-    if type(speaker) is not str or speaker not in _ROLES or speaker in _CALLERS or not are_texts([text]):
+    if type(speaker) is not str or speaker not in _ROLES or speaker in _CALLERS or not is_text(text):
         return None
     return item if item.get("role") in _PLAIN_ROLES else {"role": _ROLES[speaker], "content": text}
 
@@ -392,9 +403,10 @@ def _read_message(given: dict[str, Any], where: str, keys: MessageKeys) -> list[
     role, content = _ROLES[speaker], _take_content(fields, speaker, where)
     keys.check_unused(content.unread, where)
     # A message may have two keys for one thing, such as `content` and `value`. That matters only if they differ.
-    seconds = [(key, fields.pop(key)) for key in sorted(_OWN_KEYS.intersection(fields))]
-    said = (content.text, content.reasoning)
-    keys.check_unused([(key, value) for key, value in seconds if value not in said and key != "from"], where)
+    if not _OWN_KEYS.isdisjoint(fields):
+        seconds = [(key, fields.pop(key)) for key in sorted(_OWN_KEYS.intersection(fields))]
+        said = (content.text, content.reasoning)
+        keys.check_unused([(key, value) for key, value in seconds if value not in said and key != "from"], where)
     only_results = bool(content.results) and not (content.text or content.reasoning or content.calls)
     message = {"role": role, "content": content.text, **keys.kept(fields, role, where)}
     if content.reasoning:
@@ -412,9 +424,13 @@ def _own_key(key: str) -> str:
 def _take_content(fields: dict[str, Any], speaker: str, where: str) -> Content:
     """Take a message's text, reasoning and calls out of its `fields`."""
     body = take(fields, "content", "value", "parts")
-    reasoning = next((fields.pop(key) for key in REASONING_KEYS if fields.get(key)), "")
-    calls: Any = next((fields.pop(key) for key in ("tool_calls", "function_call") if fields.get(key)), [])
-    content = Content(reasoning=checked_text(reasoning, f"{where}.reasoning"), calls=read_calls(calls, where))
+    content = Content()
+    for key in REASONING_KEYS:
+        if fields.get(key) and not content.reasoning:
+            content.reasoning = checked_text(fields.pop(key), f"{where}.reasoning")
+    for key in ("tool_calls", "function_call"):
+        if fields.get(key) and not content.calls:
+            content.calls = read_calls(fields.pop(key), where)
     if speaker in _CALLERS:
         if isinstance(body, str) and (thought := INLINE_REASONING.match(body)):
             content.text, body = checked_text(thought[0], f"{where}.content"), body[thought.end() :]

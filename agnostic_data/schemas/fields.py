@@ -11,6 +11,7 @@ import string
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from agnostic_data.errors import DataError, RecordError, advise, excerpt, listing, suggest
@@ -19,6 +20,7 @@ from agnostic_data.sources.restoring import UNREADABLE_BYTES
 from agnostic_data.sources.types import fold
 
 Field = str | int
+_PACKED_UNREADABLE = msgspec.msgpack.encode(UNREADABLE_BYTES)
 
 
 def find(record: Any, field: Field) -> Any:
@@ -40,7 +42,8 @@ def _step(value: Any, key: Field) -> Any:
     if isinstance(value, dict) and isinstance(key, str):
         if key in value:
             return value[key]
-        alike = [name for name in value if fold(name) == fold(key)]
+        folded = fold(key)
+        alike = [name for name in value if fold(name) == folded]
         if len(alike) > 1:
             raise RecordError(f"the field {key!r} could be any of {listing(alike)}. Spell it exactly.")
         return value[alike[0]] if alike else MISSING
@@ -255,6 +258,8 @@ def _as_text(value: Any, field: Field, join: str | None, in_format: bool) -> str
 
 def check_no_bytes(value: Any, what: str) -> None:
     """Refuse a value with bytes anywhere in it. The readers decode those that are UTF-8, so any others are not."""
+    if isinstance(value, str) or _surely_has_no_bytes(value):
+        return
     items = [value]
     for item in items:  # The list grows as we go.
         if isinstance(item, str):
@@ -265,6 +270,19 @@ def check_no_bytes(value: Any, what: str) -> None:
             items += item.values()
         elif isinstance(item, list):
             items += item
+
+
+def _surely_has_no_bytes(value: Any) -> bool:
+    """MessagePack starts any bytes with one of three marks, and packs a value many times faster than we can walk it."""
+    try:
+        packed = msgspec.msgpack.encode(value)
+    except (TypeError, ValueError, OverflowError, RecursionError):
+        return False
+    return not (0xC4 in packed or 0xC5 in packed or 0xC6 in packed or _PACKED_UNREADABLE in packed)
+
+
+def is_text(value: Any) -> bool:
+    return type(value) is str and (value.isascii() or are_texts([value]))
 
 
 def checked_text(value: Any, field: Field) -> str:

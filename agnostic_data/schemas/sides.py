@@ -13,7 +13,6 @@ from agnostic_data.errors import Doubt, RecordError, advise
 from agnostic_data.schemas.fields import (
     Field,
     are_given,
-    are_texts,
     block_of,
     each,
     find,
@@ -22,6 +21,7 @@ from agnostic_data.schemas.fields import (
     has_field,
     holds_messages,
     is_format_string,
+    is_text,
     optional,
     texts_at,
     top_level_names,
@@ -90,7 +90,7 @@ class Sides(msgspec.Struct, frozen=True):
     def prompt_text(self, record: Any) -> str:
         if self.prompt is not None and not is_format_string(self.prompt):  # A block of one costs ten times as much.
             later = [optional(record, name) for name in AFTER_INSTRUCTION] if self.alpaca else []
-            if are_texts(texts := [find(record, self.prompt), *filter(None, later)]):
+            if all(map(is_text, texts := [find(record, self.prompt), *filter(None, later)])):
                 return "\n\n".join(texts)
         return self.prompt_texts(block_of(record))[0]
 
@@ -139,11 +139,11 @@ class Sides(msgspec.Struct, frozen=True):
 
     def of_chat(self, record: Any) -> "Sides":
         """The sides of a later chat, where these were detected in the first. It may have another spelling."""
-        if isinstance(record, dict):
+        if isinstance(record, dict) and None in record.values():
             record = {key: value for key, value in record.items() if value is not None}  # Arrow's absent keys.
         fields = [field for field in (self.prompt, *self.responses) if field is not None]
         # These keys make another spelling of a record that has all of our fields.
-        has_more = any(name in self.rivals and has_field(record, name) for name in (INSTRUCTION, "output"))
+        has_more = any(has_field(record, name) for name in self.rivals if name in (INSTRUCTION, "output"))
         if fields and all(has_field(record, field) for field in fields) and not has_more:
             return self
         try:
