@@ -173,8 +173,8 @@ def cached_store(
             return (folder := cache.child(name())), sound_manifest(folder)
         unknown = [task for task in tasks() if task.key not in mapped]
         if recipe.mapper and unknown and (folders := siblings()):
-            with recipe.mapper.rewinding():
-                mapped.update(rerun_map(recipe, unknown, folders, workers.without_executor() if in_memory else workers))
+            own = workers.without_executor() if in_memory else workers
+            recipe.mapper.without_a_trace(lambda: mapped.update(rerun_map(recipe, unknown, folders, own)))
         folder = cache.child(name(mapped))
         return folder, sound_manifest(folder) if all(task.key in mapped for task in tasks()) else None
 

@@ -128,7 +128,7 @@ class Mapper:
         self._name = _name_of(function)  # It stays if `check` replaces the function.
         # What the function gave while the schema was detected, by each record's hash. It need not see those again.
         self.tried: dict[str, list[bytes]] = {}
-        self.keeps_state = False  # Whether `rewinding` has seen the function change.
+        self.keeps_state = False  # Whether `without_a_trace` has seen the function change.
 
     @property
     def key(self) -> list[Any]:
@@ -149,12 +149,15 @@ class Mapper:
         except (pickle.PicklingError, TypeError) as error:
             raise DataError(f"map can't be sent to the workers ({error}). Make that object inside it.") from None
 
-    @contextlib.contextmanager
-    def rewinding(self) -> Iterator[None]:
-        """If the block changes what the function holds, such as a set of seen texts, go on with it as it was before."""
-        before = self._snapshot()
-        yield
-        if before is not None and self._snapshot() != before:
+    def without_a_trace(self, work: Callable[[], object]) -> None:
+        """Do work that calls the function, and then put back what it holds, such as a set of seen texts.
+
+        A function that can't be pickled can't be put back, so the work is then left undone.
+        """
+        if (before := self._snapshot()) is None:
+            return
+        work()
+        if self._snapshot() != before:
             self.function, self.keeps_state = pickle.loads(before), True
             vars(self).pop("pickled", None)
 

@@ -1,7 +1,9 @@
 """A record's fields, special tokens, seams and unknown tokens: each is read rightly, or refused with a remedy."""
 
+import contextlib
 import importlib.util
 import re
+import threading
 from pathlib import Path
 
 import pytest
@@ -264,13 +266,15 @@ def test_a_page_on_testing_is_no_split_and_an_unfinished_download_is_no_data(tmp
     assert "unfinished download" in refusal(tmp_path)
 
 
-def test_a_map_that_remembers_what_it_has_seen_is_not_spoiled_by_checking_the_cache(tmp_path):
+@pytest.mark.parametrize("held", [contextlib.nullcontext, threading.Lock], ids=["can be pickled", "cannot"])
+def test_a_map_that_remembers_what_it_has_seen_is_not_spoiled_by_checking_the_cache(tmp_path, held):
     def first_of_each(modulus):
-        seen = set()
+        seen, lock = set(), held()
 
         def keep(record):
-            is_new = (key := int(record["text"]) % modulus) not in seen
-            seen.add(key)
+            with lock:
+                is_new = (key := int(record["text"]) % modulus) not in seen
+                seen.add(key)
             return record if is_new else None
 
         return keep
