@@ -42,7 +42,7 @@ from agnostic_data.tokenizers.special_spellings import allowing
 from agnostic_data.tokenizers.tokenizer import Tokenizer
 
 # Raise this with any fix that changes the tokens or the notices of some record, so that no cache serves the old ones.
-RULES_VERSION = 3
+RULES_VERSION = 4
 UNKNOWN = {"unknown tokens": "text", "unknown responses": "response"}  # By the topic of the notice that counts them.
 _LONG_STRETCH = 50_000  # In tokens.
 _WORTH_A_THREAD = 1 << 20  # In bytes of source.

@@ -1,7 +1,9 @@
 """Records to examples: which conversations a record holds, and which of their replies are learned."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import json
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,8 +11,8 @@ from msgspec.structs import replace
 
 from agnostic_data.chat.conversations import ChatReader
 from agnostic_data.chat.messages import INLINE_REASONING, REASONING_KEYS, Conversation, Message
-from agnostic_data.chat.turns import fitted
-from agnostic_data.errors import RecordError, TemplateRefusal, advise, marked
+from agnostic_data.chat.turns import END_THINK, Document, Planner, fitted, with_mentions_as
+from agnostic_data.errors import DataError, RecordError, TemplateRefusal, advise, marked
 from agnostic_data.ragged import owners
 from agnostic_data.schemas.fields import lengths_of
 from agnostic_data.schemas.notices import Notices
@@ -19,38 +21,18 @@ from agnostic_data.sources.blocks import Block
 from agnostic_data.store.tokenized import Encoded, LossMasks, Tokenized
 from agnostic_data.tokenizers.tokenizer import Tokenizer
 
-# Arguments of `ad.Chat` that may help, each with its effect.
-_OPTIONS: list[tuple[dict[str, Any], str]] = [
-    ({"per_turn": True}, "to make an example of each reply"),
-    ({"reasoning": "drop"}, "to train without reasoning"),
-    ({"train_on": "assistant"}, "to learn every reply"),
-]
-_BOTH = ({"per_turn": True, "reasoning": "drop"}, "to make an example of each reply, without reasoning")
-
-
-def working_options(attempt: Callable[[dict[str, Any]], object]) -> str | None:
-    """Advice on the arguments of `ad.Chat` with which `attempt` raises no error, if there are any."""
-
-    def works(arguments: dict[str, Any]) -> bool:
-        try:
-            attempt(arguments)
-        except RecordError:
-            return False
-        return True
-
-    for candidates in (_OPTIONS, [_BOTH]):
-        if advice := [f"{_spelled(arguments)} {effect}" for arguments, effect in candidates if works(arguments)]:
-            return f"Pass {', or '.join(advice)}."
-    return None
-
-
-def _spelled(arguments: dict[str, Any]) -> str:
-    listed = ", ".join(f"{name}={value!r}" for name, value in arguments.items())
-    return advise(f"ad.Chat({listed})").replace("'", '"')
-
-
 if TYPE_CHECKING:
     from agnostic_data.chat.tokenizing import ChatTokenizer, Example
+
+
+_REMEDIES: list[tuple[str, Any, str]] = [
+    ("variables", {"enable_thinking": True}, "to train with reasoning"),
+    ("variables", {"thinking": True}, "to train with reasoning"),
+    ("variables", {"thinking_mode": "thinking"}, "to train with reasoning"),
+    ("per_turn", None, "to make as many documents as the replies need"),
+    ("reasoning", "drop", "to train without reasoning"),
+    ("train_on", "assistant", "to learn every reply"),
+]
 
 
 class ChatEncoder(ChatReader, frozen=True):
@@ -75,35 +57,47 @@ class ChatEncoder(ChatReader, frozen=True):
         try:
             return self._read(record, tokenizer, notices)
         except TemplateRefusal as refusal:
-            advice = None
-            if self.sides.schema_name == "Chat":  # The other schemas have none of the options.
-                advice = working_options(lambda options: replace(self, **options)._read(record, tokenizer, Notices()))
-            raise RecordError(f"{marked(refusal)} {advice or refusal.last_resort}") from None
+            raise RecordError(f"{marked(refusal)} {self._advice(record, tokenizer) or refusal.last_resort}") from None
+
+    def _advice(self, record: Any, tokenizer: Tokenizer) -> str | None:
+        """The arguments that make a refused record work. Each is advised only after it has been seen to."""
+        variables, schema, working = json.loads(self.variables), self.sides.schema_name, []
+        for name, given, effect in _REMEDIES:
+            if schema != "Chat" and name != "variables":  # The other schemas have none of the rest.
+                continue
+            value = {**variables, **given} if name == "variables" else given
+            with contextlib.suppress(DataError):
+                other = replace(self, **{name: json.dumps(value) if name == "variables" else value})
+                other._read(record, tokenizer, Notices())
+                working.append(f"{advise(f'ad.{schema}', **{name: value})} {effect}")
+        return f"Pass {', or '.join(working)}." if working else None
 
     def _read(self, record: Any, tokenizer: Tokenizer, notices: Notices) -> list["Example"]:
         conversations = self.conversations(record, notices)
         template = self.tool_template if self.tool_template and conversations[0].tools else self.template
-        chats, examples = _chat_tokenizer(template, tokenizer, self.allow_special), []
-        if not self.prompts_only and not all(map(_learned_turns, conversations)):
+        chats, planner = _compiled(template, tokenizer, self.allow_special)
+        all_turns = [[] if self.prompts_only else _learned_turns(conversation) for conversation in conversations]
+        if not self.prompts_only and not all(all_turns):
             text = "every reply is marked as not to be learned, so this record is left out. Unmark one to keep it."
             notices.tell("no reply is learned", text)
             return []
-        for given in conversations:
+        examples = []
+        for given, turns in zip(conversations, all_turns, strict=True):
             conversation, hides_text = chats.hide_special_text(self._with_chosen_reasoning(given), notices)
-            for shown, turns in self._examples(conversation):
-                examples.append(self._render(chats, hides_text, shown, turns, notices))
+            for document in self._documents(planner, conversation, turns[-1:] if self.train_on == "last" else turns):
+                if self.max_tokens is None:
+                    examples.append(_rendered(chats, hides_text, conversation, document))
+                    continue
+                shown = conversation._replace(messages=conversation.messages[: document.end])
+                encode = functools.partial(self._encoded, chats, planner, hides_text)
+                examples += fitted(shown, document.turns, self.max_tokens, self.per_turn is not False, encode, notices)
         return examples
 
-    def _render(
-        self, chats: "ChatTokenizer", hides_text: bool, conversation: Conversation, turns: list[int], notices: Notices
-    ) -> "Example":
-        if self.max_tokens is None:
-            return chats.render(conversation, turns, hides_text)
-
-        def encode(ending: Conversation, its_turns: list[int]) -> "Example":
-            return chats.encode([chats.render(ending, its_turns, hides_text)])[0]
-
-        return fitted(conversation, turns, self.max_tokens, encode, notices)
+    def _encoded(
+        self, chats: "ChatTokenizer", planner: Planner, hides_text: bool, conversation: Conversation, turns: list[int]
+    ) -> list["Example"]:
+        documents = self._documents(planner, conversation, turns)
+        return chats.encode([_rendered(chats, hides_text, conversation, document) for document in documents])
 
     def _with_chosen_reasoning(self, conversation: Conversation) -> Conversation:
         """Reasoning is dropped before special text is hidden, since its tags may be special tokens."""
@@ -111,34 +105,42 @@ class ChatEncoder(ChatReader, frozen=True):
             return conversation
         return conversation._replace(messages=[_without_reasoning(message) for message in conversation.messages])
 
-    def _examples(self, conversation: Conversation) -> Iterator[tuple[Conversation, list[int]]]:
-        """The messages of each example, and the numbers of those that are learned. A prompt has none to learn."""
+    def _documents(self, planner: Planner, conversation: Conversation, turns: list[int]) -> list[Document]:
         messages = conversation.messages
         if self.prompts_only:
             is_answered = len(messages) > 1 and messages[-1]["role"] == "assistant"
-            yield conversation._replace(messages=messages[:-1] if is_answered else messages), []
-            return
-        turns = _learned_turns(conversation)
-        if self.train_on == "last":
-            turns = turns[-1:]
+            return [Document(len(messages) - is_answered, [])]
         if self.per_turn:
-            yield from ((conversation._replace(messages=messages[: turn + 1]), [turn]) for turn in turns)
-        else:
-            yield conversation, turns
+            return [Document(turn + 1, [turn]) for turn in turns]
+        if self.per_turn is None and self.train_on != "all":  # With "all", two documents would learn some text twice.
+            documents = planner.documents(conversation, turns)
+            if len(documents) == 1 or len(self.sides.responses) < 2:  # A side of a preference is one document.
+                return documents
+        return [Document(len(messages), turns)]
 
     def encode(self, batch: Sequence[Examples], tokenizer: Tokenizer) -> Tokenized:
-        encoded = _chat_tokenizer(self.template, tokenizer, self.allow_special).encode(items_of(batch))
+        encoded = _compiled(self.template, tokenizer, self.allow_special)[0].encode(items_of(batch))
         conditions = [chat.spans[0][0] if chat.spans else len(chat.ids) for chat in encoded]
         learned = [[(0, len(chat.ids))] if self.train_on == "all" else chat.spans for chat in encoded]
         return Tokenized(Encoded.of([chat.ids for chat in encoded]), LossMasks.of(conditions, learned))
 
 
 @functools.lru_cache(4)
-def _chat_tokenizer(template: str, tokenizer: Tokenizer, allow_special: tuple[str, ...]) -> "ChatTokenizer":
+def _compiled(template: str, tokenizer: Tokenizer, allow_special: tuple[str, ...]) -> tuple["ChatTokenizer", Planner]:
     """Compiling a template is slow, so the tasks of a build share one."""
     from agnostic_data.chat.tokenizing import ChatTokenizer  # It imports jinja2, which is slow to load.
 
-    return ChatTokenizer(template, tokenizer, allow_special)
+    chats = ChatTokenizer(template, tokenizer, allow_special)
+    return chats, Planner(chats.finder, template)
+
+
+def _rendered(chats: "ChatTokenizer", hides_text: bool, conversation: Conversation, document: Document) -> "Example":
+    if document.end < len(conversation.messages):
+        conversation = conversation._replace(messages=conversation.messages[: document.end])
+    if document.exact:  # Where the tag is a special token, a mention of it must also be encoded as text.
+        for placeholder in (one for one, text in chats.hidden.items() if text == END_THINK):
+            conversation, hides_text = with_mentions_as(conversation, placeholder), True
+    return chats.render(conversation, document.turns, hides_text, document.exact)
 
 
 def _learned_turns(conversation: Conversation) -> list[int]:

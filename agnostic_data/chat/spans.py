@@ -5,6 +5,7 @@ marker characters around the other speakers' words. A reply lies in the *window*
 after the *cue*, which is the template's generation prompt, and ends with its last *closer*, a token that ends a turn.
 """
 
+import collections
 import contextlib
 import itertools
 import os
@@ -14,6 +15,7 @@ from collections.abc import Iterable, Sequence
 from agnostic_data.chat.accounting import Accountant
 from agnostic_data.chat.messages import REASONING_KEYS, Conversation, Message
 from agnostic_data.chat.template import ANSWER, CALL, CLOSE, FIRST_MARKER, OPEN, QUESTION, ChatTemplate
+from agnostic_data.chat.turns import END_THINK, THINK, reasoning_of, with_mentions_as
 from agnostic_data.errors import TemplateRefusal
 
 _MOST_HEADERS = 1024
@@ -28,8 +30,9 @@ class TurnEnds:
         self._next_headers: dict[str, str] = {}  # Each role's header, if the model ends a turn by writing the next one.
         self._headers_after_calls: set[str] = set()
         self.has_cue = True
-        if not template.tagged:
-            with contextlib.suppress(TemplateRefusal):
+        with contextlib.suppress(TemplateRefusal):
+            self.has_cue = self._render(QUESTION, cue=True) != self._render(QUESTION)
+            if not template.tagged:
                 self._probe()
 
     def _render(self, *messages: Message, cue: bool = False) -> str:
@@ -38,7 +41,6 @@ class TurnEnds:
     def _probe(self) -> None:
         """See which tokens follow a reply, both at the end of a chat and when another message comes after it."""
         texts = [self._render(QUESTION, ANSWER), self._render(QUESTION, ANSWER, QUESTION)]
-        self.has_cue = self._render(QUESTION, cue=True) != self._render(QUESTION)
         at_end, midway = (self._token.findall(text.partition(ANSWER["content"])[2]) for text in texts)
         self._closers.update(at_end[:1], midway[:1])
         if self.has_cue:  # A template with no cue always writes the next header, which is not the reply's.
@@ -111,6 +113,10 @@ _EDGES = re.compile(f"([{chr(_FIRST_EDGE)}-{chr(_FIRST_EDGE + 2 * MAX_MESSAGES)}
 _TAGS = re.compile(f"[{OPEN}{CLOSE}]")
 _USE_TAGS = "Pass a template with generation tags."
 _MOST_CUES = 1024
+_LONG_CHAT = 32  # In messages. From here on, a cue that depends on the chat is taken to depend only on the last roles.
+_DISGUISE = f"</thin{chr(0xFBFFF)}>"  # As long as the tag, so that the spans hold when it is put back.
+_OPEN_TAG = re.compile(r"<[^<>\s]*\Z")
+_NO_REASONING = re.compile(rf"\A\s*(?:{THINK})?\s*{END_THINK}\s*")
 
 
 def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
@@ -122,28 +128,70 @@ class ReplyFinder:
     """Renders chats with one template, and finds their replies."""
 
     def __init__(self, template: ChatTemplate, added_tokens: Iterable[str], eos: str | None) -> None:
-        self._template = template
+        self.template = template
         self._token = any_of(token for token in added_tokens if token.strip())
         self._accountant = Accountant(template)
         self._ends = TurnEnds(template, self._token, eos)
-        self._cues: dict[tuple[str, str], str] = {}
+        self._cues: dict[tuple[str, ...], str] = {}
+
+    def plain(self, conversation: Conversation, cue: bool = False) -> str:
+        """What the template renders, with no check."""
+        text = self.template.render(conversation, cue)
+        return _TAGS.sub("", text) if self.template.tagged else text
+
+    def prompt(self, conversation: Conversation, turn: int) -> str:
+        """The text that inference gives the reply `turn`. It is empty if the template can't say."""
+        if turn and (self._ends.has_cue or not self.template.tagged):
+            with contextlib.suppress(TemplateRefusal):
+                return self.plain(conversation._replace(messages=conversation.messages[:turn]), cue=True)
+        return ""
+
+    def can_pick(self, conversation: Conversation) -> bool:
+        """Whether the replies can be told apart. Tags allow that only if they mark each reply once."""
+        num_replies = sum(message["role"] == "assistant" for message in conversation.messages)
+        return not self.template.tagged or self.template.render(conversation).count(OPEN) == num_replies
 
     def render_prompt(self, conversation: Conversation) -> str:
-        text = _TAGS.sub("", self._template.render(conversation, cue=True))
+        text = self.plain(conversation, cue=True)
         self._accountant.check(conversation, (), text, "", text)
         return text
 
     def render(self, conversation: Conversation, turns: Sequence[int]) -> tuple[str, list[Span]]:
         """The training text, and the spans of the assistant's messages numbered `turns`."""
-        text = self._template.render(conversation)
-        if self._template.tagged:
-            text, spans = _tagged_spans(text, conversation.messages, turns)
-        else:
-            try:
-                text, spans = self._marked_spans(text, conversation, turns)
-            except TemplateRefusal:  # If something is lost, that is the cause to report, and tags would not help.
-                self._accountant.check(conversation, turns, text, text, text)
-                raise
+        return self._checked(conversation, turns, *self._located(conversation, turns))
+
+    def render_exactly(self, conversation: Conversation, turns: Sequence[int]) -> tuple[str, list[Span]]:
+        """Like `render`, but the last message is put after its own prompt, and keeps any tag that it mentions."""
+        conversation = with_mentions_as(conversation, _DISGUISE)
+        text, spans = self._located(conversation, turns)
+        if not text.startswith(prompt := self.prompt(conversation, turns[-1])):
+            start, stop = spans.pop()
+            if spans:  # The prompt may show the earlier replies in another way, as gpt-oss's keeps their reasoning.
+                spans = self._located(conversation._replace(messages=conversation.messages[:-1]), turns[:-1])[1]
+            if self.template.tagged:  # The tags may take in some of the cue.
+                start = max(start, self._shared_length(text, prompt))
+            if cut_tag := _OPEN_TAG.search(text, max(start - 32, 0), start):
+                start = cut_tag.start()
+            reply = text[start:stop]
+            if not prompt.endswith(text[max(start - len(END_THINK), 0) : start]):
+                reply = _going_on_from(prompt, reply, reasoning_of(conversation.messages[-1]), turns[-1])
+            text, spans = prompt + reply + text[stop:], [*spans, (len(prompt), len(prompt) + len(reply))]
+        self._checked(conversation, turns, text, spans)
+        return text.replace(_DISGUISE, END_THINK), spans
+
+    def _located(self, conversation: Conversation, turns: Sequence[int]) -> tuple[str, list[Span]]:
+        text = self.template.render(conversation)
+        if self.template.tagged:
+            return _tagged_spans(text, conversation.messages, turns)
+        try:
+            return self._marked_spans(text, conversation, turns)
+        except TemplateRefusal:  # If something is lost, that is the cause to report, and tags would not help.
+            self._accountant.check(conversation, turns, text, text, text)
+            raise
+
+    def _checked(
+        self, conversation: Conversation, turns: Sequence[int], text: str, spans: list[Span]
+    ) -> tuple[str, list[Span]]:
         edges = [0, *itertools.chain.from_iterable(spans), len(text)]
         stretches = [text[start:stop] for start, stop in itertools.pairwise(edges)]
         self._accountant.check(conversation, set(turns), text, "".join(stretches[1::2]), "".join(stretches[::2]))
@@ -152,24 +200,25 @@ class ReplyFinder:
     def _marked_spans(self, text: str, conversation: Conversation, turns: Sequence[int]) -> tuple[str, list[Span]]:
         messages = conversation.messages
         marked = conversation._replace(messages=[_mark(message, number) for number, message in enumerate(messages)])
-        split = _EDGES.split(self._template.render(marked))
+        split = _EDGES.split(self.template.render(marked))
         between, edges = split[::2], split[1::2]
         if "".join(between) != text:
             raise TemplateRefusal("the template reads inside the messages, so the replies can't be found.", _USE_TAGS)
         text += self._ends.missing_closer(messages[-1])
         places = [0, *itertools.accumulate(map(len, between[:-1])), len(text)]
-        spans = []
+        counts, windows = collections.Counter(edges), {edge: number for number, edge in enumerate(edges, 1)}
+        spans, cues = [], self._cues if self.template.has_fixed_cue else {}
         for turn in turns:
             first = turn  # The first of the assistant's messages in a row.
             while first and messages[first - 1]["role"] == "assistant":
                 first -= 1
             edge = chr(_FIRST_EDGE + 2 * first - 1)
-            if first and edges.count(edge) != 1:
+            if first and counts[edge] != 1:
                 raise TemplateRefusal(f"the template drops or repeats message {first - 1}.")
-            window = edges.index(edge) + 1 if first else 0
+            window = windows[edge] if first else 0
             low, high = places[window], places[window + 1]
             if first == turn > 0:
-                start = low + self._after_cue(text[low:high], marked, turn, edge)
+                start = low + self._after_cue(text[low:high], marked, turn, edge, cues)
             else:
                 earliest = low if first == turn else self._first_word(text, conversation, turn - 1)
                 start = self._header(text, conversation, turn, earliest)[1]
@@ -179,17 +228,19 @@ class ReplyFinder:
             spans.append((start, start + self._ends.reply_length(text[start:high], marked, turn, is_followed)))
         return text, spans
 
-    def _after_cue(self, window: str, marked: Conversation, turn: int, edge: str) -> int:
+    def _after_cue(
+        self, window: str, marked: Conversation, turn: int, edge: str, cues: dict[tuple[str, ...], str]
+    ) -> int:
         """Where the reply starts in a window that opens at `edge`, the end of the message before it."""
-        key = marked.messages[turn - 1]["role"], repr(marked.variables)
-        if key in self._cues and window.startswith(self._cues[key]):
-            return len(self._cues[key])
-        cued = self._template.render(marked._replace(messages=marked.messages[:turn]), cue=True)
+        key = marked.messages[turn - 1]["role"], marked.messages[max(turn - 2, 0)]["role"], repr(marked.variables)
+        if key in cues and window.startswith(cues[key]):
+            return len(cues[key])
+        cued = self.template.render(marked._replace(messages=marked.messages[:turn]), cue=True)
         if edge not in cued:
             raise TemplateRefusal(f"the template drops message {turn - 1} from a prompt.", _USE_TAGS)
         cue = _EDGES.sub("", cued.rpartition(edge)[2])
-        if self._template.has_fixed_cue and self._ends.has_cue and len(self._cues) < _MOST_CUES:
-            self._cues[key] = cue  # No message can change this cue, so a reply starts after it wherever it is found.
+        if (self.template.has_fixed_cue or turn > _LONG_CHAT) and self._ends.has_cue and len(cues) < _MOST_CUES:
+            cues[key] = cue
         return self._shared_length(window, cue)
 
     def _shared_length(self, text: str, other: str) -> int:
@@ -203,8 +254,8 @@ class ReplyFinder:
     def _header(self, text: str, conversation: Conversation, turn: int, earliest: int) -> Span:
         """The header of a reply that has no marker before it. It is the last cue before the reply's first word."""
         question = conversation._replace(messages=[{"role": "user", "content": "Q"}])
-        cued = self._template.render(question, cue=True)
-        cue = cued[self._shared_length(cued, self._template.render(question)) :].lstrip()
+        cued = self.template.render(question, cue=True)
+        cue = cued[self._shared_length(cued, self.template.render(question)) :].lstrip()
         lead = text[earliest : self._first_word(text, conversation, turn)]
         opening = self._token.match(cue) or re.match(r"\S+", cue)
         if opening and (at := lead.rfind(opening[0])) >= 0:
@@ -225,7 +276,17 @@ class ReplyFinder:
 
     def _first_difference(self, text: str, conversation: Conversation, turn: int, replacement: Message) -> int:
         messages = [*conversation.messages[:turn], replacement, *conversation.messages[turn + 1 :]]
-        return self._shared_length(text, self._template.render(conversation._replace(messages=messages)))
+        return self._shared_length(text, self.template.render(conversation._replace(messages=messages)))
+
+
+def _going_on_from(prompt: str, reply: str, reasoning: str, turn: int) -> str:
+    """A rendered reply, made to follow a cue that the template does not write before it."""
+    if prompt.rstrip().endswith(THINK):
+        reply = reply.lstrip().removeprefix(THINK).lstrip()
+        return reply if END_THINK in reply else f"{reasoning}\n{END_THINK}\n\n{reply}".lstrip()
+    if reasoning and reasoning in reply:
+        raise TemplateRefusal(f"the template's generation prompt leaves no place for the reasoning in message {turn}.")
+    return _NO_REASONING.sub("", reply)
 
 
 def _mark(message: Message, number: int) -> Message:

@@ -134,6 +134,9 @@ def _steps_for_documents(layouts: Sequence[Layout]) -> str:
     steps = {
         "allow_special=True to the schema if a text spells a special token": has_text,
         "joined=False under a tokenizer that puts a space before each text": has_text and has_pairs,
+        "per_turn=False to the schema if the chat template rewrites earlier turns": any(
+            one.templated and one.kind == "chat" for one in types
+        ),
         "named fields if a response is empty": any(one.kind in ("pair", "chat") for one in types),
         'filters=[("weight", "not in", [])] if a field such as weight leaves records out': True,
         "a list of the files that were read": True,

@@ -194,7 +194,7 @@ def _encoder(encoder: Encoder, tokenizer: Tokenizer | None) -> dict[str, Any]:
             "sides": _sides(encoder.sides),
             "template": encoder.template,
             "train_on": encoder.train_on,
-            "per_turn": encoder.per_turn,
+            "per_turn": bool(encoder.per_turn),
             "reasoning": encoder.reasoning,
             "prompts_only": encoder.prompts_only,
             "system": encoder.system,

@@ -87,7 +87,7 @@ def _schema(encoder: Encoder, tokenizer: Tokenizer | None) -> dict[str, Any]:
         "template": encoder.template,
         "tool_template": encoder.tool_template,
         "train_on": encoder.train_on,
-        "per_turn": encoder.per_turn,
+        "per_turn": bool(encoder.per_turn),  # Where None differs from False, so do the hashes of the eras.
         "reasoning": encoder.reasoning,
         "prompts_only": encoder.prompts_only or None,
         "ranked": encoder.ranked or None,

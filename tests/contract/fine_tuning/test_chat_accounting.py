@@ -1,6 +1,6 @@
 """Everything in a chat reaches the rendered text, and what a template can express is not refused."""
 
-import json
+import ast
 import re
 
 import pytest
@@ -89,10 +89,10 @@ def test_words_beside_a_call_may_go_later_if_the_template_takes_them_for_reasoni
     record = calling({"city": "Oslo"}, then=[RESULT, DONE])
     record["messages"][1]["content"] = "I should check."
     tokenizer = with_tokens("<|start|>", "<|end|>", "<|call|>", "<|return|>")
-    with pytest.raises(ad.DataError, match="'I should check.'.*per_turn=True"):
-        tokenize(record, TRL["gptoss"], tokenizer)
-    corpus = tokenize(record, TRL["gptoss"], tokenizer, per_turn=True)
-    assert ["I should check." in text for text in texts(corpus)] == [True, False]
+    with pytest.raises(ad.DataError, match="'I should check.'.*per_turn=None"):
+        tokenize(record, TRL["gptoss"], tokenizer, per_turn=False)
+    corpus = tokenize(record, TRL["gptoss"], tokenizer)
+    assert [["I should check." in reply for reply in replies] for replies in learned(corpus)] == [[True, False]]
 
 
 def test_a_reply_may_be_escaped_as_json():
@@ -131,7 +131,7 @@ def test_a_template_that_needs_arguments_as_json_gets_the_records_own_text():
 @pytest.mark.parametrize(
     ("name", "options", "advised"),
     [
-        ("qwen3", {}, ["per_turn=True", 'reasoning="drop"']),
+        ("qwen3", {"per_turn": False}, ["per_turn=None", 'reasoning="drop"']),
         ("llama3_1", {}, ['reasoning="drop"']),
         ("llama3_1", {"per_turn": True}, ['reasoning="drop"']),
     ],
@@ -144,7 +144,7 @@ def test_only_remedies_that_work_are_advised(name, options, advised):
     assert re.findall(r"ad\.Chat\((.*?)\)", str(refusal.value)) == advised
     for advice in advised:
         key, value = advice.split("=")
-        assert len(tokenize(record, TRL[name], **{**options, key: json.loads(value.lower())})) > 0
+        assert len(tokenize(record, TRL[name], **{**options, key: ast.literal_eval(value)})) > 0
 
 
 def test_a_cue_that_depends_on_the_chat_is_not_remembered():

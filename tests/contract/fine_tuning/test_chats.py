@@ -194,9 +194,9 @@ def test_where_a_template_drops_earlier_reasoning_each_turn_can_be_an_example():
     for number, message in enumerate(record["messages"][1::2], 1):
         message["reasoning_content"] = f"why{number}"
     options = {"template": TEMPLATES / "qwen3.jinja", "tokenizer": hub(SMOL)}
-    with pytest.raises(ad.DataError, match="<records>:1: .*reasoning in message 1.*per_turn=True"):
-        with_template([record], **options)
-    corpus = with_template([record], **options, per_turn=True)
+    with pytest.raises(ad.DataError, match="<records>:1: .*reasoning in message 1.*per_turn=None"):
+        with_template([record], **options, per_turn=False)
+    corpus = with_template([record], **options)
     assert learned(corpus) == [[f"<think>\nwhy{number}\n</think>\n\na{number}<|im_end|>"] for number in (1, 2)]
     assert corpus.record(1) == record
     assert "why" not in texts(with_template([record], **options, reasoning="drop"))[0]
