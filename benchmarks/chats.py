@@ -96,9 +96,11 @@ def _both_sides(record: Record) -> list[list[Record]]:
 
 
 WORKLOADS = (
-    Workload("chats under a short template", 12_000, _plain_chats, _whole, _SHORT, _TAGGED),
-    Workload("chats with tools and reasoning under Qwen3's", 6_000, _tool_chats, _for_each_user_turn, _QWEN3, _QWEN3),
-    Workload("preferences under a short template", 8_000, _preferences, _both_sides, _SHORT, _SHORT),
+    Workload("chats under a short template", 20_000, _plain_chats, _whole, _SHORT, _TAGGED),
+    Workload(
+        "chats with tools and reasoning under Qwen3's template", 5_000, _tool_chats, _for_each_user_turn, _QWEN3, _QWEN3
+    ),
+    Workload("preferences under a short template", 6_000, _preferences, _both_sides, _SHORT, _SHORT),
 )
 
 
