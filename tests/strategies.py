@@ -3,7 +3,7 @@ from dataclasses import replace
 from hypothesis import assume
 from hypothesis import strategies as st
 
-from agnostic_data.conformance.corpora import Chats, Ids, Preferences, Prompts, Texts
+from agnostic_data.conformance.corpora import Chats, Ids, Preferences, Prompts, PromptsOf, ReasoningChats, Texts
 from agnostic_data.conformance.reference import Document
 from agnostic_data.conformance.reference_transforms import LabelDrop, MaskedLM
 from agnostic_data.conformance.scenarios import Scenario
@@ -44,6 +44,23 @@ def records(**fields):
 def chat_corpora():
     train_on = st.sampled_from(["assistant", "last", "all"])
     return st.builds(Chats, records(messages=conversations()), train_on=train_on, per_turn=st.booleans())
+
+
+@st.composite
+def reasoning_conversations(draw):
+    """A question gets one reply, or several with tool results between. Any may have reasoning, or a weight of 0."""
+    reply = {"role": st.just("assistant"), "content": WORDS, "weight": st.sampled_from([1, 1, 0])}
+    replies = st.lists(st.fixed_dictionaries(reply, optional={"reasoning_content": WORDS}), min_size=1, max_size=3)
+    messages = []
+    for exchange in draw(st.lists(replies, min_size=1, max_size=3)):
+        for number, message in enumerate(exchange):
+            messages += [{"role": "tool" if number else "user", "content": draw(WORDS)}, message]
+    return [*messages[:-1], {**messages[-1], "weight": 1}]
+
+
+def reasoning_corpora():
+    chats = st.builds(ReasoningChats, records(messages=reasoning_conversations()))
+    return chats | st.builds(PromptsOf, chats)
 
 
 def preference_corpora():

@@ -13,6 +13,8 @@ from agnostic_data.conformance.corpora import (
     Joined,
     Preferences,
     Prompts,
+    PromptsOf,
+    ReasoningChats,
     Selected,
     Shuffled,
     Sliced,
@@ -53,6 +55,7 @@ _PAIRS = Ids(corpora.documents(43, pairs=True))
 _PAIRS_WITH_BOS = Ids(corpora.documents(43, pairs=True), bos=1)
 _FRAMED_IDS = Ids([Document(ids) for ids in ([1, 5, 2], [1, 6], [7, 2], [8], [1], [2], [1, 2])], bos=1)
 _CHATS = Chats(corpora.chat_records(21))
+_REASONING_CHATS = ReasoningChats(corpora.reasoning_records(21))
 _PREFERENCES = Preferences(corpora.string_records(27, prompt=9, chosen=9, rejected=9))
 _PROMPTS = Prompts(corpora.string_records(23, prompt=14))
 
@@ -137,6 +140,7 @@ _LAYOUTS = {
     "pack, ids beyond 16 bits": _alone(Source(Ids(corpora.documents(30, largest=2**31 - 1)), "pack", 16)),
     "pack, fill in the middle": _alone(Source(FilledTexts(corpora.string_records(17, text=30)), "pack", 16)),
     "pack, chats": _alone(Source(_CHATS, "pack", 32)),
+    "pack, chats that become several documents": _alone(Source(_REASONING_CHATS, "pack", 64)),
     "pack, preferences": _alone(Source(_PREFERENCES, "pack", 21)),
     "pad, dropping": _alone(Source(_TEXT, "pad", 12, {"overflow": "drop", "pad_id": 70_000})),
     "pad, capped prompts": _alone(Source(_PAIRS_WITH_BOS, "pad", 12, {"max_prompt": 3})),
@@ -177,6 +181,7 @@ _FORMATS = {
         Source(Prompts(corpora.chat_records(21, "prompt"), templated=True), "pad", 28, {"side": "left"}),
         format="generation",
     ),
+    "generation, the prompts of replies": _alone(Source(PromptsOf(_REASONING_CHATS), "pad", 48), format="generation"),
     "classification": _alone(Source(_VIEW_OF_VIEWS, "pad", 9, {"overflow": "truncate"}), format="classification"),
     "transformers, with extras": _alone(
         Source(_SELECTED, "pad", 9, {"side": "left"}), format="transformers", extras=_EXTRAS

@@ -21,7 +21,15 @@ from agnostic_data.conformance.reference import Document
 from agnostic_data.conformance.reference_order import splitmix
 
 _BYTES_EOS, _BYTES_BOS, _BYTES_PAD = 256, 257, 258
-_MARKERS = {"system": "S:", "user": "U:", "assistant": "A:"}
+_MARKERS = {"system": "S:", "user": "U:", "assistant": "A:", "tool": "T:"}
+# The same markers, with reasoning in brackets. Like Qwen3's template, it hides the reasoning before the last user turn.
+_REWRITES_HISTORY = (
+    "{% for message in messages %}{{ message.role[0] | upper }}:"
+    "{% if message.reasoning_content and 'user' not in messages[loop.index:] | map(attribute='role') | list %}"
+    "({{ message.reasoning_content }}){% endif %}{{ message.content }}"
+    "{% if message.role == 'assistant' %}{{ eos_token }}{% endif %}{% endfor %}"
+    "{% if add_generation_prompt %}A:{% endif %}"
+)
 _BYTES_THAT_END_A_PART = 2 << 20  # In a small source, `tokenize` starts a new part after a file of this size.
 
 
@@ -177,6 +185,31 @@ class Chats(Records):
 
 
 @dataclass(frozen=True)
+class ReasoningChats(Records):
+    """Chats that end with a reply, under a template that rewrites history. One may become several documents."""
+
+    kind = "chat"
+    templated: bool = True
+
+    def schema(self) -> ad.Chat:
+        return ad.Chat(field="messages", template=_REWRITES_HISTORY)
+
+    def documents_of(self, record: dict[str, Any]) -> list[Document]:
+        """Each reply is rendered as inference would see and write it. If that extends a document, it joins it."""
+        messages = record["messages"]
+        documents: list[Document] = []
+        for turn, message in enumerate(messages):
+            if message["role"] != "assistant" or message.get("weight") == 0:
+                continue
+            ids, replies = _rendered(messages[: turn + 1])
+            spans = replies[-1:]
+            if documents and ids[: len(documents[-1].ids)] == documents[-1].ids:
+                spans = [*(documents.pop().spans or ()), *spans]
+            documents.append(Document(ids, condition=spans[0][0], spans=spans))
+        return documents
+
+
+@dataclass(frozen=True)
 class Preferences(Records):
     """Records with the strings `prompt`, `chosen` and `rejected`."""
 
@@ -218,9 +251,11 @@ def _rendered(messages: list[dict[str, Any]]) -> tuple[list[int], list[tuple[int
     """A chat's ids, and the span of each reply that may be learned. A reply ends with EOS."""
     ids: list[int] = []
     replies = []
-    for message in messages:
+    for turn, message in enumerate(messages):
         ids += _MARKERS[message["role"]].encode()
         start = len(ids)
+        if "reasoning_content" in message and all(later["role"] != "user" for later in messages[turn:]):
+            ids += f"({message['reasoning_content']})".encode()
         ids += message["content"].encode()
         if message["role"] == "assistant":
             ids.append(_BYTES_EOS)
@@ -318,6 +353,28 @@ class Shuffled(View):
 
     def build(self) -> ad.Corpus:
         return self.whole.build().shuffle(self.seed)
+
+
+@dataclass(frozen=True)
+class PromptsOf(Described):
+    """The prompt of each learned reply of some chats."""
+
+    chats: Records
+    kind = "prompt"
+    templated = True
+
+    @property
+    def special(self) -> Special:
+        return self.chats.special
+
+    def parts(self) -> list[list[Document]]:
+        return [
+            [Document(one.ids[:start], condition=start, spans=[]) for one in part for start, _ in one.spans or ()]
+            for part in self.chats.parts()
+        ]
+
+    def build(self) -> ad.Corpus:
+        return self.chats.build().prompts()
 
 
 @dataclass(frozen=True)
@@ -422,6 +479,22 @@ def chat_records(count: int, field: str = "messages") -> list[dict[str, Any]]:
         if number % 6 == 5:
             messages[roles.index("assistant")]["weight"] = 0
         records.append({field: messages})
+    return records
+
+
+def reasoning_records(count: int) -> list[dict[str, Any]]:
+    """Like `chat_records`, but most replies have reasoning, and some exchanges go on with a tool's result."""
+    records = []
+    for number, record in enumerate(chat_records(count)):
+        messages: list[dict[str, Any]] = []
+        for turn, message in enumerate(record["messages"]):
+            messages.append(message)
+            if message["role"] == "assistant" and splitmix(number, turn + 10) % 3 == 0:
+                messages += [{"role": "tool", "content": "t"}, {"role": "assistant", "content": _word(number, 3)}]
+        for turn, message in enumerate(messages):
+            if message["role"] == "assistant" and (key := splitmix(number, turn + 20)) % 3:
+                message["reasoning_content"] = _word(key, 4)
+        records.append({"messages": messages})
     return records
 
 

@@ -17,7 +17,15 @@ from agnostic_data.conformance.reference_transforms import LabelDrop, MaskedLM
 from agnostic_data.conformance.scenarios import Scenario
 from agnostic_data.conformance.sources import Source
 from helpers import ROOT, cli, run_python
-from strategies import chat_corpora, formatted_scenarios, preference_corpora, prompt_corpora, scenarios, sources
+from strategies import (
+    chat_corpora,
+    formatted_scenarios,
+    preference_corpora,
+    prompt_corpora,
+    reasoning_corpora,
+    scenarios,
+    sources,
+)
 
 ADAPTERS = ["numpy", "torch", "jax"]
 
@@ -35,7 +43,7 @@ def test_any_pipeline_matches_the_reference_on_any_shard_and_after_any_resume(ad
     checks.check_resume(find_adapter(adapter), scenario)
 
 
-@pytest.mark.parametrize("corpora", [chat_corpora, preference_corpora, prompt_corpora])
+@pytest.mark.parametrize("corpora", [chat_corpora, reasoning_corpora, preference_corpora, prompt_corpora])
 @settings(max_examples=25)
 @given(st.data())
 def test_tokenized_records_match_the_reference_in_any_layout(corpora, data):
