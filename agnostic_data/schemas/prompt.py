@@ -21,7 +21,8 @@ class Prompt(TemplatedSchema, frozen=True):
         field: Where a record holds its prompt, as a string or as messages. Give a key, a dotted path, a column number
             or a format string. By default it is detected from the first record.
         template: A chat template, as for `Chat`, or True for the tokenizer's. A string then becomes a user's message.
-            By default a string is encoded as it is, and messages use the tokenizer's template.
+            By default a string is encoded as it is, and messages use the tokenizer's template. So does a nested
+            string with `tools` beside it, unless this is False.
         system: The text of a system turn, for the records that have none. It implies ``template=True``.
         variables: Values for the template, as for `Chat`. They imply ``template=True``.
         allow_special: Whether a special token becomes its id where a text spells it, as for `Text`. A list implies
@@ -51,6 +52,9 @@ class Prompt(TemplatedSchema, frozen=True):
         sides = choose_sides("Prompt", record, self.field, prompt_key(record))
         if sides.prompt is None and not is_message_list(record):
             raise unclear(record, advise("ad.Prompt", field=...))
-        if not self._needs_a_template(sides, record, tokenizer):
+        # Only a template can show the tools of a request that holds the prompt.
+        holder = str(sides.prompt).rpartition(".")[0]
+        has_tools = self.template is None and holder and has_field(record, f"{holder}.tools")
+        if not (has_tools or self._needs_a_template(sides, record, tokenizer)):
             return PairEncoder(sides)
         return self._chat_encoder(sides, record, tokenizer, prompts_only=True)

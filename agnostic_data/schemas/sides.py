@@ -197,8 +197,8 @@ def chat_sides(record: Any) -> Sides:
         return Sides("Chat", key)
     if is_message_list(record):
         return Sides("Chat", None)
-    if not present_pairs(record) and is_message_list(find(record, "input")):  # OpenAI's Responses
-        return Sides("Chat", "input", rivals=("output",))
+    if not response_keys(record) and is_message_list(find(record, "input")):  # OpenAI's Responses
+        return Sides("Chat", "input", rivals=tuple(dict.fromkeys(key for _, key in PAIR_KEYS)))
     example = f"{advise('ad.Chat', field=...)} or {advise('ad.Chat', prompt=..., response=...)}"
     prompt, response = only_pair(record, PAIR_KEYS, example)
     return choose_sides("Chat", record, None, prompt, (response,))

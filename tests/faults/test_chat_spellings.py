@@ -130,3 +130,18 @@ def test_a_later_spelling_is_checked_for_what_it_leaves_out():
 def test_a_named_field_is_the_only_spelling():
     with pytest.raises(ad.DataError, match=":2: this record has no field 'messages'"):
         read([chat("q", "a"), SPELLINGS["sharegpt"]("q", "a")], field="messages")
+
+
+def test_a_nested_string_with_tools_beside_it_needs_a_template_or_the_users_word():
+    records = [{"request": {**BESIDE, "input": "Warm?"}}]
+    with pytest.raises(ad.DataError, match="no chat template"):
+        read(records, ad.Prompt, None, field="request.input")
+    assert texts(read(records, ad.Prompt, False, field="request.input")) == ["Warm?"]
+
+
+@pytest.mark.parametrize("before", [0, 1])
+def test_a_reply_beside_a_list_of_items_is_not_left_out(before):
+    records = [SPELLINGS["items"]("q", "a")] * before + [{"input": chat("q", "a", "q")["messages"], "response": "b"}]
+    with pytest.raises(ad.DataError, match=rf":{before + 1}: .*'response'"):
+        read(records)
+    assert learned(read(records[-1:], prompt="input", response="response")) == [["b<eos>"]]
