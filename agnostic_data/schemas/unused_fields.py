@@ -28,7 +28,7 @@ class Bearing(enum.Enum):
     """How a field could change what the model should learn."""
 
     PROMPT = enum.auto()  # It holds text that the model should be given.
-    REASONING = enum.auto()  # It holds text that belongs before the response.
+    REASONING = enum.auto()  # It holds text that belongs in the response, or before it.
     SECOND_TEXT = enum.auto()
     MEDIA = enum.auto()
     SETTING = enum.auto()  # It says how to render or train on the record.
@@ -48,7 +48,10 @@ _NAMES = {
         "sys sysprompt sysmessage sysmsg systemmsg systemtext systemcontent developerprompt developermessage "
         "story article document paragraph paragraphs table opa optiona choicea ending0 endings"
     ),
-    Bearing.REASONING: "reasoning reasoningcontent thinking thought thoughts rationale cot complexcot chainofthought",
+    Bearing.REASONING: (
+        "reasoning reasoningcontent thinking thought thoughts rationale cot complexcot chainofthought "
+        "response completion"
+    ),
     Bearing.SECOND_TEXT: "textpair texttarget",
     Bearing.MEDIA: "image images video videos audio audios imageurl imagepath",
     Bearing.SETTING: "chattemplatekwargs chattemplate enablethinking trainoninputs trainoneos rolestotrain margin",

@@ -286,3 +286,9 @@ def test_a_map_that_remembers_what_it_has_seen_is_not_spoiled_by_checking_the_ca
         50,
         60,
     ]
+
+
+def test_a_reply_beside_a_chat_is_refused_unless_the_chat_has_it():
+    schema = ad.Chat(template=MARKERS)
+    assert "'response'" in refusal([{**chat("Age?", "7", "Sure?"), "response": "Yes."}], schema=schema)
+    assert len(ad.tokenize([{**chat("Sure?", "Yes."), "response": "Yes."}], "bytes", schema=schema)) == 1
