@@ -18,7 +18,7 @@ import agnostic_data as ad
 from benchmarks import data
 from benchmarks.measuring import OURS, Run, in_new_process, print_speeds, race, timed
 
-BATCH, LENGTH, ROUNDS = 8, 4096, 3
+BATCH, LENGTH, ROUNDS = 8, 4096, 2
 _RENDERED = "apply_chat_template, then our tokenizing of plain text (no masks)"
 _TRL = "TRL's trainer, dataset_num_proc=2"
 # ChatML, with the tags that TRL needs. The others get it without them, so we find the replies ourselves.
@@ -98,7 +98,7 @@ def _both_sides(record: Record) -> list[list[Record]]:
 WORKLOADS = (
     Workload("chats under a short template", 20_000, _plain_chats, _whole, _SHORT, _TAGGED),
     Workload(
-        "chats with tools and reasoning under Qwen3's template", 5_000, _tool_chats, _for_each_user_turn, _QWEN3, _QWEN3
+        "chats with tools and reasoning under Qwen3's template", 4_000, _tool_chats, _for_each_user_turn, _QWEN3, _QWEN3
     ),
     Workload("preferences under a short template", 6_000, _preferences, _both_sides, _SHORT, _SHORT),
 )
