@@ -6,6 +6,7 @@ import random
 import re
 
 import pytest
+import tokenizers
 
 import agnostic_data as ad
 from agnostic_data.chat.spans import ReplyFinder
@@ -121,6 +122,15 @@ def test_an_answer_that_mentions_the_closing_tag_is_kept(name, before):
     corpus = tokenize([chat("How?", before + answer, "Sure?", "Yes.")], name)
     replies = [reply for document in learned(corpus) for reply in document]
     assert answer in replies[0] and ("Hm." in replies[0]) == bool(before) and len(replies) == 2
+
+
+def test_a_mention_of_the_closing_tag_is_text_where_the_tag_is_a_special_token():
+    tokenizer = tokenizers.Tokenizer.from_str(ad.train_tokenizer([{"text": "hi yo"}], 259).to_str())
+    tokenizer.add_special_tokens(["<|im_end|>", "<think>", "</think>"])
+    schema = ad.Chat(template=TRL["qwen3"], allow_special=False)
+    corpus = ad.tokenize([chat("How?", "Write </think> to end it.")], tokenizer, schema=schema)
+    assert learned(corpus) == [["<think>\n\n</think>\n\nWrite </think> to end it.<|im_end|>"]]
+    assert corpus[0].tolist().count(tokenizer.token_to_id("</think>")) == 1
 
 
 def test_a_prompt_that_opens_the_reasoning_is_followed_by_it():
