@@ -69,7 +69,7 @@ class ChatEncoder(ChatReader, frozen=True):
             with contextlib.suppress(DataError):
                 other = replace(self, **{name: json.dumps(value) if name == "variables" else value})
                 other._read(record, tokenizer, Notices())
-                working.append(f"{advise(f'ad.{schema}', **{name: value})} {effect}")
+                working.append(f"{advise(f'ad.{schema}', elsewhere=None, **{name: value})} {effect}")
         return f"Pass {', or '.join(working)}." if working else None
 
     def _read(self, record: Any, tokenizer: Tokenizer, notices: Notices) -> list["Example"]:

@@ -128,7 +128,7 @@ class ReplyFinder:
     """Renders chats with one template, and finds their replies."""
 
     def __init__(self, template: ChatTemplate, added_tokens: Iterable[str], eos: str | None) -> None:
-        self.template = template
+        self.template, self.has_fixed_cue = template, template.has_fixed_cue
         self._token = any_of(token for token in added_tokens if token.strip())
         self._accountant = Accountant(template)
         self._ends = TurnEnds(template, self._token, eos)

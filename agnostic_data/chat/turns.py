@@ -8,21 +8,34 @@ import bisect
 import functools
 import re
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from agnostic_data.chat.messages import REASONING_KEYS, Conversation, Message
 from agnostic_data.errors import TemplateRefusal
 from agnostic_data.schemas.notices import Notices
-
-if TYPE_CHECKING:
-    from agnostic_data.chat.spans import ReplyFinder
-    from agnostic_data.chat.tokenizing import Example
 
 THINK, END_THINK = "<think>", "</think>"
 _SOUGHT = re.compile(r"""(?:(?:split|with|replace|find)\(\s*['"]([<\[/][^'"]+)['"]|['"]([<\[/][^'"]+)['"]\s+in\b)""")
 _STAMP = "58207316{:06}"
 _MOST_SHAPES = 4096
 _FEW = 16  # Up to so many tries, it is not worth searching with care.
+
+
+class _Finder(Protocol):
+    """What is needed of a `ReplyFinder`."""
+
+    has_fixed_cue: bool
+
+    def plain(self, conversation: Conversation) -> str: ...
+    def prompt(self, conversation: Conversation, turn: int) -> str: ...
+    def can_pick(self, conversation: Conversation) -> bool: ...
+
+
+class _Encoded(Protocol):
+    ids: Any
+
+
+_Example = TypeVar("_Example", bound=_Encoded)
 
 
 class Document(NamedTuple):
@@ -58,7 +71,7 @@ def with_mentions_as(conversation: Conversation, disguise: str) -> Conversation:
 class Planner:
     """Decides on the documents for one template, and remembers the answer for each shape of chat."""
 
-    def __init__(self, finder: "ReplyFinder", source: str) -> None:
+    def __init__(self, finder: _Finder, source: str) -> None:
         self._finder = finder
         tags = {THINK, END_THINK, *map("".join, _SOUGHT.findall(source))}  # What the template looks for in messages.
         self._tag = re.compile("|".join(map(re.escape, sorted(tags))))
@@ -77,7 +90,7 @@ class Planner:
                 plan = _Search(self._finder, conversation, turns, kinds).documents()
             except TemplateRefusal:  # Rendering the chat reports the cause.
                 return [Document(len(kinds), turns)]
-            if self._finder.template.has_fixed_cue and len(self._plans) < _MOST_SHAPES:
+            if self._finder.has_fixed_cue and len(self._plans) < _MOST_SHAPES:
                 self._plans[shape] = plan
         return plan
 
@@ -95,7 +108,7 @@ class Planner:
 class _Search:
     """Finds one chat's documents from its end. Replies in like places fare alike, so few prompts are rendered."""
 
-    def __init__(self, finder: "ReplyFinder", conversation: Conversation, turns: list[int], kinds: list[Any]) -> None:
+    def __init__(self, finder: _Finder, conversation: Conversation, turns: list[int], kinds: list[Any]) -> None:
         self._finder, self._turns = finder, turns
         messages = list(conversation.messages)
         self._needed: dict[int, list[str]] = {}
@@ -151,7 +164,7 @@ class _Search:
         def follows(turn: int) -> bool:
             return text.startswith(self._prompt(turn))
 
-        served = []
+        served: list[int] = []
         for group in alike.values():
             if follows(group[0]) != follows(group[-1]) or len(turns) <= _FEW:
                 served += filter(follows, group)
@@ -180,9 +193,9 @@ def fitted(
     turns: list[int],
     max_tokens: int,
     drops_steps: bool,
-    encode: Callable[[Conversation, list[int]], list["Example"]],
+    encode: Callable[[Conversation, list[int]], list[_Example]],
     notices: Notices,
-) -> list["Example"]:
+) -> list[_Example]:
     """The longest ending of the chat that fits. It keeps the system turn, and starts with a message of the user's.
 
     With `drops_steps`, the earliest calls after the user's last message may go too, each with its results.
@@ -199,7 +212,7 @@ def fitted(
         return messages[:head] + messages[task : task + (start > task)]
 
     @functools.cache
-    def starting_at(start: int) -> list["Example"]:
+    def starting_at(start: int) -> list[_Example]:
         kept = kept_before(start)
         shorter = conversation._replace(messages=kept + messages[start:])
         return encode(shorter, [turn - start + len(kept) for turn in turns if turn >= start])
