@@ -5,7 +5,7 @@ Work is counted, not timed, so every machine gives the same verdict. A character
 
 import functools
 import re
-from collections.abc import Callable, ItemsView, Iterator, ValuesView
+from collections.abc import Callable, ItemsView, ValuesView
 from contextvars import ContextVar
 from operator import length_hint
 from types import BuiltinMethodType, GeneratorType
@@ -55,26 +55,29 @@ class Budget:
             cause = "it loops, calls or copies too much" if size <= self.largest else "it makes too large a value"
             raise OverBudget(f"the chat template goes over its budget: {cause}. Pass a template that does less.")
         chat, self._chat = self._chat, None  # Few renderings get this far, so only they measure the chat.
-        chat_size = sum(map(_own_size, inside(chat)))
+        chat_size = _size(chat, 1 << 32)
         self.work += chat_size * (64 + 8 * len(chat["messages"]))
         self.largest += chat_size * 32
         self.spend(0, size)
 
     def read(self, value: Any) -> int:
         """Pay for a value with all that it holds, and return its size. ``[x, x]`` is twice as large as ``x``."""
-        size = 0
-        for item in (value,) if type(value) is str else inside(value):
-            size += (units := _own_size(item))
-            self.spend(units, size)
-        return size
+        size = len(value) if type(value) is str else _size(value, self.largest)
+        is_whole = size <= self.largest
+        self.spend(size, size)
+        return size if is_whole else self.read(value)  # The limit has grown.
 
     def apply(self, name: str, subject: Any, arguments: list[Any]) -> None:
         """Pay for a filter, a method or an operator. One that can make a huge result pays for the worst beforehand."""
         if name in SHALLOW:
-            return self.spend(_ITEM + (0 if name in ("length", "count") else length_hint(subject)))
-        size, sizes = self.read(subject), list(map(self.read, arguments))
-        if name in _REPEATING and arguments:
-            each = sum(sizes) + sum(abs(number) for number in inside(arguments) if isinstance(number, int))
+            return self.spend(_ITEM + (0 if name in ("length", "count", "get") else length_hint(subject)))
+        size = self.read(subject)
+        if name not in _REPEATING:
+            for value in arguments:
+                self.read(value)
+        elif arguments:
+            values = [one for value in arguments for one in (value if type(value) is tuple else [value])]
+            each = sum(abs(value) if isinstance(value, int) else self.read(value) for value in values)
             if name in ("%", "format", "format_map"):
                 each += sum(map(int, re.findall(r"\d+", "".join(_FIELD.findall(str(subject))))))
             elif name == "replace" and isinstance(subject, str):
@@ -87,31 +90,31 @@ class Budget:
 BUDGET: ContextVar[Budget] = ContextVar("budget")
 
 
-def inside(value: Any) -> Iterator[Any]:
-    """A value and all that it holds."""
-    waiting = [value]
+def _size(value: Any, most: int) -> int:
+    """The size of a value with all that it holds. Measuring stops soon after `most`."""
+    size, waiting = 0, [value]
     for item in waiting:
-        yield item
-        if isinstance(item, dict):
+        if isinstance(item, (str, bytes)):
+            size += len(item)
+        elif isinstance(item, int):
+            size += item.bit_length() // 3
+        elif (size := size + _ITEM * length_hint(item)) > most:
+            break
+        elif isinstance(item, dict):
             waiting += item
             waiting += item.values()
         elif isinstance(item, (list, tuple, ValuesView, ItemsView)):
             waiting += item
         elif type(item) is Namespace:
             waiting.append(item._Namespace__attrs)
-
-
-def _own_size(value: Any) -> int:
-    if isinstance(value, (str, bytes)):
-        return len(value)
-    return value.bit_length() // 3 if isinstance(value, int) else _ITEM * length_hint(value)
+    return size
 
 
 # These filters hand their value on. Taking the context keeps Jinja from running them while it compiles.
 @pass_context
 def _made(_: Any, value: Any) -> Any:
-    size = len(value) if type(value) is str else length_hint(value)
-    BUDGET.get().spend(size, size)
+    if type(value) is not int and (size := length_hint(value)) > _ITEM:
+        BUDGET.get().spend(size, size)
     return value
 
 
@@ -142,11 +145,21 @@ def through(name: str, value: nodes.Node, *arguments: Any) -> nodes.Filter:
     return nodes.Filter(value, name, list(map(nodes.Const, arguments)), [], None, None, lineno=value.lineno)
 
 
+def _unpaid(node: Any) -> Any:
+    """A sum with a constant grows little, so it needs no check of its own where another follows."""
+    inner = node.node if isinstance(node, nodes.Filter) and node.name == "_made" else None
+    return inner if isinstance(inner, nodes.Add) and nodes.Const in (type(inner.left), type(inner.right)) else node
+
+
 class _Meter(NodeTransformer):
     """Makes a template pay wherever it loops, writes, or makes a value out of others without a call."""
 
     def visit(self, node: Any, *args: Any, **kwargs: Any) -> Any:
         self.generic_visit(node)
+        if isinstance(node, nodes.Add):
+            node.left = _unpaid(node.left)
+        elif isinstance(node, nodes.Output):
+            node.nodes = list(map(_unpaid, node.nodes))
         if isinstance(node, nodes.For):
             node.iter = through("_looped", node.iter, _ITEM + sum(1 for _ in node.find_all(nodes.Node)))
         elif isinstance(node, nodes.Output | nodes.Concat):
@@ -179,9 +192,10 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
-            subject = list(args[at]) if type(args[at]) is GeneratorType else args[at]
-            self.before(name, subject, [*args[at + 1 :], *kwargs.values()])
-            return function(*args[:at], subject, *args[at + 1 :], **kwargs)
+            if type(args[at]) is GeneratorType:  # It can't be measured without being used up.
+                args = (*args[:at], list(args[at]), *args[at + 1 :])
+            self.before(name, args[at], [*args[at + 1 :], *kwargs.values()])
+            return function(*args, **kwargs)
 
         return call
 
@@ -193,8 +207,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
             return super().call(context, function, *args, **kwargs)
         method = getattr(function, "__wrapped__", function)  # The sandbox wraps `str.format`.
         name, subject = getattr(method, "__name__", ""), getattr(method, "__self__", None)
-        args = tuple(list(value) if type(value) is GeneratorType else value for value in args)
         if name == "join" and args:  # The filter has them the other way round.
+            args = (list(args[0]), *args[1:]) if type(args[0]) is GeneratorType else args
             self.before(name, args[0], [subject])
         else:
             self.before(name, subject, [*args, *kwargs.values()])

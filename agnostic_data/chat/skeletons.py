@@ -8,7 +8,7 @@ copying, trimming and searching leaves the shape with no skeleton. Spot checks c
 
 import itertools
 import re
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, ItemsView, Iterable, Sequence, ValuesView
 from contextvars import ContextVar
 from typing import Any
 
@@ -17,7 +17,7 @@ from jinja2 import nodes
 from jinja2.visitor import NodeTransformer
 
 from agnostic_data.chat.messages import Conversation
-from agnostic_data.chat.sandbox import SHALLOW, Sandbox, inside, through
+from agnostic_data.chat.sandbox import SHALLOW, Sandbox, through
 from agnostic_data.chat.template import FIRST_PLACEHOLDER, ChatTemplate
 from agnostic_data.errors import RecordError
 from agnostic_data.tokenizers.special_spellings import SpellingSearch
@@ -25,7 +25,7 @@ from agnostic_data.tokenizers.special_spellings import SpellingSearch
 Rendered = tuple[str, list[tuple[int, int]]]  # A text, and its spans of characters.
 
 _MOST_WORDS = 1024
-_MOST_SHAPES = 2048
+_MOST_SHAPES = 1024
 _WORTH_A_SKELETON = 4  # How often a shape must come first.
 _CHECK_EVERY = 128
 # A chat with placeholders goes the whole way, so their characters are free to be stand-ins.
@@ -109,7 +109,22 @@ _READING: ContextVar[_Reading] = ContextVar("reading")
 
 
 def _stand_ins(value: Any) -> list[str]:
-    return [found for item in inside(value) if isinstance(item, str) for found in _STAND_IN.findall(item)]
+    return _STAND_IN.findall("".join(strings_in(value)))
+
+
+def strings_in(value: Any) -> list[str]:
+    """Every string in some JSON, keys included."""
+    strings: list[str] = []
+    items = [value]
+    for item in items:  # The list grows as we go.
+        if isinstance(item, str):
+            strings.append(item)
+        elif isinstance(item, dict):
+            items += item
+            items += item.values()
+        elif isinstance(item, (list, tuple, ValuesView, ItemsView)):
+            items += item
+    return strings
 
 
 class _Exposer(NodeTransformer):

@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 
 from agnostic_data.chat.messages import REASONING_KEYS, Conversation, JsonArguments, Message
-from agnostic_data.chat.skeletons import Skeletons
+from agnostic_data.chat.skeletons import Skeletons, strings_in
 from agnostic_data.chat.spans import MAX_MESSAGES, ReplyFinder, Span, any_of
 from agnostic_data.chat.template import FIRST_MARKER, FIRST_PLACEHOLDER, ChatTemplate
 from agnostic_data.errors import RecordError
@@ -66,7 +66,7 @@ class SpecialText:
             return conversation, False
         messages = [self._hide_in_message(message) for message in conversation.messages]
         tools, variables = rest = _map_strings([conversation.tools, conversation.variables], self._hide)
-        placeholders = self._any_placeholder.findall("".join(_strings([messages, rest])))
+        placeholders = self._any_placeholder.findall("".join(strings_in([messages, rest])))
         if placeholders:
             text = f"this chat spells {self.hidden[placeholders[0]]!r}, which stays text."
             notices.tell(TOPIC, text, len(placeholders), "special token")
@@ -92,7 +92,7 @@ def _all_text(conversation: Conversation) -> str:
     messages = conversation.messages
     rest: list[Any] = [message for message in messages if len(message) > 2]
     rest += filter(None, (conversation.tools, conversation.variables))
-    return "\0".join([message["content"] for message in messages if len(message) == 2] + _strings(rest))
+    return "\0".join([message["content"] for message in messages if len(message) == 2] + strings_in(rest))
 
 
 def _reserved_in(text: str) -> str | None:
@@ -103,21 +103,6 @@ def _reserved_in(text: str) -> str | None:
     except UnicodeEncodeError:
         pass
     return (found := _RESERVED.search(text)) and found[0]
-
-
-def _strings(value: Any) -> list[str]:
-    """Every string in some JSON, keys included."""
-    strings: list[str] = []
-    items = [value]
-    for item in items:  # The list grows as we go.
-        if isinstance(item, str):
-            strings.append(item)
-        elif isinstance(item, dict):
-            items += item
-            items += item.values()
-        elif isinstance(item, list):
-            items += item
-    return strings
 
 
 def _map_strings(value: Any, change: Callable[[str], str]) -> Any:

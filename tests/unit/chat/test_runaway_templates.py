@@ -45,6 +45,7 @@ RUNAWAYS = [
     repeated("{% set ns.x = ns.x ~ ns.x %}"),
     repeated("{% set ns.x = ns.x + ns.x %}", "[1]"),
     repeated("{% set ns.x = [ns.x, ns.x] %}", "'a' * 9999"),
+    repeated("{% set ns.x = dict(a=ns.x, b=ns.x) %}", "'a' * 9999"),
     repeated("{% set ns.x = ns.x * ns.x %}", "3"),
     repeated("{% set ns.x = ns.x | tojson %}"),
     repeated("{% set y %}{{ ns.x }}{{ ns.x }}{% endset %}{% set ns.x = y %}"),
