@@ -29,6 +29,7 @@ class TurnEnds:
         self._closers = {eos} if eos else set()
         self._next_headers: dict[str, str] = {}  # Each role's header, if the model ends a turn by writing the next one.
         self._headers_after_calls: set[str] = set()
+        self._call_closers: dict[object, set[str]] = {}  # By the tokens in a call's window.
         self.has_cue = True
         with contextlib.suppress(TemplateRefusal):
             self.has_cue = self._render(QUESTION, cue=True) != self._render(QUESTION)
@@ -89,8 +90,13 @@ class TurnEnds:
         """A call may have a closer of its own, later than `stop`. It is the last token of a chat that ends there."""
         if stop and window[stop:] in self._headers_after_calls:
             return stop
-        alone = self._token.findall(self._template.render(chat._replace(messages=chat.messages[: turn + 1])))
-        length = max(stop, self._last_of(set(alone[-1:]), window))
+        key = (bool(chat.messages[turn]["content"]), *self._token.findall(window))
+        if turn <= _LONG_CHAT or (closer := self._call_closers.get(key)) is None:
+            alone = self._template.render(chat._replace(messages=chat.messages[: turn + 1]))
+            closer = set(self._token.findall(alone)[-1:])
+            if len(self._call_closers) < _MOST_HEADERS:
+                self._call_closers[key] = closer
+        length = max(stop, self._last_of(closer, window))
         if length == stop > 0 and len(self._headers_after_calls) < _MOST_HEADERS:
             self._headers_after_calls.add(window[stop:])
         return length
@@ -113,7 +119,7 @@ _EDGES = re.compile(f"([{chr(_FIRST_EDGE)}-{chr(_FIRST_EDGE + 2 * MAX_MESSAGES)}
 _TAGS = re.compile(f"[{OPEN}{CLOSE}]")
 _USE_TAGS = "Pass a template with generation tags."
 _MOST_CUES = 1024
-_LONG_CHAT = 32  # In messages. From here on, a cue that depends on the chat is taken to depend only on the last roles.
+_LONG_CHAT = 32  # In messages. Past this, a reply takes the cue and closer of an earlier one in a like place.
 _DISGUISE = f"</thin{chr(0xFBFFF)}>"  # As long as the tag, so that the spans hold when it is put back.
 _OPEN_TAG = re.compile(r"<[^<>\s]*\Z")
 _NO_REASONING = re.compile(rf"\A\s*(?:{THINK})?\s*{END_THINK}\s*")

@@ -115,6 +115,18 @@ def test_a_long_trace_costs_its_own_tokens_and_a_few_renders(monkeypatch):
     assert 400 < sum(sizes) < 20 * 400
 
 
+@pytest.mark.parametrize("name", ["qwen3", "gptoss", "glm4moe", "gemma4"])
+def test_late_replies_of_a_long_trace_follow_their_prompts_too(name):
+    conversation = templates._READER.conversations(trace(24, 1, thinks=lambda: name != "gemma4"), templates.Notices())[
+        0
+    ]
+    [(_, found)] = prompts_of(name, [conversation])
+    assert sorted(turn for turn, _ in found) == templates._replies(conversation)
+    for turn, prompt in found:
+        earlier = conversation._replace(messages=conversation.messages[:turn])
+        assert prompt == templates.by_transformers(TRL[name].read_text(encoding="utf-8"), earlier, cue=True)
+
+
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think"])
 @pytest.mark.parametrize("before", ["", "<think>\nHm.\n</think>\n\n"])
 def test_an_answer_that_mentions_the_closing_tag_is_kept(name, before):
