@@ -50,7 +50,7 @@ class _Reading:
 
     def see(self, name: str, subject: Any, arguments: list[Any]) -> None:
         """Note a filter, a test, a method or an operator, before it is applied."""
-        other = arguments[0] if arguments else None
+        other: Any = arguments[0] if arguments else None
         if name in _BLIND and not (name == "get" and _stand_ins(other)):
             return
         if name == "in" and not isinstance(other, str):
@@ -167,7 +167,8 @@ class _Watcher(Sandbox):
 
     def compiled(self, tree: nodes.Template) -> Any:
         self.filters.update(_item=lambda value: value, _emptiness=len, _text=self.filters["string"])
-        self.tests = {name: self.hooked(name, test) for name, test in self.tests.items()}
+        tests: dict[str, Any] = self.tests
+        self.tests = {name: self.hooked(name, test) for name, test in tests.items()}
         return super().compiled(_Exposer().visit(tree))
 
     def before(self, name: str, subject: Any, arguments: list[Any]) -> None:
