@@ -26,7 +26,7 @@ Rendered = tuple[str, list[tuple[int, int]]]  # A text, and its spans of charact
 
 _MOST_WORDS = 1024
 _MOST_SHAPES = 1024
-_WORTH_A_SKELETON = 4  # How often a shape must come first.
+_WORTH_A_SKELETON = 2  # How often a shape must come first. Making one costs about as many renderings.
 _CHECK_EVERY = 128
 # A chat with placeholders goes the whole way, so their characters are free to be stand-ins.
 _STAND_IN = re.compile(f"([{chr(FIRST_PLACEHOLDER)}-{chr(FIRST_PLACEHOLDER + _MOST_WORDS)}])")
