@@ -101,16 +101,25 @@ class Accountant:
                 raise _refusal(item, conversation, "leaves out")
             if counts[stamp] > 1 and item.kind != "call":  # A tool's name may head its call and its result too.
                 raise _refusal(item, conversation, "repeats")
-        if shape is not None and len(self._sound_shapes) < _MOST_SHAPES:
+        if len(self._sound_shapes) < _MOST_SHAPES:
             self._sound_shapes.add(shape)
 
 
 def _shape(conversation: Conversation) -> object:
-    """A chat's structure, without its words. It is None for a chat with calls, which vary too much to remember."""
-    if any("tool_calls" in message for message in conversation.messages):
-        return None
-    messages = tuple((message["role"], not message["content"], *message) for message in conversation.messages)
+    """A chat's structure, without its words."""
+    messages = tuple(
+        (one["role"], not one["content"], *one, *(_form(call["function"]) for call in one.get("tool_calls", ())))
+        for one in conversation.messages
+    )
     return messages, bool(conversation.tools), repr(conversation.variables)
+
+
+def _form(value: Any) -> object:
+    if isinstance(value, dict):
+        return tuple((key, _form(inner)) for key, inner in value.items())
+    if isinstance(value, list):
+        return (list, *map(_form, value))
+    return type(value), bool(value)
 
 
 class _Stamper:
