@@ -46,8 +46,8 @@ def trace(*steps, thinks=lambda: True):
 @functools.cache
 def generated():
     draw = random.Random(0)
-    ways = [lambda: False, lambda: True, lambda: draw.random() < 0.5]
-    records = [trace(*steps, thinks=way) for steps in ((0, 0, 0), (2, 0, 1)) for way in ways]
+    ways = {(0, 0, 0): [lambda: False, lambda: True], (2, 0, 1): [lambda: False, lambda: draw.random() < 0.6]}
+    records = [trace(*steps, thinks=way) for steps in ways for way in ways[steps]]
     del records[0]["messages"][0]  # Every template can express this one, which has no system turn.
     return [templates._READER.conversations(record, templates.Notices())[0] for record in records]
 

@@ -184,7 +184,9 @@ SITUATIONS = {
     ),
     "unknown tokens": Situation("does not know", [{"text": "\u732b"}], {"tokenizer": "tokenizer.json"}),
     "no chat template": Situation("no chat template", [chat("a", "b")], blanks={"template": MARKERS}),
-    "reasoning that is printed once": Situation("reasoning", [THINKER], chats(template=LAST_REASONING), unless="on_e"),
+    "reasoning that is printed once": Situation(
+        "reasoning", [THINKER], chats(template=LAST_REASONING, per_turn=False), unless="on_e"
+    ),
     "reasoning that is never printed": Situation(
         "reasoning", [THINKER], chats(template=template("{{ m.content }}")), unless="on_error"
     ),
