@@ -50,8 +50,9 @@ def split_reasoning(message: Message) -> tuple[str, str]:
     before, closing, after = content.partition(END_THINK)
     if not closing or message.get(REASONING_KEYS[0]):
         return "", content
-    # The opening tag may have been the end of the prompt. But a tag that stands among words is being talked about.
-    is_mentioned = THINK in before or (before[-1:] in (*" `'\"(",) and not after.startswith("\n\n"))
+    # The opening tag may have been the end of the prompt. But a tag in the middle of a line is being talked about.
+    at_a_line_end = not before or before.endswith("\n") or after.startswith("\n\n")
+    is_mentioned = THINK in before or not at_a_line_end
     return ("", content) if is_mentioned and not before.lstrip().startswith(THINK) else (before + closing, after)
 
 

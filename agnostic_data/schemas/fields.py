@@ -185,7 +185,9 @@ def unclear(record: Any, example: str) -> RecordError:
     """The error for a record whose fields can't be detected. `example` is the schema to suggest."""
     only_text = isinstance(record, dict) and all(isinstance(value, str) for value in record.values())
     hint = ""
-    if only_text or isinstance(record, list):
+    if isinstance(record, dict) and record.keys() >= {"role", "content"}:
+        hint = f" If the source is one line with a chat's messages, pass {advise(format='jsonl')}."
+    elif only_text or isinstance(record, list):
         hint = f" For a table with no header, use column numbers: {advise('ad.Pair', prompt=0, response=1)}."
     return RecordError(
         f"it is not clear what this record means; {describe(record)}. Pass {advise(f'schema={example}')}.{hint}"

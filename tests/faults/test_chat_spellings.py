@@ -145,3 +145,12 @@ def test_a_reply_beside_a_list_of_items_is_not_left_out(before):
     with pytest.raises(ad.DataError, match=rf":{before + 1}: .*'response'"):
         read(records)
     assert learned(read(records[-1:], prompt="input", response="response")) == [["b<eos>"]]
+
+
+def test_a_lone_bare_chat_is_refused_until_its_format_is_named():
+    chats = [[{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}]]
+    schema = ad.Chat(template={"user": "U:", "assistant": "A:"})
+    with pytest.raises(ad.DataError, match='format="jsonl"'):
+        ad.tokenize(chats, "bytes", schema=schema)
+    corpus = ad.tokenize(chats, "bytes", schema=schema, format="jsonl")
+    assert corpus.decode(corpus[0]) == "U:qA:a<eos>"

@@ -129,8 +129,8 @@ def test_late_replies_of_a_long_trace_follow_their_prompts_too(name):
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think"])
 @pytest.mark.parametrize("before", ["", "<think>\nHm.\n</think>\n\n"])
-def test_an_answer_that_mentions_the_closing_tag_is_kept(name, before):
-    answer = "Write </think> to end the reasoning."
+@pytest.mark.parametrize("answer", ["Write </think> to end it.", "Use **</think>** to close.", "It is:</think>."])
+def test_an_answer_that_mentions_the_closing_tag_is_kept(name, before, answer):
     corpus = tokenize([chat("How?", before + answer, "Sure?", "Yes.")], name)
     replies = [reply for document in learned(corpus) for reply in document]
     assert answer in replies[0] and ("Hm." in replies[0]) == bool(before) and len(replies) == 2
