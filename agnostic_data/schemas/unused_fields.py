@@ -28,7 +28,8 @@ class Bearing(enum.Enum):
     """How a field could change what the model should learn."""
 
     PROMPT = enum.auto()  # It holds text that the model should be given.
-    REASONING = enum.auto()  # It holds text that belongs in the response, or before it.
+    REASONING = enum.auto()  # It holds text that belongs before the response.
+    REPLY = enum.auto()  # Beside a chat, it holds the last reply.
     SECOND_TEXT = enum.auto()
     MEDIA = enum.auto()
     SETTING = enum.auto()  # It says how to render or train on the record.
@@ -48,10 +49,8 @@ _NAMES = {
         "sys sysprompt sysmessage sysmsg systemmsg systemtext systemcontent developerprompt developermessage "
         "story article document paragraph paragraphs table opa optiona choicea ending0 endings"
     ),
-    Bearing.REASONING: (
-        "reasoning reasoningcontent thinking thought thoughts rationale cot complexcot chainofthought "
-        "response completion"
-    ),
+    Bearing.REASONING: "reasoning reasoningcontent thinking thought thoughts rationale cot complexcot chainofthought",
+    Bearing.REPLY: "response completion",
     Bearing.SECOND_TEXT: "textpair texttarget",
     Bearing.MEDIA: "image images video videos audio audios imageurl imagepath",
     Bearing.SETTING: "chattemplatekwargs chattemplate enablethinking trainoninputs trainoneos rolestotrain margin",
@@ -64,7 +63,12 @@ _NAMES = {
 BEARINGS = {name: bearing for bearing, names in _NAMES.items() for name in names.split()}
 _FLAGS = (Bearing.IS_GOOD, Bearing.IS_LEARNED, Bearing.IS_MASKED, Bearing.WEIGHT)
 _CHOICES = ("A", "B", "C", "D", "E")  # These count only as capitals.
-_SIDES = {Bearing.PROMPT: "prompt", Bearing.REASONING: "response", Bearing.SECOND_TEXT: "response"}
+_SIDES = {
+    Bearing.PROMPT: "prompt",
+    Bearing.REASONING: "response",
+    Bearing.REPLY: "response",
+    Bearing.SECOND_TEXT: "response",
+}
 _YES, _NO = ("true", "yes", "1", "1.0"), ("false", "no", "0", "0.0")
 _BAD = (*_NO, "-1", "-1.0", "bad", "rejected", "undesirable", "incorrect", "wrong")
 _SCALARS = {str, int, float, bool, type(None), type(MISSING)}
@@ -88,6 +92,8 @@ def _bearings_on(encoder: Encoder) -> set[Bearing]:
         bearings = {Bearing.SECOND_TEXT, *_FLAGS} - {Bearing.IS_GOOD}  # Beside text, `label` is a class.
     else:
         bearings = set(Bearing) - ({Bearing.IS_GOOD} if num_sides == 2 else set())
+        if kind != "chat" or num_sides == 2:
+            bearings.remove(Bearing.REPLY)
     return bearings.intersection(_FLAGS) if encoder.fields_were_named else bearings
 
 
@@ -170,7 +176,7 @@ class _Judge:
         if bearing is Bearing.IS_GOOD:  # Beside bare ids, 0 is a class.
             has_response = self._encoder.needs_tokenizer or has_a_mask(record) or "condition_input_ids" in record
             return value is False or has_response
-        return bearing not in (Bearing.PROMPT, Bearing.REASONING) or not self._is_repeated(record, value)
+        return bearing not in (Bearing.PROMPT, Bearing.REASONING, Bearing.REPLY) or not self._is_repeated(record, value)
 
     def _is_repeated(self, record: dict[Any, Any], value: Any) -> bool:
         """Whether all of the value's text is in the fields that are used, as when a chat has its prompt beside it."""
