@@ -1,8 +1,5 @@
-import contextlib
 import re
-import runpy
 import shutil
-import sys
 
 import pytest
 
@@ -15,17 +12,6 @@ pytestmark = pytest.mark.filterwarnings(
 )
 
 
-@pytest.fixture
-def example(monkeypatch, capsys, tmp_path):
-    def run(name, *arguments):
-        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
-        with contextlib.chdir(tmp_path):
-            runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
-        return capsys.readouterr().out
-
-    return run
-
-
 @pytest.fixture(scope="module")
 def chat_model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
@@ -35,7 +21,8 @@ def chat_model(tmp_path_factory):
     return folder
 
 
-def losses(output):
+def losses(*runs):
+    output = "".join(printed for _, printed in runs)
     return [float(value) for value in re.findall(r"loss'?:? '?([\d.]+)", output)]
 
 
@@ -62,7 +49,7 @@ def test_the_demos_two_losses_fall_together(example, capsys):
 def test_the_classic_loaders(example, backend, name, data, model, shown):
     if model:
         hub(model)
-    output = example(name, shared(f"data/{data}"), "--backend", backend)
+    _, output = example(name, shared(f"data/{data}"), "--backend", backend)
     assert shown.format("torch." * (backend == "torch")) in output
 
 
@@ -83,7 +70,7 @@ def test_the_configs_build(name, model, split, field):
 
 def test_blocks_of_stories_with_a_validation_file(example):
     stories = shared("data/tinystories_sample.txt")
-    output = example(
+    _, output = example(
         "blocks", stories, "--validation", stories, "--separator", "<|endoftext|>", "--tokenizer", hub(GPT2)
     )
     assert re.findall(r"blocks: (\d) rows", output) == ["3", "4"]
@@ -125,7 +112,7 @@ def compiled_once(tmp_path):
 def test_flax_resumes_from_its_orbax_checkpoint(example, compiled_once):
     data = ROOT / "agnostic_data" / "layouts" / "*.py"
     unbroken = losses(example("flax_mesh", data, "--steps", 6, "--out", "unbroken"))
-    assert losses(example("flax_mesh", data, "--steps", 4) + example("flax_mesh", data, "--steps", 6)) == unbroken
+    assert losses(example("flax_mesh", data, "--steps", 4), example("flax_mesh", data, "--steps", 6)) == unbroken
     assert unbroken[-1] < unbroken[0]
 
 

@@ -1,25 +1,23 @@
 import math
 import re
-import runpy
-import sys
 
 import pytest
 
-from helpers import GPT2, ROOT, hub_file, reference_tokenizer, shared
+from helpers import GPT2, hub_file, reference_tokenizer, shared
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
 
-def test_strided_perplexity_equals_a_plain_loop(tmp_path, monkeypatch, capsys):
+def test_strided_perplexity_equals_a_plain_loop(example, tmp_path):
     import torch
 
     hub_file(GPT2, "model.safetensors")
     text = shared("data/wikitext2_test.txt").read_text(encoding="utf-8")[:600].strip()
     (tmp_path / "slice.txt").write_text(text, encoding="utf-8")
     length, stride = 48, 32
-    monkeypatch.setattr(sys, "argv", ["", str(tmp_path / "slice.txt"), f"--length={length}", f"--stride={stride}"])
-    model = runpy.run_path(str(ROOT / "examples/perplexity.py"), run_name="__main__")["model"].cpu()
-    found = [float(value) for value in re.findall(r": ([\d.]+)", capsys.readouterr().out)]
+    made, output = example("perplexity", "slice.txt", f"--length={length}", f"--stride={stride}")
+    model = made["model"].cpu()
+    found = [float(value) for value in re.findall(r": ([\d.]+)", output)]
 
     encoding = reference_tokenizer(GPT2).encode(text)
     ids, nats = encoding.ids, {}

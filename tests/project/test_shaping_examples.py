@@ -1,13 +1,10 @@
 """The examples that shape a corpus, held to what plain Python makes of the same files."""
 
 import collections
-import contextlib
 import itertools
 import json
 import re
-import runpy
 import shutil
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -21,18 +18,6 @@ EOS = 256
 pytestmark = pytest.mark.filterwarnings(
     "ignore::UserWarning", "ignore::DeprecationWarning", "ignore::FutureWarning", "error::agnostic_data.DataWarning"
 )
-
-
-@pytest.fixture
-def example(monkeypatch, capsys, tmp_path):
-    """Runs an example, and gives its variables and its output."""
-
-    def run(name, *arguments):
-        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
-        with contextlib.chdir(tmp_path):
-            return runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__"), capsys.readouterr().out
-
-    return run
 
 
 def cleaned(record):
