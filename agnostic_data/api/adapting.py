@@ -32,6 +32,7 @@ class BatchSpec:
             tokenize all that lies before the step.
         row_counts: How many rows a global batch may have, in rising order. A schedule of lengths cuts each of the
             layout's rows into several, so these can exceed `batch_sizes`.
+        columns: The columns with a value for each document that any source has, whether or not they are in `extras`.
     """
 
     batch_sizes: tuple[int, ...]
@@ -46,6 +47,7 @@ class BatchSpec:
     unknown_length: bool
     streamed: bool
     row_counts: tuple[int, ...]
+    columns: tuple[str, ...]
 
     @property
     def row_axis(self) -> int:
@@ -87,6 +89,7 @@ def batch_spec(batches: Batches) -> BatchSpec:
         unknown_length=pipeline.num_steps is None and pipeline.epochs is not None,
         streamed=any(source.open_ended for source in pipeline.rows.sources),
         row_counts=pipeline.lengths.row_counts(pipeline.schedule.sizes),
+        columns=tuple({name: None for source in pipeline.rows.sources for name in source.layout.info.column_types}),
     )
 
 
@@ -113,7 +116,7 @@ def for_evaluation(batches: Batches) -> Batches:
         )
     lengths, ramp = Lengths.uncut(pipeline.lengths.whole), pipeline.schedule.ramp
     finisher = pipeline.finisher.for_length(lengths.whole)
-    is_regression = finisher.format.name == "classification" and finisher.extras.types["label"].kind == "f"
+    is_regression = finisher.format.is_regression
     schedule = Schedule(
         rows, Ramp(rows.num_rows, {0: max(ramp.sizes.values())}, ramp.drop_last and not is_regression), {}
     )

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from agnostic_data.api.layouts import Rows
-from agnostic_data.api.mix import Mix, data_of, unsplit
+from agnostic_data.api.mix import Mix, data_of, for_classifier
 from agnostic_data.batches import tracing
 from agnostic_data.batches.finishing import Finisher
 from agnostic_data.batches.lengths import checked_lengths
@@ -17,6 +17,7 @@ from agnostic_data.batches.pipeline import Pipeline, Server, ordered
 from agnostic_data.batches.ranks import with_key
 from agnostic_data.batches.run import PipelineRun
 from agnostic_data.batches.state import Checked
+from agnostic_data.batches.token_values import TARGET_INDEX
 from agnostic_data.errors import DataError, a_type, advise, check_choice, check_index, check_int, counted
 from agnostic_data.formats.transforms import Transform
 from agnostic_data.order.ramp import Cursor, Ramp, StepPlaces, check_fills_a_batch
@@ -54,6 +55,8 @@ class Batches:
             "classification", or a function that turns the batch into what your model takes.
         extras: More fields: "document", "source" (an index into a mixture's `names`) and the names of columns. Each is
             ``[rows]`` under `pad`. Otherwise it is ``[rows, length]``, and describes the tokens of `input_ids`.
+            A token column stands where its token is a learned target, and is 0 elsewhere. "target_index" has the
+            place of each such target in its corpus, and -1 elsewhere.
 
     >>> import agnostic_data as ad
     >>> batches = Batches(ad.pad(ad.Corpus.from_tokens([[1, 2], [3], [4]]), 2), batch_size=2, shuffle=False)
@@ -90,7 +93,7 @@ class Batches:
                 f"rows is {a_type(rows)}. Pass what {advise('ad.blocks')}, {advise('ad.pack')}, {advise('ad.pad')} "
                 "or ad.mix returns."
             )
-        self._rows = unsplit(rows) if format == "classification" else rows  # A label is for a whole text.
+        self._rows = for_classifier(rows) if format == "classification" else rows
         data = data_of(self._rows)
         source = ordered(data, seed, shuffle, pool, epochs)
         sizes = _checked_sizes(batch_size, accumulate or 1)
@@ -99,6 +102,9 @@ class Batches:
         widths = _checked_widths(width, layouts[0].length)
         lengths = checked_lengths(length, layouts, widths)
         finisher = Finisher(by_name, seed, transform, format, accumulate, extras, lengths.distinct)
+        if TARGET_INDEX in finisher.extra_names:
+            for one in source.sources:
+                one.whole_plan(TARGET_INDEX)
         if last == "drop" and source.num_rows is not None:
             check_fills_a_batch(source.num_rows, sizes)
         ramp = Ramp(source.num_rows, sizes, last == "drop")
@@ -163,8 +169,9 @@ class Batches:
     def num_targets(self, step: int) -> int:
         """How many targets the step's global batch has, on all ranks and micro-batches together.
 
-        Divide the summed loss by this. A transform with a `num_targets` method, such as an objective, says what the
-        divisor is. It reads no tokens, unless a transform or the format needs them to tell.
+        Divide the summed, weighted loss by this. It counts the targets whose weight is not 0, and doesn't add up the
+        weights. A transform with a `num_targets` method, such as an objective, says what the divisor is. It reads no
+        tokens, unless a transform or the format needs them to tell.
 
         Args:
             step: The step, as in ``batches[step]``.

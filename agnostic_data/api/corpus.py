@@ -8,6 +8,7 @@ from typing import Any, Literal, overload
 
 import numpy as np
 
+from agnostic_data.corpus.columns import WithColumn, WithTokenColumn
 from agnostic_data.corpus.dedup import without_repeats
 from agnostic_data.corpus.memory import InMemory
 from agnostic_data.corpus.prompts import prompts_of, reference_of
@@ -231,7 +232,7 @@ class Corpus:
         """Each document's value in a column: an array of bool, int64, float64, or objects that are strings.
 
         Args:
-            name: One of the names that were passed to `tokenize` as `columns`.
+            name: One of the names that were passed to `tokenize` as `columns`, or to `with_column`.
 
         >>> import agnostic_data as ad
         >>> ad.tokenize([{"text": "hi", "stars": 4}], "bytes", columns=["stars"]).column("stars").tolist()
@@ -245,6 +246,37 @@ class Corpus:
                 f"This corpus has no column {name!r}. {others}To keep it, {what} with {advise(f'columns={[name]}')}."
             )
         return self._documents.column(name, np.arange(len(self)))
+
+    def with_column(self, name: str, values: Any) -> "Corpus":
+        """A view with a value for each document, such as a reference log-probability. Serve it with ``extras=``.
+
+        Args:
+            name: The column's name. It replaces any column that has this name.
+            values: A number, a boolean or a string for each document, or the path of a `.npy` file of them.
+                Preferences may have one for each pair, which both sides then share.
+
+        >>> Corpus.from_tokens([[1], [2]]).with_column("reward", [0.5, 2]).select([1]).column("reward").tolist()
+        [2.0]
+        """
+        return Corpus(WithColumn(self._documents, name, values))
+
+    def with_token_column(self, name: str, array: Any) -> "Corpus":
+        """A view with a value for each token, such as a teacher's log-probabilities. Serve it with ``extras=``.
+
+        Args:
+            name: The column's name. It replaces any column that has this name. "loss_weights" weighs the loss, and
+                "label" or "labels" gives ``format="classification"`` a label for each token.
+            array: ``[places]`` or ``[places, k]``, or the path of a `.npy` file. There are
+                ``corpus.num_tokens + len(corpus)`` places: each document's tokens, and then one for its EOS. The extra
+                `target_index` counts them. The array is not copied, and a memory map is read only as batches need it.
+
+        >>> import agnostic_data as ad
+        >>> corpus = Corpus.from_tokens([[5, 6, 7]], eos=2).with_token_column("score", [50, 60, 70, 20])
+        >>> batch = ad.Batches(ad.pad(corpus, 5), 1, extras=["score"])[0]
+        >>> batch["targets"].tolist(), batch["score"].tolist()
+        ([[6, 7, 2, 2, 2]], [[60, 70, 20, 0, 0]])
+        """
+        return Corpus(WithTokenColumn(self._documents, name, array))
 
     def chunk(self, size: int) -> "Corpus":
         """A view in which each document is cut into shorter documents. No token is copied.

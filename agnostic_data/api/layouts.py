@@ -33,7 +33,7 @@ class Exportable:
         holds that target as one more token. The rows are written to the cache once, and are read from there.
 
         The corpus's columns come too. A row of `pad` has one value in each, and any other row has a list, with a value
-        for each of its documents.
+        for each of its documents. For `SFTTrainer`, a token column lines up with `labels`. Weights are refused.
 
         Args:
             ordered: Your word that the trainer won't shuffle the dataset. A mixture with phases needs it.
@@ -106,10 +106,10 @@ def rows_of(rows: Rows) -> Plan | StreamPlan:
     return rows._plan
 
 
-def unsplit_rows(rows: Rows) -> Rows:
-    """The rows with long texts truncated, if `pad` would split them by default."""
+def rows_for_classifier(rows: Rows) -> Rows:
+    """The rows of `Layout.for_classifier`."""
     layout, corpus = rows._plan.layout, rows._corpus
-    return rows if (cut := layout.unsplit()) is layout else Rows(_planned(corpus, cut), corpus)
+    return rows if (cut := layout.for_classifier()) is layout else Rows(_planned(corpus, cut), corpus)
 
 
 def blocks(

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from fractions import Fraction
 from typing import Any, Literal
 
-from agnostic_data.api.layouts import Exportable, Rows, rows_of, unsplit_rows
+from agnostic_data.api.layouts import Exportable, Rows, rows_for_classifier, rows_of
 from agnostic_data.api.stream import Stream
 from agnostic_data.batches.pipeline import Data
 from agnostic_data.errors import DataError, advise, check_choice, check_int, check_number, counted, listing, suggest
@@ -126,11 +126,11 @@ def data_of(rows: Rows | Mix) -> Data:
     return rows._mixture if isinstance(rows, Mix) else rows_of(rows)
 
 
-def unsplit(rows: Rows | Mix) -> Rows | Mix:
-    """The rows with long texts truncated, wherever `pad` would split them by default."""
+def for_classifier(rows: Rows | Mix) -> Rows | Mix:
+    """The rows with long texts truncated and not split, and with room for a separator in each pair."""
     if not isinstance(rows, Mix):
-        return unsplit_rows(rows)
-    sources = {name: unsplit_rows(source) for name, source in rows._sources.items()}
+        return rows_for_classifier(rows)
+    sources = {name: rows_for_classifier(source) for name, source in rows._sources.items()}
     return rows if sources == rows._sources else mix(sources, **rows._options)
 
 

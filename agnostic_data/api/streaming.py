@@ -33,6 +33,7 @@ def stream(
     max_cache_bytes: int = MAX_CACHE_BYTES,
     schema: Schema | None = None,
     columns: Sequence[str] | None = None,
+    token_columns: Sequence[str] | None = None,
     split: str | None = None,
     subset: str | None = None,
     revision: str | None = None,
@@ -76,6 +77,8 @@ def stream(
             By default it is detected from the first record.
         columns: Fields to keep beside the tokens, as keys or dotted paths: ``["label", "meta.score"]``. They must hold
             numbers, booleans or strings. Put them in batches with ``extras=``.
+        token_columns: For records of ids, fields that hold a number, or a row of k numbers, for each id. They keep a
+            Parquet or Arrow file's type, and other fractions are float32. Put them in batches with ``extras=``.
         split: Which split to read, such as "train". By default the source must have only one.
         subset: Which subset to read, of a hub repository or of a folder whose README declares subsets.
         revision: The branch, tag or commit of a source on the hub. By default it is the one in the URL, as in
@@ -128,7 +131,9 @@ def stream(
             f"{advise('For limit=, use ad.tokenize', elsewhere='Take out either limit or stream')}."
         )
     options = ReadOptions(format, encoding, delimiter, header, quotes, max_record_bytes)
-    request = check_request(schema, options, limit, filters, columns, map, map_version, on_error, max_unknown)
+    request = check_request(
+        schema, options, limit, filters, columns, map, map_version, on_error, max_unknown, token_columns
+    )
     workers = Workers(executor, threads)
     cache = Folder(local_cache_location(cache_dir))
     files = request.find(_locations(source), cache, cache_dir, split, subset, revision, storage_options, download=False)

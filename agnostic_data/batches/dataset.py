@@ -24,6 +24,9 @@ from agnostic_data.storage.folder import Folder
 from agnostic_data.storage.locations import local_cache_location
 from agnostic_data.storage.locks import work_lock
 from agnostic_data.store.cache import SavedPlan
+from agnostic_data.store.token_columns import (
+    WEIGHTS,
+)
 from agnostic_data.store.tokenized import IGNORED, SIDES
 
 _TOKENS_AT_A_TIME = 1 << 18
@@ -70,6 +73,8 @@ def _check(data: Data, plans: list[Plan], ordered: bool) -> None:
         corpus_type = layout.info.corpus_type
         if corpus_type.sides == 2 and layout.packed:
             raise DataError(f"TRL has no columns for packed preferences. Use {advise('ad.pad')}.")
+        if WEIGHTS in layout.info.token_columns:
+            raise DataError("TRL has no column for weights. Give the trainer Batches through TrainerMixin.")
         if corpus_type.kind == "prompt":
             raise DataError("Prompts have no targets, and TRL takes them only as text. Give it corpus.record(i).")
     if isinstance(data, Mixture) and len(data.interleaving.phases) > 1 and not ordered:
@@ -113,13 +118,16 @@ def _messages(data: Data, rows: RowSource) -> Iterator[tuple[Any, int]]:
     size = min(num_rows, max(1, _TOKENS_AT_A_TIME // first.length))
     packed = any(layout.packed for layout in layouts.values())
     schedule = Schedule(rows, Ramp(num_rows, {0: size}, drop_last=False), {})
-    finisher = Finisher(layouts, 0, None, None, None, (), (first.length,))
+    by_token = [
+        name for name in first.info.token_columns if all(name in one.info.token_columns for one in layouts.values())
+    ]
+    finisher = Finisher(layouts, 0, None, None, None, by_token, (first.length,))
     pipeline = Pipeline(data, schedule, 1, finisher, "fixed", Lengths.uncut(first.length), filler=False)
     types = _column_types(list(layouts.values()))
     for step, real in enumerate(pipeline.serve(0, 1)):
         places = np.arange(step * size, min((step + 1) * size, num_rows))
-        columns = _reward_columns(real) if first.sequences_per_row == 2 else _sft_columns(real, packed)
-        if clashes := types.keys() & {*columns, *_READ_BY_TRL}:
+        columns = _reward_columns(real) if first.sequences_per_row == 2 else _sft_columns(real, packed, by_token)
+        if clashes := {*types, *by_token} & {*(columns.keys() - by_token), "labels", *_READ_BY_TRL}:
             raise DataError(
                 f"The corpus has a column {min(clashes)!r}, a name that has its own meaning for TRL. Give it "
                 f"another name with {advise('map=')} in ad.tokenize, or leave it out of {advise('columns=')}."
@@ -132,6 +140,8 @@ def _messages(data: Data, rows: RowSource) -> Iterator[tuple[Any, int]]:
 
 
 def _list_array(arrow: Any, values: Any, sizes: np.ndarray) -> Any:
+    if getattr(values, "ndim", 1) == 2:
+        values = arrow.FixedSizeListArray.from_arrays(values.reshape(-1), values.shape[1])
     return arrow.ListArray.from_arrays(offsets_of(sizes).astype(np.int32), values)
 
 
@@ -171,7 +181,7 @@ def _reward_columns(batch: Mapping[str, np.ndarray]) -> Columns:
     return {f"{side}_ids": _lists(batch[f"{side}_input_ids"], batch[f"{side}_segment_ids"] > 0) for side in SIDES}
 
 
-def _sft_columns(batch: Mapping[str, np.ndarray], packed: bool) -> Columns:
+def _sft_columns(batch: Mapping[str, np.ndarray], packed: bool, by_token: list[str]) -> Columns:
     # A label stands one place after its target, so we add a column for the target of a row's last position.
     learned, targets = batch["loss_weights"] != 0, batch["targets"]
     ids = np.hstack([batch["input_ids"], targets[:, -1:]])
@@ -179,6 +189,8 @@ def _sft_columns(batch: Mapping[str, np.ndarray], packed: bool) -> Columns:
     segments = np.hstack([batch["segment_ids"], batch["segment_ids"][:, -1:] * learned[:, -1:]])
     is_token = segments > 0
     columns = {"input_ids": _lists(ids, is_token), "labels": _lists(labels, is_token)}
+    for name in by_token:
+        columns[name] = _lists(np.insert(batch[name], 0, 0, axis=1), is_token)
     if packed:
         is_start = is_token & (np.diff(segments, prepend=0) != 0)
         starts = np.flatnonzero(is_start[is_token])

@@ -16,11 +16,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from agnostic_data.batches.token_values import TokenValues
 from agnostic_data.errors import DataError, advise
 from agnostic_data.layouts.frame import Intervals
 from agnostic_data.layouts.layout import Contents
 from agnostic_data.ragged import offsets_of
 from agnostic_data.store.gather import SPILL
+from agnostic_data.store.token_columns import (
+    WEIGHTS,
+)
 
 FIELDS = ("input_ids", "targets", "loss_weights", "segment_ids", "positions", "condition_mask")
 # The extras that every corpus has. Any other name is a column's.
@@ -28,10 +32,12 @@ BUILT_IN: dict[str, np.dtype] = {"document": np.dtype(np.int64), "source": np.dt
 
 
 class Extras(NamedTuple):
-    """The fields that say whose tokens a row holds: the document, the source and the document's columns."""
+    """The fields that say whose tokens a row holds: the document, the source, and columns of either kind."""
 
     types: Mapping[str, np.dtype]
     per_row: bool  # Whether each is ``[sequences]``. Otherwise it is ``[sequences, width]``.
+    by_token: frozenset[str]  # Those that have a value for each token, whatever `per_row` says.
+    in_place: bool  # Whether such a value stands at its own token, and not where that is a target.
 
     def in_padding(self, name: str) -> np.generic:
         """The value of an extra where there is no document."""
@@ -119,6 +125,8 @@ class FieldReader:
         self.names = (*FIELDS, *extras.types)
         self._extras_by_cell: dict[str, Painting] = {}
         self._extras_by_sequence: dict[str, np.ndarray] = {}
+        self._token_values: dict[str, TokenValues] = {}
+        self.weighted = any(WEIGHTS in contents.plan.documents.info.token_columns for contents, _ in self.sources)
         self._shapes = list(zip(num_sequences, widths, strict=True))
         self.step_starts = [0, *accumulate(map(math.prod, self._shapes))]  # In cells, and then the number of cells.
         self._scattered = scattered
@@ -139,6 +147,8 @@ class FieldReader:
 
     def count_targets(self) -> int:
         """How many targets the plans have in all these steps. No token is read."""
+        if self.weighted:  # A learned token may have the weight 0.
+            return sum(int(np.count_nonzero(fields[WEIGHTS])) for fields in self.steps(np.int32))
         _, starts, stops = self.cells(Contents.learned)
         return int((stops - starts).sum())
 
@@ -226,6 +236,19 @@ class FieldReader:
         documents = self._in_cell_order([one.document_numbers for one, _ in self.sources])
         return Painting(cells, self.step_starts, documents, np.int64(-1))
 
+    def token_values(self, name: str) -> TokenValues:
+        """The weights, or one of `extras.by_token`."""
+        if name not in self._token_values:
+            sources = [
+                (one, (self.sequence_starts[:-1] + self.margins)[own], self.widths[own]) for one, own in self.sources
+            ]
+            dtype, in_place = (
+                self.extras.types.get(name, np.dtype(np.float32)),
+                self.extras.in_place and name != WEIGHTS,
+            )
+            self._token_values[name] = TokenValues(name, dtype, in_place, sources, self.step_starts)
+        return self._token_values[name]
+
     def extra_by_cell(self, name: str) -> Painting:
         """An extra, with the value of the document that each cell's input token belongs to."""
         if name not in self._extras_by_cell:
@@ -310,6 +333,12 @@ class Fields(Mapping[str, np.ndarray]):
             starts = self._paint(reader.segment_columns)
             columns = _columns(self.shape[1])
             return np.subtract(columns, np.minimum(starts, columns, out=starts), out=starts)
+        if name == WEIGHTS and reader.weighted:
+            weights = reader.token_values(name).of_step(self.step).reshape(self.shape)
+            return np.multiply(weights, self._paint(reader.loss_weights), out=weights)
+        if name in reader.extras.by_token:
+            values = reader.token_values(name).of_step(self.step)
+            return values.reshape(*self.shape, *values.shape[1:])
         if name in FIELDS:
             return self._paint(getattr(reader, name))
         if name not in reader.extras.types:
@@ -366,22 +395,13 @@ def _read_tokens(
     addresses, framed = contents.located
     piece_slots = sequence_starts[pieces.sequences] + contents.columns
 
-    # These count a document's own tokens, after any cut. So its BOS is at -1, and its EOS at `lengths`.
-    lengths = framed.lengths - framed.cut
-    piece_starts = pieces.starts - framed.num_bos
-    piece_stops = piece_starts + pieces.sizes
-    starts = np.maximum(piece_starts, 0)
-    stops = np.minimum(piece_stops, lengths)
-    token_to_slot = piece_slots - piece_starts
-
-    sources, counts, destinations = addresses + starts, stops - starts, starts + token_to_slot
-    if framed.seam is not None:  # The response needs a copy of its own, since it is stored beyond the cut tokens.
-        seams = np.clip(framed.seam, starts, stops)
-        prompts = sources, seams - starts, destinations
-        responses = addresses + seams + framed.cut, stops - seams, seams + token_to_slot
-        sources, counts, destinations = (
-            np.stack(column, axis=1).reshape(-1) for column in zip(prompts, responses, strict=True)
-        )
+    slot_shifts, piece_stops = piece_slots - pieces.starts, pieces.starts + pieces.sizes
+    sources, counts, destinations = framed.runs(slice(None), pieces.starts, piece_stops)
+    runs_per_piece = 1 if framed.seam is None else 2
+    sources, destinations = (
+        sources + addresses.repeat(runs_per_piece),
+        destinations + slot_shifts.repeat(runs_per_piece),
+    )
 
     frame_fits_dtype = max(frame.bos or 0, frame.eos or 0, frame.pad) <= np.iinfo(documents.info.dtype).max
     fill = frame.pad if frame_fits_dtype else 0
@@ -391,7 +411,8 @@ def _read_tokens(
         is_padding = np.repeat(np.arange(len(edges)) % 2 == 0, np.diff(edges, prepend=0))
         tokens = np.where(is_padding, np.int32(frame.pad), tokens.astype(np.int32))
     if frame.bos is not None:
-        tokens[piece_slots[piece_starts < 0]] = frame.bos
+        tokens[piece_slots[pieces.starts < framed.num_bos]] = frame.bos
     if frame.eos is not None:
-        tokens[(lengths + token_to_slot)[piece_stops > lengths]] = frame.eos
+        eos_slots = framed.lengths - framed.cut + framed.num_bos
+        tokens[(eos_slots + slot_shifts)[piece_stops > eos_slots]] = frame.eos
     return tokens

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from agnostic_data.batches.fields import BUILT_IN, FIELDS, Extras, Fields
+from agnostic_data.batches.token_values import TARGET_INDEX, blank_of
 from agnostic_data.errors import DataError, a_type, advise, excerpt, listing, suggest
 from agnostic_data.formats.arrays import map_arrays, with_id_dtype
 from agnostic_data.formats.builtin import format_for
-from agnostic_data.formats.format import BatchView, DocumentNumbers, Format
+from agnostic_data.formats.format import BatchView, Changes, DocumentNumbers, Format
 from agnostic_data.formats.transforms import (
     Random,
     Transform,
@@ -22,6 +23,11 @@ from agnostic_data.formats.transforms import (
     only_adds,
 )
 from agnostic_data.layouts.layout import Layout
+from agnostic_data.store.token_columns import (
+    LABELS,
+    WEIGHTS,
+    common_type,
+)
 from agnostic_data.store.tokenized import SIDES
 
 
@@ -65,13 +71,18 @@ class Finisher:
         self.extra_names = _checked_names(extras)
         self.format = format_for(format, layouts, lengths != (layouts[0].length,), "loss_weights" in self.extra_names)
         self.model_arguments = makes_arguments or self.format.model_arguments
-        self.extras = _extras_for(self.extra_names, self.format, sources)
+        changes = declared_changes(self._transforms)
+        in_place = self.format.values_in_place or "noise_mask" in changes.added
+        self.extras = _extras_for(self.extra_names, self.format, sources, in_place)
         if self.extra_names and not (self.format.has_keys or self._transforms):
             raise DataError(
                 f"{advise(format=format)} has no place for extras, and no transform reads them. Leave "
                 f"{advise('format=')} out."
             )
-        self.format.check_changes(declared_changes(self._transforms))
+        self._check_changes(changes)
+        self._drops_weights = changes.chooses_targets and not changes.weighted
+        if any(WEIGHTS in layout.info.token_columns for layout in layouts):
+            self._check_weights()
         self._seed = seed
         self._two_sides = layouts[0].sequences_per_row == 2
         self.accumulate = accumulate
@@ -103,6 +114,8 @@ class Finisher:
 
     def formatted(self, sides: list[BatchView], fields: Fields, id_dtype: Any = np.int32) -> Any:
         """The batch as the user gets it, with ids of the type `id_dtype`. `sides` are `fields` after the transforms."""
+        if fields.reader.weighted:  # A stream may have had no weights at its start.
+            self._check_weights()
         if self._only_formats:
             return with_id_dtype(self.format.complete(self.format.make(fields, fields.documents), False), id_dtype)
         if self.format.runs_user_code:  # The user's function gets the ids in that type, and what it returns is kept.
@@ -115,6 +128,23 @@ class Finisher:
     def count_targets(self, fields: Fields, epoch: int, places: np.ndarray) -> int:
         """The divisor of the loss: what a transform says it is, or else how many targets are left to learn."""
         return sum(self._count(side, random, fields.documents) for side, random in self._sides(fields, epoch, places))
+
+    def _check_weights(self) -> None:
+        if self._drops_weights:
+            raise DataError(
+                "These documents have weights, and a transform chooses targets of its own, which would all weigh 1. "
+                f"Remove the weights with {advise('map=')}, or keep a record's as a column with {advise('columns=')}."
+            )
+        self.format.check_weights("These documents have")
+
+    def _check_changes(self, changes: Changes) -> None:
+        self.format.check_changes(changes)
+        stays_aligned = self.extras.in_place and "labels" not in changes.added
+        if self.extras.by_token and changes.chooses_targets and not stays_aligned:
+            raise DataError(
+                f"A transform chooses targets of its own, so {listing(sorted(self.extras.by_token))} would stand at "
+                'other tokens. Leave that out of extras. If no token moves, give the transform adds = ("noise_mask",).'
+            )
 
     def _sides(self, fields: Fields, epoch: int, places: np.ndarray) -> list[tuple[BatchView, Random]]:
         if not self._two_sides:
@@ -145,7 +175,7 @@ class Finisher:
             return dict(batch)
         before = self.format.snapshot(batch)
         batch = self._apply(random, self._transforms, batch)
-        self.format.check_changes(self.format.observed_changes(before, batch, self._added(batch)))
+        self._check_changes(self.format.observed_changes(before, batch, self._added(batch)))
         return batch
 
     def _added(self, batch: BatchView) -> list[str]:
@@ -167,6 +197,8 @@ class Finisher:
         # For a model, the noise is in the labels.
         added = [name for name in self._added(batch) if name != "noise_mask" or not self.format.model_arguments]
         passed = {name: batch[name] for name in (*self.extra_names, *added) if name in batch}
+        for name in [name for name in passed if name in self.extras.by_token]:
+            passed |= self.format.aligned(batch, name, blank_of(name, self.extras.in_place))
         return {**formatted, **passed, **(self.format.weights(batch) if "loss_weights" in passed else {})}
 
     def _format_sides(self, sides: list[BatchView], fields: Fields) -> dict[str, Any]:
@@ -235,17 +267,21 @@ def _checked_names(extras: Any) -> tuple[str, ...]:
     return tuple(dict.fromkeys(map(str, names)))
 
 
-def _extras_for(names: tuple[str, ...], format: Format, sources: Mapping[str, Layout]) -> Extras:
+def _extras_for(names: tuple[str, ...], format: Format, sources: Mapping[str, Layout], in_place: bool) -> Extras:
     """The extras to build: those in `names`, and the columns that the format reads."""
-    types = {}
+    types, by_token = {}, set()
     for name in dict.fromkeys((*names, *format.columns)):
         if name == "loss_weights":  # It is one of the six fields.
             continue
-        if name in (*FIELDS, *format.own_keys):
+        if name in names and name in (*FIELDS, *format.own_keys):
             raise DataError(
                 f"extras has {name!r}, which is the name of one of the batch's own fields. Leave it out. If you "
                 f"mean a column, give it another name with {advise('map=')} in ad.tokenize."
             )
+        if name == TARGET_INDEX or any(name in layout.info.token_columns for layout in sources.values()):
+            types[name] = _token_column_type(name, sources, is_label=in_place and name in LABELS)
+            by_token.add(name)
+            continue
         if name not in BUILT_IN:
             reader = "extras" if name in names else "The format"
             stored = np.result_type(*(_column_type(name, reader, *source) for source in sources.items()))
@@ -261,7 +297,25 @@ def _extras_for(names: tuple[str, ...], format: Format, sources: Mapping[str, La
                 f"column, give it another name with {advise('map=')} in ad.tokenize. For the number, leave it out "
                 f"of {advise('columns=')}."
             )
-    return Extras(types, per_row=all(layout.one_per_sequence for layout in sources.values()))
+    return Extras(types, all(layout.one_per_sequence for layout in sources.values()), frozenset(by_token), in_place)
+
+
+def _token_column_type(name: str, sources: Mapping[str, Layout], is_label: bool) -> np.dtype:
+    """The type of a cell's value. A label's must hold -100."""
+    if name == TARGET_INDEX:
+        return np.dtype(np.int64)
+    types = {source: layout.info.token_columns.get(name) for source, layout in sources.items()}
+    owner, first = next((source, dtype) for source, dtype in types.items() if dtype is not None)
+    for source, dtype in types.items():
+        if dtype is None or dtype.shape != first.shape:
+            raise DataError(
+                f"The source {owner!r} has the token column {name!r}, and {source!r} has none of the same shape. "
+                f"Give each source one, with {advise('token_columns=')} or {advise('corpus.with_token_column')}."
+            )
+    common = common_type(
+        [*(one for one in types.values() if one is not None), *[np.dtype((np.int64, first.shape))] * is_label]
+    )
+    return np.dtype((np.float32, first.shape)) if common.base == np.float64 else common
 
 
 def _column_type(name: str, reader: str, source: str, layout: Layout) -> np.dtype:
@@ -269,9 +323,10 @@ def _column_type(name: str, reader: str, source: str, layout: Layout) -> np.dtyp
     types = layout.info.column_types
     owner = f"the source {source!r}" if source else "the corpus"
     if name not in types:
+        hint = suggest(name, [*BUILT_IN, TARGET_INDEX, *types, *layout.info.token_columns])
         others = f" Its columns are {listing(types)}." if types else ""
         raise DataError(
-            f"{reader} needs the column {name!r}, which {owner} lacks.{suggest(name, [*BUILT_IN, *types])}{others} "
+            f"{reader} needs the column {name!r}, which {owner} lacks.{hint}{others} "
             f"Pass {advise(f'columns={[*types, name]!r}')} to ad.tokenize. If the records have no such field, add "
             f"it with {advise('map=')}."
         )

@@ -31,7 +31,7 @@ class ShortRows(Fields):
         if name == "positions":
             # Only a segment that began before the cut has positions beyond their columns.
             return np.minimum(self._cut(name), np.arange(self.shape[1], dtype=np.int32))
-        if self._whole[name].ndim == 2:
+        if self._whole[name].ndim > 1:
             return self._cut(name)
         values = self._whole[name].repeat(self._rows_per_sequence)  # An extra with one value for each row.
         values[~self._cut("segment_ids").any(axis=1)] = self.reader.extras.in_padding(name)
@@ -44,7 +44,7 @@ class ShortRows(Fields):
         return by_cell[np.arange(len(by_cell)), (by_cell >= 0).argmax(axis=1)]
 
     def _cut(self, name: str) -> np.ndarray:
-        return self._whole[name].reshape(self.shape)
+        return self._whole[name].reshape(*self.shape, *self._whole[name].shape[2:])
 
 
 class Lengths(NamedTuple):

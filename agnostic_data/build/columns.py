@@ -38,12 +38,12 @@ class Column(NamedTuple):
     kind: Kind
 
 
-def check_columns(columns: Any) -> tuple[str, ...]:
+def check_columns(columns: Any, argument: str = "columns") -> tuple[str, ...]:
     """The names that the user passed, sorted, since their order must not change the cache key."""
     if columns is None:
         return ()
     if not isinstance(columns, list | tuple) or not all(isinstance(name, str) and name for name in columns):
-        raise DataError(f'columns is {excerpt(columns)}. Pass a list of names, such as ["label"].')
+        raise DataError(f'{argument} is {excerpt(columns)}. Pass a list of names, such as ["label"].')
     return tuple(sorted(set(columns)))
 
 

@@ -35,7 +35,12 @@ class ExampleReader:
 
     def read(self, block: Block) -> Examples:
         """The block's examples. Like `Encoder.read`, it raises if any record is bad."""
-        notices = self._unused.left_out(block)
+        notices, weights = [], np.ones(len(block), np.float32)
+        for at, verdict in self._unused.verdicts(block):
+            if isinstance(verdict, Notice):
+                notices.append((at, verdict))
+            else:
+                weights[at] = verdict
         block, places = _without(block, np.arange(len(block)), [at for at, _ in notices])
         empty = np.flatnonzero(self._encoder.lack_responses(block)).tolist()
         notices += [(int(places[at]), Notice("empty response", _EMPTY)) for at in empty]
@@ -44,7 +49,9 @@ class ExampleReader:
         columns = {column.name: values_of(column, block)[examples.records] for column in self._columns}
         notices += [(int(places[at]), notice) for at, notice in examples.notices]
         notices.sort(key=itemgetter(0))
-        return Examples(examples.items, places[examples.records], examples.sizes, notices, columns)
+        records = places[examples.records]
+        own_weights = weights[records] if (weights != 1).any() else None
+        return Examples(examples.items, records, examples.sizes, notices, columns, own_weights)
 
 
 def _without(block: Block, places: np.ndarray, left_out: list[int]) -> tuple[Block, np.ndarray]:

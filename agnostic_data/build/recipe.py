@@ -27,6 +27,7 @@ from agnostic_data.errors import DataError, Doubt, RecordError, advise, marked
 from agnostic_data.hashing import digest
 from agnostic_data.schemas.notices import add_notices
 from agnostic_data.schemas.schema import Encoder, Examples
+from agnostic_data.schemas.unused_fields import is_a_weight
 from agnostic_data.sources.blocks import Block
 from agnostic_data.sources.cutting import BATCH_CHARACTERS, BATCH_EXAMPLES
 from agnostic_data.sources.decoding import lines_before
@@ -35,6 +36,9 @@ from agnostic_data.sources.scanning import check_unchanged
 from agnostic_data.sources.types import ReadOptions
 from agnostic_data.store.manifest import VERSION
 from agnostic_data.store.origins import Notice, SkippedLine
+from agnostic_data.store.token_columns import (
+    WEIGHTS,
+)
 from agnostic_data.store.tokenized import PLAIN, Encoded, Tokenized
 from agnostic_data.store.writer import PartWriter
 from agnostic_data.tokenizers.long_text import encode_long
@@ -42,7 +46,7 @@ from agnostic_data.tokenizers.special_spellings import allowing
 from agnostic_data.tokenizers.tokenizer import Tokenizer
 
 # Raise this with any fix that changes the tokens or the notices of some record, so that no cache serves the old ones.
-RULES_VERSION = 4
+RULES_VERSION = 5
 UNKNOWN = {"unknown tokens": "text", "unknown responses": "response"}  # By the topic of the notice that counts them.
 _LONG_STRETCH = 50_000  # In tokens.
 _WORTH_A_THREAD = 1 << 20  # In bytes of source.
@@ -77,8 +81,8 @@ class Recipe(msgspec.Struct, frozen=True):
         return Reading(self.options, self.filters, self.mapper, trial)
 
     def example_reader(self, tokenizer: Tokenizer | None) -> ExampleReader:
-        named = [*(column.name for column in self.columns), *(self.filters.fields if self.filters else ())]
-        return ExampleReader(self.encoder, tokenizer, self.columns, named)
+        filtered = itertools.filterfalse(is_a_weight, self.filters.fields if self.filters else ())  # It still weighs.
+        return ExampleReader(self.encoder, tokenizer, self.columns, [*(one.name for one in self.columns), *filtered])
 
     def run(self, task: Task, load: Load, writer: PartWriter) -> Receipt:
         """Take a task's slices to documents, and give them to `writer`. The caller fills in the receipt's parts."""
@@ -182,7 +186,7 @@ class _Steps:
         except RecordError as error:  # It is not known which record is at fault, so none can be skipped.
             raise DataError(f"Between lines {lines[0]} and {lines[-1]}: {marked(error)}") from None
         return _Batch(
-            documents,
+            _weighed(documents, examples),
             np.concatenate([stretch.records for stretch in batch]),
             lines,
             np.repeat([stretch.input for stretch in batch], [len(stretch.lines) for stretch in batch]),
@@ -190,6 +194,19 @@ class _Steps:
             int(np.concatenate([some.sizes for some in examples]).sum()),
             encoder.are_finished(examples),
         )
+
+
+def _weighed(documents: Tokenized, batch: list[Examples]) -> Tokenized:
+    """The documents with their records' weights applied. If every weight is then 1, they have none."""
+    values = dict(documents.values)
+    if any(some.weights is not None for some in batch):
+        weights = np.concatenate(
+            [np.ones(len(some), np.float32) if some.weights is None else some.weights for some in batch]
+        )
+        values[WEIGHTS] = weights.repeat(np.diff(documents.tokens.offsets) + 1) * values.get(WEIGHTS, 1)
+    if WEIGHTS in values and np.isin(values[WEIGHTS], (0, 1)).all():
+        del values[WEIGHTS]
+    return documents._replace(values=values)
 
 
 def _batches(stretches: Iterator[_Stretch]) -> Iterator[list[_Stretch]]:
@@ -325,7 +342,8 @@ class _Run:
                 yield ids, text
 
         try:
-            writer.add_long(passages(), int(stretch.records[0]), line, as_arrays(recipe.columns, [stretch.examples]))
+            columns, weights = as_arrays(recipe.columns, [stretch.examples]), stretch.examples.weights
+            writer.add_long(passages(), int(stretch.records[0]), line, columns, 1 if weights is None else weights[0])
         except RecordError as error:  # It is written as it is read, so it is too late to skip it.
             raise DataError(f"{self._inputs[stretch.input].file.label}:{line}: {marked(error)}") from None
 
@@ -333,7 +351,7 @@ class _Run:
         """Count the unknown tokens, and refuse a long stretch with too many without waiting for the build to end."""
         if self._unknown is None:
             return
-        (ids, offsets), masks = documents
+        (ids, offsets), masks, _ = documents
         found = np.flatnonzero(ids == self._unknown)
         owners = offsets.searchsorted(found, "right") - 1
         shares = [(owners, len(ids))]

@@ -11,12 +11,16 @@ from agnostic_data.build.mapping import Mapper, mapper_for, options_for_map
 from agnostic_data.errors import DataError, advise, check_choice, check_int, check_number
 from agnostic_data.schemas.detection import read_options_for
 from agnostic_data.schemas.schema import Schema
+from agnostic_data.schemas.tokens import Tokens
 from agnostic_data.sources.file_formats import FORMATS
 from agnostic_data.sources.finding import find_files
 from agnostic_data.sources.types import ReadOptions
 from agnostic_data.storage.folder import Folder
 from agnostic_data.storage.locations import Location, cache_locations
 from agnostic_data.store.origins import SourceFile
+from agnostic_data.store.token_columns import (
+    WEIGHTS,
+)
 
 
 class Request(NamedTuple):
@@ -30,6 +34,7 @@ class Request(NamedTuple):
     mapper: Mapper | None
     skipping: bool  # Whether bad records are left out. If not, the first one is an error.
     max_unknown: float
+    token_columns: tuple[str, ...]
 
     @property
     def options(self) -> ReadOptions:
@@ -72,14 +77,28 @@ def check_request(
     map_version: Any = None,
     on_error: str = "raise",
     max_unknown: float = 1.0,
+    token_columns: Any = None,
 ) -> Request:
     """Refuse bad arguments, and bring the others into one form. They are named as in `tokenize`."""
     check_choice("on_error", on_error, ("raise", "skip"))
     _check_options(schema, options, limit)
     names, conditions = check_columns(columns), parse_filters(filters)
-    options = with_filtered_columns(reading_columns(_without_default_encoding(options), names), conditions)
+    if by_token := check_columns(token_columns, "token_columns"):
+        schema = _schema_for_token_columns(schema, by_token)
+    options = with_filtered_columns(reading_columns(_without_default_encoding(options), names + by_token), conditions)
     mapper, max_unknown = mapper_for(map, map_version), check_number("max_unknown", max_unknown, maximum=1)
-    return Request(schema, options, limit, conditions, names, mapper, on_error == "skip", max_unknown)
+    return Request(schema, options, limit, conditions, names, mapper, on_error == "skip", max_unknown, by_token)
+
+
+def _schema_for_token_columns(schema: Schema | None, names: tuple[str, ...]) -> Schema:
+    if not isinstance(schema, Tokens | None):
+        raise DataError(
+            "token_columns has a value for each id, so it is for records of ids. Make those with "
+            f"{advise('map=')}, or add the values afterwards with {advise('corpus.with_token_column')}."
+        )
+    if WEIGHTS in names:
+        raise DataError(f"Weights are read as a mask. Pass {advise(f'schema=ad.Tokens(mask={WEIGHTS!r})')} instead.")
+    return schema or Tokens()
 
 
 def _check_options(schema: Any, options: ReadOptions, limit: int | None) -> None:

@@ -173,7 +173,7 @@ def settle_source(
     If the `map` has a version, `cache` remembers what it gave for these `scans`, so that it need not be called again.
     A stream has neither a cache for this nor scans.
     """
-    schema, user_options, _, filters, names, mapper, skipping, max_unknown = request
+    schema, user_options, _, filters, names, mapper, skipping, max_unknown, token_columns = request
     options = request.options
 
     def settle(record: Any) -> tuple[Schema, Encoder]:
@@ -181,7 +181,7 @@ def settle_source(
         encoder = make_encoder(chosen, record, tokenizer)
         if schema is None:
             check_needs_no_template(encoder, tokenizer)
-        return chosen, encoder
+        return chosen, encoder.keeping(token_columns, record) if token_columns else encoder
 
     def settle_all(first: Block) -> tuple[Encoder, tuple[Column, ...]]:
         return settle(first.record(0))[1], settle_columns(names, first)

@@ -18,6 +18,10 @@ from agnostic_data.schemas.fields import lengths_of
 from agnostic_data.schemas.notices import Notices
 from agnostic_data.schemas.schema import Examples, items_of
 from agnostic_data.sources.blocks import Block
+from agnostic_data.store.token_columns import (
+    WEIGHTS,
+    with_eos_places,
+)
 from agnostic_data.store.tokenized import Encoded, LossMasks, Tokenized
 from agnostic_data.tokenizers.tokenizer import Tokenizer
 
@@ -122,7 +126,14 @@ class ChatEncoder(ChatReader, frozen=True):
         encoded = _compiled(self.template, tokenizer, self.allow_special)[0].encode(items_of(batch))
         conditions = [chat.spans[0][0] if chat.spans else len(chat.ids) for chat in encoded]
         learned = [[(0, len(chat.ids))] if self.train_on == "all" else chat.spans for chat in encoded]
-        return Tokenized(Encoded.of([chat.ids for chat in encoded]), LossMasks.of(conditions, learned))
+        tokens, values = Encoded.of([chat.ids for chat in encoded]), {}
+        if any(chat.weights for chat in encoded):
+            weights = np.ones(len(tokens.ids), np.float32)
+            for chat, first in zip(encoded, tokens.offsets.tolist(), strict=False):
+                for (start, stop), weight in zip(chat.spans, chat.weights, strict=False):
+                    weights[first + start : first + stop] = weight
+            values[WEIGHTS] = with_eos_places(WEIGHTS, weights, tokens.offsets)
+        return Tokenized(tokens, LossMasks.of(conditions, learned), values)
 
 
 @functools.lru_cache(4)
@@ -140,7 +151,13 @@ def _rendered(chats: "ChatTokenizer", hides_text: bool, conversation: Conversati
     if document.exact:  # Where the tag is a special token, a mention of it must also be encoded as text.
         for placeholder in (one for one, text in chats.hidden.items() if text == END_THINK):
             conversation, hides_text = with_mentions_as(conversation, placeholder), True
-    return chats.render(conversation, document.turns, hides_text, document.exact)
+    example = chats.render(conversation, document.turns, hides_text, document.exact)
+    given = [conversation.messages[turn].get("weight") for turn in document.turns]
+    if any(given):
+        example.weights = [weight if type(weight) is float else 1 for weight in given]
+        if len(example.spans) != len(given):
+            raise TemplateRefusal("the template's tags don't mark each reply once, so replies can't have weights.")
+    return example
 
 
 def _learned_turns(conversation: Conversation) -> list[int]:

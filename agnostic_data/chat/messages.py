@@ -6,6 +6,7 @@ In order: tools and their calls; content as a list of parts; a message's other k
 import dataclasses
 import functools
 import json
+import math
 import re
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -179,9 +180,9 @@ def as_json(value: Any, where: str) -> str:
 
 # Each flag's value that means "don't learn this message". OpenAI writes weight; axolotl, train or training; torchtune,
 # masked; LLaMA-Factory, loss_weight; ms-swift, loss or loss_scale; and trainers for agents, loss_mask.
+_WEIGHTS = ("weight", "lossweight", "lossscale", "lossmask", "steplossmask")  # These may have any positive value.
 _FLAGS = {
-    **dict.fromkeys(("weight", "lossweight", "lossscale", "loss", "lossmask", "steplossmask"), 0),
-    **dict.fromkeys(("train", "training", "trainable", "learn"), 0),
+    **dict.fromkeys((*_WEIGHTS, "loss", "train", "training", "trainable", "learn"), 0),
     **dict.fromkeys(("masked", "ignore"), 1),
 }
 _PARTIAL_FLAGS = ("traindetail", "trainingdetail")  # With these axolotl learns some of a message's characters.
@@ -204,7 +205,7 @@ class MessageKeys:
         self._template, self._train_on, self._notices, self._doubt = template, train_on, notices, doubt
 
     def kept(self, fields: dict[str, Any], role: str, where: str) -> dict[str, Any]:
-        """The keys that stay in the message. A message that must not be learned gets a `weight` of 0."""
+        """The keys that stay in the message. A message whose weight is not 1 gets it as `weight`."""
         if not fields:
             return {}
         kept, flags = {}, []
@@ -216,8 +217,8 @@ class MessageKeys:
                 flags.append(key)
             elif not (is_read or (role == "tool" and kept_as == "name")):
                 self.check_unused([(key, value)], where)
-        learned = [self._is_learned(key, fields[key], role, where) for key in flags]
-        return kept if all(learned) else {**kept, "weight": 0}
+        weight = math.prod(self._weight(key, fields[key], role, where) for key in flags)
+        return kept if weight == 1 else {**kept, "weight": weight}
 
     def check_unused(self, items: Iterable[tuple[str, Any]], where: str) -> None:
         for key, value in items:
@@ -234,11 +235,13 @@ class MessageKeys:
             else:
                 self._notices.tell(f"message key {key}", f"the key {key!r} of a message is left out.", unit="message")
 
-    def _is_learned(self, key: str, value: Any, role: str, where: str) -> bool:
+    def _weight(self, key: str, value: Any, role: str, where: str) -> float:
         if self._train_on is None or value == "":
             return True
         number, off = _number(value), _FLAGS[plain_name(key)]
         if number not in (0, 1):
+            if role == "assistant" and plain_name(key) in _WEIGHTS and 0 < (number or 0) < 1e30:
+                return number or 0
             raise _partly_learned(key, value, where, "Set it to 0 or 1")
         if number == off and role == "assistant" and self._train_on == "all":
             conflict = (
@@ -258,8 +261,8 @@ class MessageKeys:
 def _partly_learned(key: str, value: Any, where: str, remedy: str) -> Doubt:
     """Naming the fields does not settle this, since it says nothing of whether to learn the message."""
     return Doubt(
-        f"the key {key!r} of the message {where} is {excerpt(value)}, but a message is learned in full or not at "
-        f"all. {remedy}, in the records or with {advise('map=')}."
+        f"the key {key!r} of the message {where} is {excerpt(value)}, but only a whole reply can have a weight, "
+        f"which is a number from 0 up. {remedy}, in the records or with {advise('map=')}."
     )
 
 

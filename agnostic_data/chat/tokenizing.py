@@ -122,6 +122,7 @@ class Example(msgspec.Struct):
     spans: list[Span]
     ids: Any = None
     uncounted: int = 0  # Characters that don't count towards its size.
+    weights: Sequence[float] = ()  # One for each span, unless all are 1.
 
     def __len__(self) -> int:
         return len(self.text) - self.uncounted
@@ -175,7 +176,11 @@ class ChatTokenizer:
         waiting = [example for example in examples if example.ids is None]
         done = iter(self._encode_together(waiting) if waiting else ())
         encoded = [next(done) if example.ids is None else example for example in examples]
-        return list(map(self._with_bos, encoded)) if self._tokenizer.vocabulary.adds_bos else encoded
+        if self._tokenizer.vocabulary.adds_bos:
+            encoded = list(map(self._with_bos, encoded))
+        for given, example in zip(examples, encoded, strict=True):
+            example.weights = given.weights
+        return encoded
 
     def _with_bos(self, example: Example) -> Example:
         """Put BOS in front if the tokenizer would, and the template did not."""

@@ -21,7 +21,7 @@ from agnostic_data.build.filters import COMPARISONS, parse_filters
 from agnostic_data.build.training import train_tokenizer
 from agnostic_data.chat.schema import is_jinja
 from agnostic_data.config.parsing import Section
-from agnostic_data.config.shaping import MEMBERSHIPS, STREAM_KEYS
+from agnostic_data.config.shaping import COLUMN_KEYS, MEMBERSHIPS, STREAM_KEYS
 from agnostic_data.errors import DataError, excerpt, listing, marked, suggest
 from agnostic_data.objectives.fill_in_middle import FillInMiddle
 from agnostic_data.objectives.label_drop import LabelDrop
@@ -54,6 +54,7 @@ _REQUIRED = dict.fromkeys(LAYOUTS, ("length",)) | {
 
 # The types of the keys that mirror no Python argument. A key of type `Any` is checked by a method of `Checker`.
 _VIEWS = {"select": Any, "unique": bool, "chunk": int | None, "prompts": bool, "shuffle": bool | _COUNT | None}
+_VIEWS |= dict.fromkeys(COLUMN_KEYS, dict[str, str])
 _FOR_ROWS = {
     "splits": dict[str, float] | None,
     "split_by": str | None,
@@ -186,6 +187,8 @@ class Checker:
             settings["concat"] = self._concat(given)
         if given.get("select") is not None:
             settings["select"] = self._select(given)
+        for key in settings.keys() & COLUMN_KEYS:
+            settings[key] = {column: self._absolute(path) for column, path in settings[key].items()}
         return settings
 
     def _stream(self, given: Section) -> bool | dict[str, Any]:

@@ -18,7 +18,7 @@ from agnostic_data.build.training import train_tokenizer
 from agnostic_data.config.checking import DATA_KEYS, LAYOUTS, TRANSFORMS, Checker, arguments_of
 from agnostic_data.config.held_out import same_file, scoring_layout, shared_record, source_files
 from agnostic_data.config.parsing import parse
-from agnostic_data.config.shaping import CONDITIONS, VIEW_KEYS, check_streamable, shaped, stream_options
+from agnostic_data.config.shaping import COLUMN_KEYS, CONDITIONS, VIEW_KEYS, check_streamable, shaped, stream_options
 from agnostic_data.errors import DataError, listing, marked, suggest, warn
 from agnostic_data.schemas.detection import SCHEMAS
 from agnostic_data.storage.locations import Location, check_location, is_remote
@@ -145,7 +145,9 @@ class Pipeline:
         sources, found = {}, {}
         for name, own in given.items():
             changes = _layered(overrides, _overrides(own, split))
-            source = _layered(self.settings, own)
+            source = _without(
+                _layered(self.settings, own), *COLUMN_KEYS * (split != "train")
+            )  # They describe one view.
             sources[name] = _overridden(source, changes)
             if changes.keys() & _KEYS_THAT_CHOOSE_DATA == {"split"} and _has_store(sources[name]):
                 raise DataError(
@@ -389,7 +391,7 @@ def _files(source: Settings, download: bool) -> set[str]:
 
 
 def _same_documents(one: Settings, other: Settings) -> bool:
-    return _without(one, *_KEYS_FOR_ROWS) == _without(other, *_KEYS_FOR_ROWS)
+    return _without(one, *_KEYS_FOR_ROWS, *COLUMN_KEYS) == _without(other, *_KEYS_FOR_ROWS, *COLUMN_KEYS)
 
 
 def _may_take_other_records(one: Settings, other: Settings) -> bool:

@@ -8,7 +8,8 @@ from agnostic_data.api.corpus import Corpus, documents_of
 from agnostic_data.build.filters import COMPARISONS
 from agnostic_data.errors import DataError, counted
 
-VIEW_KEYS = ("select", "unique", "chunk", "splits", "split_by", "split_seed", "prompts", "shuffle")
+COLUMN_KEYS = ("with_column", "with_token_column")  # Each maps names to .npy files, which describe the finished view.
+VIEW_KEYS = ("select", "unique", "chunk", "splits", "split_by", "split_seed", "prompts", "shuffle", *COLUMN_KEYS)
 CONDITIONS = ("min_length", "max_length", "where")  # The keys of `select` that validation keeps for its own data.
 MEMBERSHIPS = ("in", "not in")
 
@@ -24,6 +25,8 @@ _INSTEAD = {
     "splits": "Hold out files of their own with validation: {source: ...}",
     "prompts": "Read the prompts with schema: prompt",
     "shuffle": "Take shuffle out, since a stream is shuffled already",
+    "with_column": "Put the values in the records, and name them under columns:",
+    "with_token_column": "Put the values in the records, and name them under token_columns:",
 }
 
 
@@ -64,6 +67,9 @@ def shaped(corpus: Corpus, settings: dict[str, Any], split: str) -> Corpus:
     seed = settings.get("shuffle")
     if seed is not None and seed is not False:
         corpus = corpus.shuffle(0 if seed is True else seed)
+    for key in COLUMN_KEYS:
+        for name, path in settings.get(key, {}).items():
+            corpus = getattr(corpus, key)(name, path)
     return corpus
 
 

@@ -15,6 +15,11 @@ from agnostic_data.store.documents import SMALL, Documents, Parts
 from agnostic_data.store.info import CorpusInfo
 from agnostic_data.store.manifest import Index
 from agnostic_data.store.origins import RECORDS_PER_MEMBER, Lineage, Origin
+from agnostic_data.store.token_columns import (
+    WEIGHTS,
+    Runs,
+    common_type,
+)
 from agnostic_data.store.tokenized import FINISHED_TEXT, ROLES, CorpusType, Special, Vocabulary
 
 _TEXT = CorpusType("text")
@@ -36,6 +41,7 @@ def _joined_info(members: list[Documents]) -> CorpusInfo:
         tokenized.tokenizer_hash,
         tokenized.load_tokenizer,
         tokenized.live_tokenizer,
+        _token_columns(labelled),
     )
 
 
@@ -109,6 +115,18 @@ def _column_types(members: dict[str, CorpusInfo]) -> dict[str, np.dtype]:
         held = [(label, kinds[dtype.kind]) for label, dtype in types.items()]
         _shared(f"the column {name!r}", held, "Give it one type in every source, or don't keep it.")
         kept[name] = np.result_type(*set(types.values()))
+    return kept
+
+
+def _token_columns(members: dict[str, CorpusInfo]) -> dict[str, np.dtype]:
+    """The token columns that every member has, and the weights that any has."""
+    kept = {}
+    for name in dict.fromkeys(name for member in members.values() for name in member.token_columns):
+        types = {label: member.token_columns[name] for label, member in members.items() if name in member.token_columns}
+        if len(types) == len(members) or name == WEIGHTS:
+            shapes = [(label, dtype.shape) for label, dtype in types.items()]
+            _shared(f"the rows of the token column {name!r}", shapes, "Give it one shape in every source.")
+            kept[name] = common_type(types.values())
     return kept
 
 
@@ -223,12 +241,6 @@ class JoinedParts(Parts):
     def part_starts(self) -> np.ndarray:
         return joined_part_starts(self.members)
 
-    def read_column(self, name: str, documents: np.ndarray) -> np.ndarray:
-        values = np.empty(len(documents), self.info.column_types[name])
-        for member, places, numbers in by_member(self._member_documents, documents):
-            values[places] = self.members[member].read_column(name, numbers)
-        return values
-
 
 def join(corpora: list[Documents]) -> Documents:
     """The documents of each corpus in turn."""
@@ -287,6 +299,19 @@ class Joined(Documents):
             roots[places] = self.members[member].roots(numbers) + self._first_roots[member]
         return roots
 
+    def column(self, name: str, documents: np.ndarray) -> np.ndarray:
+        values = np.empty(len(documents), self.info.column_types[name])
+        for member, places, numbers in by_member(self._firsts, documents):
+            values[places] = self.members[member].column(name, numbers)
+        return values
+
+    def copy_values(self, name: str, runs: Runs, target: np.ndarray) -> None:
+        for member, places, numbers in by_member(self._firsts, runs.documents):
+            if name in self.members[member].info.token_columns:
+                _, addresses, counts, destinations = runs.at(places)
+                own = Runs(numbers, addresses - self._first_tokens[member], counts, destinations)
+                self.members[member].copy_values(name, own, target)
+
     def left_out(self) -> Counter[tuple[str, str]]:
         return sum((member.left_out() for member in self.members), Counter())
 
@@ -328,12 +353,3 @@ class Bare(View):
         addresses, lengths = self.whole.locate(documents)
         leading = self._leading[documents]
         return addresses + leading, lengths - leading - self._trailing[documents]
-
-    def roots(self, documents: np.ndarray) -> np.ndarray:
-        return self.whole.roots(documents)
-
-    def record_keys(self) -> np.ndarray:
-        return self.whole.record_keys()
-
-    def part_starts(self) -> np.ndarray:
-        return self.whole.part_starts()

@@ -14,7 +14,7 @@ from agnostic_data.store.tokenized import LossMasks
 def content_keys(corpus: Documents) -> np.ndarray:
     """A uint64 hash of each document's ids, or of each preference's. How the ids are stored plays no part."""
     hashes = np.empty(corpus.num_documents, np.uint64)
-    for numbers, ((ids, offsets), _) in corpus.scan():
+    for numbers, ((ids, offsets), *_) in corpus.scan():
         wide = ids.astype("<u4", copy=False).data
         hashes[numbers] = hash_each(wide[start:stop] for start, stop in pairwise(offsets.tolist()))
     return hashes if corpus.info.corpus_type.sides == 1 else random_bits(hashes[::2], hashes[1::2])

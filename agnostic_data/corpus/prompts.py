@@ -17,6 +17,8 @@ from agnostic_data.store.tokenized import PLAIN, CorpusType
 class Prompts(View):
     """For each learned span of `whole`, the tokens of its document that come before it."""
 
+    cuts = True
+
     def __init__(self, whole: Documents) -> None:
         super().__init__(whole)
         corpus_type = CorpusType("prompt", whole.info.corpus_type.templated)
@@ -34,11 +36,8 @@ class Prompts(View):
     def locate(self, documents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return self.whole.locate(self._owners[documents])[0], self._lengths[documents]
 
-    def roots(self, documents: np.ndarray) -> np.ndarray:
-        return self.whole.roots(self._owners[documents])
-
-    def record_keys(self) -> np.ndarray:
-        return self.whole.record_keys()[self._owners]
+    def owners(self, documents: np.ndarray) -> np.ndarray:
+        return self._owners[documents]
 
     def part_starts(self) -> np.ndarray:
         return self._owners.searchsorted(self.whole.part_starts())

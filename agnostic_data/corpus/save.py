@@ -113,7 +113,9 @@ def _raw_records(parts: Parts) -> set[str]:
 
 
 def _part_hashes(store: Store) -> str:
-    return digest([(part.tokens.hash, part.columns or None) for part in store.manifest.parts])
+    return digest(
+        [(part.tokens.hash, part.columns or None, part.token_columns or None) for part in store.manifest.parts]
+    )
 
 
 def _columns_hash(corpus: Documents) -> str:
@@ -121,6 +123,8 @@ def _columns_hash(corpus: Documents) -> str:
     for name, start in itertools.product(sorted(corpus.info.column_types), range(0, corpus.num_documents, SMALL)):
         values = corpus.column(name, np.arange(start, min(start + SMALL, corpus.num_documents)))
         hashes.append(digest(name, values.dtype.kind, values.tolist() if values.dtype.hasobject else values))
+    for _, some in corpus.scan(values=True) if corpus.info.token_columns else ():
+        hashes += [digest(name, values.dtype.str, values) for name, values in sorted(some.values.items())]
     return digest(hashes)
 
 
@@ -217,8 +221,8 @@ def _rewrite(corpus: Documents, folder: Folder) -> Manifest:
     edges = [0, corpus.num_documents] if corpus is parts else corpus.part_starts().tolist()
     with writing_parts(folder, corpus.fingerprint, dtype) as writer:
         for start, stop in itertools.pairwise(edges):
-            for numbers, documents in corpus.scan(start, stop):
-                columns = {name: corpus.column(name, numbers) for name in parts.info.column_types}
+            for numbers, documents in corpus.scan(start, stop, values=True):
+                columns = {name: corpus.column(name, numbers) for name in corpus.info.column_types}
                 writer.add(documents, *_whereabouts(corpus, numbers), columns=columns)
             writer.finish_part()
     inherited = _inherit(corpus, writer.parts, folder)

@@ -23,6 +23,9 @@ from agnostic_data.store.documents import SMALL, Documents, Parts
 from agnostic_data.store.info import CorpusInfo, Decoder
 from agnostic_data.store.manifest import Index, token_type
 from agnostic_data.store.origins import Origin
+from agnostic_data.store.token_columns import (
+    WEIGHTS,
+)
 from agnostic_data.store.tokenized import FINISHED_TEXT, MAX_ID, CorpusType, Definition, Vocabulary
 
 # The magic, the version, the code of the token type, and the numbers of sequences and of document bounds.
@@ -279,6 +282,8 @@ Files = dict[str, Iterable[Any]]  # Each file's name, and its content in pieces.
 def check_all_is_learned(corpus: Documents, format: str) -> None:
     """Refuse documents that would mean something else as plain text."""
     has_sides = corpus.info.corpus_type.sides == 2
+    if WEIGHTS in corpus.info.token_columns:
+        raise DataError(f"{format} files hold no weights. To drop them, pass drop_masks=True. Or use corpus.save.")
     if has_sides or (corpus.info.corpus_type.kind != "text" and _num_learned(corpus) < corpus.num_tokens):
         raise DataError(
             f"{format} files hold no loss masks, so whoever reads them would learn the "

@@ -11,6 +11,10 @@ from agnostic_data.errors import DataError, check_index, counted, excerpt
 from agnostic_data.hashing import digest, random_bits, random_key, random_uniform
 from agnostic_data.ragged import offsets_of, ranges
 from agnostic_data.store.documents import SMALL, Documents
+from agnostic_data.store.token_columns import (
+    WEIGHTS,
+    Runs,
+)
 
 FILLER = -1  # What a batch gives as the document of padding and filler.
 
@@ -114,7 +118,9 @@ def _are_pairs(documents: np.ndarray) -> bool:
 
 
 class View(Documents):
-    """A corpus that shows the tokens of one other, `whole`."""
+    """A corpus that shows the tokens of one other, `whole`. By default it shows each document as it is."""
+
+    cuts = False  # Whether a document may end before the one that it lies in.
 
     def __init__(self, whole: Documents) -> None:
         self.whole = whole
@@ -125,9 +131,42 @@ class View(Documents):
     def left_out(self) -> Counter[tuple[str, str]]:
         return self.whole.left_out()
 
+    def owners(self, documents: np.ndarray) -> np.ndarray:
+        """The document of `whole` that each of these lies in."""
+        return documents
+
+    def locate(self, documents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return self.whole.locate(self.owners(documents))
+
+    def roots(self, documents: np.ndarray) -> np.ndarray:
+        return self.whole.roots(self.owners(documents))
+
+    def record_keys(self) -> np.ndarray:
+        return self.whole.record_keys()[self.owners(np.arange(self.num_documents))]
+
+    def part_starts(self) -> np.ndarray:
+        return self.whole.part_starts()
+
+    def column(self, name: str, documents: np.ndarray) -> np.ndarray:
+        return self.whole.column(name, self.owners(documents))
+
+    def copy_values(self, name: str, runs: Runs, target: np.ndarray) -> None:
+        outer = runs._replace(documents=self.owners(runs.documents))
+        if self.cuts:  # After a cut, the next place belongs to another token, and not to this document's EOS.
+            ends, outer_ends = np.add(*self.locate(runs.documents)), np.add(*self.whole.locate(outer.documents))
+            overruns = (runs.addresses + runs.counts > ends) & (ends < outer_ends)
+            if name == WEIGHTS and overruns.any():
+                eos = Runs(outer.documents, ends - 1, np.ones_like(ends), runs.destinations + runs.counts - 1)
+                self.whole.copy_values(name, eos.at(overruns), target)
+            outer = outer._replace(counts=runs.counts - overruns).at(runs.counts > overruns)
+        if len(outer.counts):
+            self.whole.copy_values(name, outer, target)
+
 
 class Chunks(View):
     """The documents of `whole`, each cut into chunks of `size` tokens. An empty document gives no chunk."""
+
+    cuts = True
 
     def __init__(self, whole: Documents, size: int) -> None:
         super().__init__(whole)
@@ -142,18 +181,14 @@ class Chunks(View):
     def __reduce__(self) -> tuple[Any, ...]:
         return Chunks, (self.whole, self.size)
 
-    def _owners(self, chunks: np.ndarray) -> np.ndarray:
-        """The document of the whole corpus that each chunk was cut from."""
-        return self._first_chunks.searchsorted(chunks, "right") - 1
+    def owners(self, documents: np.ndarray) -> np.ndarray:
+        return self._first_chunks.searchsorted(documents, "right") - 1
 
     def locate(self, documents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        owners = self._owners(documents)
+        owners = self.owners(documents)
         addresses, lengths = self.whole.locate(owners)
         tokens_before = (documents - self._first_chunks[owners]) * self.size
         return addresses + tokens_before, np.minimum(lengths - tokens_before, self.size)
-
-    def roots(self, documents: np.ndarray) -> np.ndarray:
-        return self.whole.roots(self._owners(documents))
 
     def record_keys(self) -> np.ndarray:
         return np.arange(self.num_documents)
@@ -183,11 +218,8 @@ class Share(View):
     def __reduce__(self) -> tuple[Any, ...]:
         return Share, (self.whole, self.low, self.high, self.seed)
 
-    def locate(self, documents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return self.whole.locate(self._documents[documents])
-
-    def roots(self, documents: np.ndarray) -> np.ndarray:
-        return self.whole.roots(self._documents[documents])
+    def owners(self, documents: np.ndarray) -> np.ndarray:
+        return self._documents[documents]
 
     def record_keys(self) -> np.ndarray:
         # With the same keys and seed, a split of this view would repeat the draws that chose its documents.
@@ -240,14 +272,8 @@ class Selection(View):
         """Whether any document has a token. This seldom needs to look at them all."""
         return any(self.whole.locate(block)[1].any() for block in self._blocks())
 
-    def locate(self, documents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return self.whole.locate(self._documents[documents])
-
-    def roots(self, documents: np.ndarray) -> np.ndarray:
-        return self.whole.roots(self._documents[documents])
-
-    def record_keys(self) -> np.ndarray:
-        return self.whole.record_keys()[self._documents]
+    def owners(self, documents: np.ndarray) -> np.ndarray:
+        return self._documents[documents]
 
     def part_starts(self) -> np.ndarray:
         return self._part_starts

@@ -17,6 +17,9 @@ from agnostic_data.formats.format import (
 )
 from agnostic_data.formats.masks import attention_mask, conditional_square
 from agnostic_data.layouts.layout import Layout
+from agnostic_data.store.token_columns import (
+    LABELS,
+)
 from agnostic_data.store.tokenized import IGNORED
 
 
@@ -92,12 +95,11 @@ class TransformersFormat(Format):
             formatted["position_ids"] = batch["positions"]
         return formatted
 
-    def weights(self, batch: BatchView) -> dict[str, np.ndarray]:
-        weights = batch["loss_weights"]
+    def aligned(self, batch: BatchView, name: str, blank: int) -> dict[str, np.ndarray]:
         if "noise_mask" in batch:
-            return {"loss_weights": weights}
-        for_shift_labels = {"shift_loss_weights": weights} if self.structure.continues else {}
-        return {"loss_weights": _shifted_right(weights, 0), **for_shift_labels}
+            return {name: batch[name]}
+        for_shift_labels = {f"shift_{name}": batch[name]} if self.structure.continues else {}
+        return {name: _shifted_right(batch[name], blank), **for_shift_labels}
 
     def complete(self, formatted: Any, in_micro_batches: bool) -> Any:
         """Add the packing arguments to packed rows that have no mask. With micro-batches, most are lists."""
@@ -165,7 +167,7 @@ class ConditionalFlatFormat(Format):
     """For models that denoise a response, given a condition. The model builds its own square mask."""
 
     mask_kind = "condition"
-    predicts_in_place = True
+    predicts_in_place = values_in_place = True
     marks_learned = False
     loses_from_noise = "the clean tokens"
     own_keys = ("attention_mask", "cond_seq_mask", "encoder_attention_mask")
@@ -203,8 +205,7 @@ class EncoderDecoderFormat(Format):
     Each side has the BOS and EOS that the tokenizer would give it alone. `labels` is `max_response` wide, if set.
     """
 
-    changes_targets = True
-    needs_whole_rows = True
+    changes_targets = needs_whole_rows = values_in_place = True
     marks_learned = False
     loses_from_noise = "the clean tokens, so its labels hold the noise"
     own_keys = ("attention_mask", "labels")
@@ -238,12 +239,16 @@ class EncoderDecoderFormat(Format):
 
     def weights(self, batch: BatchView) -> dict[str, np.ndarray]:
         weights = weights_in_place(batch)
-        weights[:, : self.structure.frame.num_bos] = 1  # As a label, BOS is no part of the condition.
+        most = weights.max(axis=1, keepdims=True)
+        weights[:, : self.structure.frame.num_bos] = np.where(most, most, 1)  # As a label, BOS is learned.
         return {"loss_weights": self._as_labels(batch, weights, np.float32(0))}
+
+    def aligned(self, batch: BatchView, name: str, blank: int) -> dict[str, np.ndarray]:
+        return {name: self._as_labels(batch, batch[name], batch[name].dtype.type(blank))}
 
     def _as_labels(self, batch: BatchView, field: np.ndarray, in_padding: np.generic) -> np.ndarray:
         """A field's values for the labels, which keep the row's BOS and then skip over the condition."""
-        num_rows, width = field.shape
+        num_rows, width = field.shape[:2]
         frame, num_labels = self.structure.frame, self.structure.max_response or width
         check_fits(field, "labels", (num_rows, num_labels), 8, "Lower max_response.")
         condition_ends = np.count_nonzero(batch["condition_mask"], axis=1, keepdims=True)
@@ -254,16 +259,23 @@ class EncoderDecoderFormat(Format):
             num_bos = ((first != frame.bos) | (row_ends <= condition_ends + 1)).astype(np.int64)
         places = np.arange(num_labels)
         columns = np.where(places < num_bos, places, places + np.maximum(condition_ends - num_bos, 0))
-        values = np.take_along_axis(field, np.minimum(columns, width - 1), axis=1)
-        return np.where(columns < row_ends, values, in_padding)
+        return _taken(field, columns, columns < row_ends, in_padding)
 
     def count_targets(self, batch: BatchView, documents: DocumentNumbers) -> int:
         return int((self.make(batch, documents)["labels"] != IGNORED).sum())
 
 
+def _taken(field: np.ndarray, columns: np.ndarray, is_taken: np.ndarray, elsewhere: Any) -> np.ndarray:
+    """Each row's values at its `columns` where `is_taken`."""
+    values = field[np.arange(len(field))[:, None], columns.clip(0, field.shape[1] - 1)]
+    values[~is_taken] = elsewhere
+    return values
+
+
 class GenerationFormat(Format):
     """Prompts for `generate`, with the number of each one's document."""
 
+    values_in_place = True
     own_keys = ("attention_mask",)
 
     def check_layout(self, layout: Layout) -> None:
@@ -279,33 +291,31 @@ class GenerationFormat(Format):
 
 
 class ClassificationFormat(Format):
-    """Each document with its column `label`: int64 for classes, or float32 for regression."""
+    """Each document with its `label`, or with one for each token: int64 for classes, or float32 for regression."""
 
     mask_kind = "bidirectional"
-    changes_targets = True
-    needs_whole_rows = True
-    own_keys = ("attention_mask", "labels")
-    columns = ("label",)
+    changes_targets = needs_whole_rows = values_in_place = True
+    own_keys = ("attention_mask", "labels", "token_type_ids")
+    columns: tuple[str, ...] = ("label",)
 
     def check_layout(self, layout: Layout) -> None:
         if not layout.one_per_sequence or layout.sequences_per_row == 2:
             raise DataError(
                 f"{advise(format='classification')} needs one document in each row. Use {advise('ad.pad')} on text."
             )
-        if layout.frame.eos != self.structure.frame.eos:
-            raise DataError(f"For {advise(format='classification')}, give every source of a mixture the same EOS.")
-        info, eos = layout.info, layout.frame.eos
-        is_pair = info.corpus_type.kind == "pair" and not info.corpus_type.templated
-        if is_pair and eos is not None and info.tokenizer and (separator := info.tokenizer.pair_separator(eos)):
+        if (layout.frame.eos, layout.frame.pair) != (self.structure.frame.eos, self.structure.frame.pair):
             raise DataError(
-                f"{advise(format='classification')} would put no separator between the two texts of a pair. Join "
-                "their fields with it, as in "
-                + advise(f'schema=ad.Text("{{first}}{separator}{{second}}", allow_special=True)')
-                + f". If the pairs hold every special token already, pass {advise(eos=False)} to {advise('ad.pad')}."
+                f"For {advise(format='classification')}, give every source of a mixture the same EOS, and either "
+                "pairs or single texts."
             )
+        if layout.frame.pair.separator and layout.continues:
+            raise DataError(f"A classifier needs each pair in one row. Leave {advise('overflow=')} out.")
+        info = layout.info
+        self.columns = next(((name,) for name in LABELS if name in info.token_columns), self.columns)
+        self.is_regression |= not info.token_columns.keys() & LABELS and info.column_types.get("label") == np.float64
 
     def report_filler(self, layouts: list[Layout], has_filler_rows: bool) -> None:
-        if has_filler_rows and any(layout.info.column_types["label"].kind == "f" for layout in layouts):
+        if has_filler_rows and self.is_regression:
             raise DataError(
                 f"The labels are floats, and a loss for regression would learn the {IGNORED} of a short last "
                 f"batch's filler rows. Pass {advise(last='drop')}, or a batch_size that divides the number of rows."
@@ -313,14 +323,45 @@ class ClassificationFormat(Format):
 
     def make(self, batch: BatchView, documents: DocumentNumbers) -> dict[str, np.ndarray]:
         is_token = batch["segment_ids"] > 0
-        labels = batch["label"].astype(np.float32 if batch["label"].dtype.kind == "f" else np.int64)
+        labels = batch[name := self.columns[0]]
+        labels = labels if labels.ndim == 1 else self.aligned(batch, name, IGNORED)[name]
+        labels = labels.astype(np.float32 if labels.dtype.kind == "f" else np.int64)
         labels[~is_token.any(axis=1)] = IGNORED
-        ids, eos = batch["input_ids"], self.structure.frame.eos
-        if eos is not None and not self.structure.continues:
-            # A text that was cut fills its row. Like a tokenizer's own truncation, we still close it.
-            ids = ids.copy()
-            ids[is_token[:, -1], -1] = eos
-        return {"input_ids": ids, "attention_mask": padding_mask(is_token), "labels": labels}
+        frame, (columns, is_own, is_closing) = self.structure.frame, self._moves(batch)
+        formatted = {"input_ids": _taken(batch["input_ids"], columns, is_own | ~is_token, frame.pad)}
+        if separator := frame.pair.separator:
+            # Each column's stage is 0 in the first text, then counts through the separator, and stays for the second.
+            stages = np.clip(np.arange(is_token.shape[1]) - self._seams(batch) + 1, 0, len(separator) + 1) * is_token
+            formatted["token_type_ids"] = np.array(frame.pair.type_ids, np.int32)[stages]
+            between = is_token & ~is_own
+            formatted["input_ids"][between] = np.take(separator, stages[between] - 1, mode="clip")
+            formatted["input_ids"][~is_token] = frame.pad
+        formatted["input_ids"][is_closing] = frame.eos or 0
+        return {**formatted, "attention_mask": padding_mask(is_token), "labels": labels}
+
+    def aligned(self, batch: BatchView, name: str, blank: int) -> dict[str, np.ndarray]:
+        return {name: _taken(batch[name], *self._moves(batch)[:2], blank)}
+
+    def _seams(self, batch: BatchView) -> np.ndarray:
+        """``[rows, 1]``: the column at which a pair's separator goes. It is beyond a row that has no pair."""
+        is_token, num_given = batch["segment_ids"] > 0, batch["condition_mask"].sum(axis=1, keepdims=True)
+        is_pair = (num_given > 0) | (self.structure.frame.bos is None)
+        return np.where(is_pair, is_token.argmax(axis=1, keepdims=True) + num_given, is_token.shape[1])
+
+    def _moves(self, batch: BatchView) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For each cell: the column that its token comes from, whether it has one, and whether EOS replaces that."""
+        frame, is_own = self.structure.frame, batch["segment_ids"] > 0
+        columns, is_closing = np.broadcast_to(np.arange(is_own.shape[1]), is_own.shape), np.zeros_like(is_own)
+        is_last = is_own & ~np.roll(is_own, -1, axis=1) if frame.pair.separator else is_closing.copy()
+        is_last[:, -1] = is_own[:, -1]
+        if size := len(frame.pair.separator):
+            seams = self._seams(batch)
+            is_own &= (columns < seams) | (columns >= seams + size)
+            columns = columns - size * (columns >= seams)
+        if frame.eos is not None and not self.structure.continues:
+            # Like a tokenizer's own truncation, we still close a text that was cut.
+            is_closing = is_last & (_taken(batch["input_ids"], columns, is_own, -1) != frame.eos)
+        return columns, is_own & ~is_closing, is_closing
 
     def count_targets(self, batch: BatchView, documents: DocumentNumbers) -> int:
         return int((self.make(batch, documents)["labels"] != IGNORED).sum())

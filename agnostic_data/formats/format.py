@@ -66,6 +66,8 @@ class Format(ABC):
     mask_kind: Kind = "causal"  # The attention that this format's models use.
     changes_targets = False  # Whether `count_targets` can differ from the number of targets that the layout planned.
     predicts_in_place = False  # Whether its model predicts each token in its own column, a segment's first included.
+    values_in_place = False  # Whether `make` and `aligned` get a token's values at that token, and not at its target.
+    is_regression = False  # Whether each row has a label that is a float.
     runs_user_code = False
     needs_whole_rows = False  # Whether a row means nothing once it is cut into shorter ones.
     keeps_weights = False  # Whether the values of `loss_weights` reach the user, and not only which of them are 0.
@@ -91,7 +93,11 @@ class Format(ABC):
 
     def weights(self, batch: BatchView) -> dict[str, np.ndarray]:
         """What ``extras=["loss_weights"]`` adds to the formatted batch. It lines up with what the model learns."""
-        return {"loss_weights": batch["loss_weights"]}
+        return self.aligned(batch, "loss_weights", 0)
+
+    def aligned(self, batch: BatchView, name: str, blank: int) -> dict[str, np.ndarray]:
+        """What a field with a value for each token adds to the formatted batch. `blank` stands for no value."""
+        return {name: batch[name]}
 
     def complete(self, formatted: Any, in_micro_batches: bool) -> Any:
         """Add what describes a whole forward pass. This runs last, after any split into micro-batches."""
@@ -153,11 +159,8 @@ class Format(ABC):
                 f"A transform masks some tokens, and {name} leaves out {self.loses_from_noise}. Leave "
                 f"{advise('format=')} out, and learn the targets by their loss_weights."
             )
-        if changes.weighted and not self.keeps_weights:
-            raise DataError(
-                f"A transform gives loss_weights other than 0 and 1, and {name} has no place for them. Leave "
-                f"{advise('format=')} out{self._or_extras()}, and weigh the loss."
-            )
+        if changes.weighted:
+            self.check_weights("A transform gives")
         if changes.unlearned:
             raise self._unmarked("the targets to which a transform gives the weight 0")
         if added and not self.has_keys:
@@ -181,6 +184,14 @@ class Format(ABC):
                 '"position_ids".'
             )
 
+    def check_weights(self, cause: str) -> None:
+        """Refuse weights other than 0 and 1, if the model would not get them."""
+        if not self.keeps_weights:
+            raise DataError(
+                f"{cause} loss_weights other than 0 and 1, and {advise(format=self.name)} has no place for them. Leave "
+                f"{advise('format=')} out{self._or_extras()}, and weigh the loss."
+            )
+
     def _unmarked(self, what: str, leave: str = "Leave") -> DataError:
         return DataError(
             f"{advise(format=self.name)} can't say which targets are learned, so {what} would be learned too. "
@@ -192,9 +203,9 @@ class Format(ABC):
 
 
 def weights_in_place(batch: BatchView) -> np.ndarray:
-    """Each token's weight in its own column. No column predicts a segment's first, so it has 1 unless it is given."""
-    is_response = (batch["segment_ids"] > 0) & ~batch["condition_mask"]
-    return np.where(batch["positions"] == 0, is_response, np.roll(batch["loss_weights"], 1, axis=1))
+    """Each token's weight in its own column. No column predicts a segment's first, so it has the next one's, or 1."""
+    weights, is_response = batch["loss_weights"], (batch["segment_ids"] > 0) & ~batch["condition_mask"]
+    return np.where(batch["positions"] == 0, is_response * np.where(weights, weights, 1), np.roll(weights, 1, axis=1))
 
 
 def padding_mask(is_token: np.ndarray) -> np.ndarray:

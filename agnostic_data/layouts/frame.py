@@ -15,7 +15,7 @@ from agnostic_data.errors import DataError, advise, check_choice, check_int
 from agnostic_data.ragged import owners
 from agnostic_data.store.documents import Documents
 from agnostic_data.store.info import CorpusInfo
-from agnostic_data.store.tokenized import MAX_ID, PLAIN
+from agnostic_data.store.tokenized import MAX_ID, PLAIN, PairForm
 
 Auto = bool | Literal["auto"]
 Cut = Literal["end", "start"]
@@ -33,6 +33,7 @@ class Frame(NamedTuple):
     # Whether each is added only to the documents that lack it. Saved state leaves these two out.
     auto_bos: bool = False
     auto_eos: bool = False
+    pair: PairForm = PairForm()  # A pair gets room for this separator, which a classifier's format puts in.
 
     @property
     def num_bos(self) -> int:
@@ -112,7 +113,8 @@ class Framed:
     """Some documents as they are once BOS and EOS are added and their prompts are cut to `max_prompt`.
 
     Arrays are ``[documents]``. Slots are numbered from a document's BOS, or from its first token if it has no BOS.
-    `held` has the `HOLDS_BOS` and `HOLDS_EOS` of all the corpus's documents, if any has one.
+    `held` has the `HOLDS_BOS` and `HOLDS_EOS` of all the corpus's documents, if any has one. `kept` has how many
+    tokens each prompt keeps, in place of `max_prompt`.
     """
 
     def __init__(
@@ -122,6 +124,7 @@ class Framed:
         numbers: np.ndarray,
         lengths: np.ndarray,
         held: np.ndarray | None = None,
+        kept: np.ndarray | None = None,
     ) -> None:
         self._corpus_type = documents.info.corpus_type
         self.lengths = lengths  # As stored: without the BOS and EOS that are added, and before any cut.
@@ -133,14 +136,37 @@ class Framed:
         # A document keeps its first `seam` tokens, and then `cut` tokens are left out. `seam` is None without a cut.
         self.seam: np.ndarray | int | None = None
         self.cut: np.ndarray | int = 0
-        if frame.max_prompt is not None and self.masks is not None:
-            self.seam = min(frame.max_prompt, documents.num_tokens) + self.own_bos
+        self._num_between: np.ndarray | int = 0
+        if frame.pair.separator and self.masks is not None:
+            self._num_between = len(frame.pair.separator) * ((self.masks.conditions != PLAIN) | (frame.bos is None))
+        if self.masks is not None and (kept is not None or frame.max_prompt is not None):
+            self.seam = min(frame.max_prompt or 0, documents.num_tokens) + self.own_bos if kept is None else kept
             self.cut = np.maximum(self.masks.conditions - self.seam, 0)
 
     @cached_property
     def sizes(self) -> np.ndarray:
         """How many slots each document needs. An empty one needs none, since it gets no BOS or EOS."""
-        return np.where(self.lengths > 0, self.lengths - self.cut + (self.num_bos + self.num_eos), 0)
+        return np.where(
+            self.lengths > 0, self.lengths - self.cut + (self.num_bos + self.num_eos + self._num_between), 0
+        )
+
+    def runs(
+        self, documents: np.ndarray | slice, starts: np.ndarray, stops: np.ndarray, with_eos: bool = False
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The stored tokens in a range of slots of each document: the first's index, their count, and the first's slot.
+
+        If prompts may be cut, each range gives two runs, since the response is stored beyond the cut tokens.
+        `with_eos` counts the EOS that is added as one more token.
+        """
+        num_bos, cut = _of(self.num_bos, documents), _of(self.cut, documents)
+        starts = np.maximum(starts - num_bos, 0)
+        stops = np.maximum(np.minimum(stops - num_bos, self.lengths[documents] - cut + with_eos), starts)
+        if self.seam is None:
+            return starts, stops - starts, starts + num_bos
+        seams = np.clip(_of(self.seam, documents), starts, stops)
+        prompts, responses = (starts, seams - starts, starts + num_bos), (seams + cut, stops - seams, seams + num_bos)
+        tokens, counts, slots = (np.stack(both, axis=1).reshape(-1) for both in zip(prompts, responses, strict=True))
+        return tokens, counts, slots
 
     def _slots(self, tokens: np.ndarray, documents: np.ndarray | slice) -> np.ndarray:
         """The slots of the stored tokens at these indices. A token that was cut gets the first slot after the cut."""
@@ -194,7 +220,7 @@ def _of(values: np.ndarray | int, documents: np.ndarray | slice) -> np.ndarray |
 class Trim(NamedTuple):
     """How documents are shortened. Saved state holds the first three values, unless all are the defaults."""
 
-    cut: Cut = "end"
+    cut: Cut | Literal["longest"] = "end"  # "longest" is for a classifier's pairs, whose longer text loses its end.
     max_response: int | None = None
     num_described: int = 0  # What saved state has for `num_protected`. For a stream, it is 1 only if BOS is id 0.
     num_protected: int = 0  # How many of a prompt's first tokens are never cut: 1 if a template writes BOS there.
@@ -213,6 +239,11 @@ class Trim(NamedTuple):
         framed = Framed(documents, frame, numbers, lengths, held)
         if self.cut == "end":
             return framed
+        if self.cut == "longest":  # This gives what the tokenizers library calls "longest_first".
+            firsts = framed.prompt_lengths()
+            seconds, room = lengths - firsts, length - (framed.sizes - lengths)
+            kept = np.minimum(firsts, np.maximum(room - seconds, (room + (firsts > seconds)) // 2).clip(0))
+            return Framed(documents, frame, numbers, lengths, held, kept)
         sides = [framed]
         if documents.info.corpus_type.sides == 2:  # Both sides of a preference must be left with the same prompt.
             others = numbers ^ 1

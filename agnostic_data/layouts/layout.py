@@ -115,6 +115,7 @@ class Layout(ABC):
     def description(self) -> str:
         """The layout's name and options. Saved state holds this text, so its form can't change."""
         frame = {name: getattr(self.frame, name) for name in ("bos", "eos", "pad", "max_prompt")}
+        frame |= {"separator": self.frame.pair.separator} if self.frame.pair.separator else {}
         trim = [] if self.trim == NO_TRIM else [self.trim[:3]]
         options = msgspec.json.encode([*self.saved_options(), *trim, frame]).decode()
         return f"{self.name} {self.length} {options}{self.own_specials}"
@@ -124,8 +125,8 @@ class Layout(ABC):
         """Whether a document that is longer than a row loses its end."""
         return False
 
-    def unsplit(self) -> "Layout":
-        """The layout for a model that needs each text in one row. It is `self`, unless `pad` splits by default."""
+    def for_classifier(self) -> "Layout":
+        """The layout for a model that needs each text in one row, and a separator in each pair. It may be `self`."""
         return self
 
     def sequences_of(self, rows: np.ndarray) -> np.ndarray:
@@ -272,20 +273,22 @@ class Contents:
         condition_stops = self._framed.condition_stops() - self.pieces.starts + starts
         return Intervals(sequences, starts, np.minimum(condition_stops, stops)).nonempty()
 
+    def learned_slots(self) -> Intervals:
+        """The learned targets, as slots of each piece's document. The owners are pieces. Some may be empty."""
+        pieces = self.pieces
+        own, starts, stops = self._framed.learned()
+        # Keep what lies in the piece. Nothing predicts the first token of a segment, so that one is left out.
+        firsts = pieces.starts + (self.layout.isolate | (self.columns == 0))
+        if self.layout.context:
+            first_new_columns = self.layout.context * (self._sequences[pieces.sequences] > 0)
+            firsts = np.maximum(firsts, pieces.starts + first_new_columns - self.columns + 1)
+        return Intervals(own, np.maximum(starts, firsts[own]), np.minimum(stops, (pieces.starts + pieces.sizes)[own]))
+
     def learned(self, widths: np.ndarray) -> Intervals:
         """The columns whose target is learned. Each comes just before a learned token of the same segment."""
-        pieces = self.pieces
-        span_pieces, starts, stops = self._framed.learned()
-        # Keep what lies in the piece. Nothing predicts the first token of a segment, so that one is left out.
-        starts_segment = self.layout.isolate | (self.columns == 0)
-        starts = np.maximum(starts, (pieces.starts + starts_segment)[span_pieces])
-        stops = np.minimum(stops, (pieces.starts + pieces.sizes)[span_pieces])
-        # Go from a slot of the document to the column that predicts it, which is one to the left.
-        shifts = (self.columns - pieces.starts - 1)[span_pieces]
-        learned = Intervals(pieces.sequences[span_pieces], starts + shifts, stops + shifts)
-        if self.layout.context:
-            first_new_columns = self.layout.context * (self._sequences[learned.owners] > 0)
-            learned = learned._replace(starts=np.maximum(learned.starts, first_new_columns))
+        own, starts, stops = self.learned_slots()
+        shifts = (self.columns - self.pieces.starts - 1)[own]
+        learned = Intervals(self.pieces.sequences[own], starts + shifts, stops + shifts)
         if self.layout.train_on_padding:
             padding = Intervals(np.arange(len(widths)), self.used - 1, widths - 1)
             learned = Intervals(*map(np.concatenate, zip(learned, padding, strict=True)))

@@ -9,7 +9,7 @@ import numpy as np
 from agnostic_data.errors import DataError, advise, check_choice, check_int
 from agnostic_data.layouts.cache import PlanArrays, planned, windows
 from agnostic_data.layouts.fit import Fit, Overflow, WholeLayout, WholePlan, overflow_for
-from agnostic_data.layouts.frame import Auto, Cut, Intervals, frame_for, trim_for
+from agnostic_data.layouts.frame import NO_TRIM, Auto, Cut, Intervals, frame_for, trim_for
 from agnostic_data.layouts.layout import MAX_LENGTH, PARTS_TOGETHER, Layout, Pieces, Plan
 from agnostic_data.store.documents import Documents
 from agnostic_data.store.info import CorpusInfo
@@ -65,10 +65,16 @@ class Pad(WholeLayout):
     def saved_options(self) -> list[Any]:
         return [self.overflow, "left" if self.left else "right", self.train_on_padding]
 
-    def unsplit(self) -> Layout:
-        if not (self.by_default and self.continues):
+    def for_classifier(self) -> Layout:
+        info, frame = self.info, self.frame
+        if self.by_default and self.continues:
+            return replace(self, overflow="truncate", continues=False, by_default=False)
+        is_bare_pair = info.corpus_type[:2] == ("pair", False) and frame.eos is not None
+        if not (is_bare_pair and info.tokenizer and (form := info.tokenizer.pair_form(frame.eos or 0)).separator):
             return self
-        return replace(self, overflow="truncate", continues=False, by_default=False)
+        is_cut_evenly = self.truncates and self.trim == NO_TRIM and frame.max_prompt is None
+        trim = self.trim._replace(cut="longest") if is_cut_evenly else self.trim
+        return replace(self, frame=frame._replace(pair=form), trim=trim)
 
 
 class PadPlan(WholePlan):

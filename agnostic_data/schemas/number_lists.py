@@ -1,5 +1,6 @@
 """Fields that hold a list of numbers in each record, such as ids, labels and masks, as flat arrays."""
 
+import re
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -10,6 +11,9 @@ from agnostic_data.errors import RecordError, advise, counted, excerpt
 from agnostic_data.ragged import offsets_of, ranges
 from agnostic_data.schemas.fields import Field, are_missing, each, key_of, lengths_of, required, suspecting, values_at
 from agnostic_data.sources.blocks import MISSING, Block
+from agnostic_data.store.token_columns import (
+    joined_values,
+)
 from agnostic_data.store.tokenized import checked_ids
 
 
@@ -80,7 +84,7 @@ class FieldValues:
         key = key_of(block, field)
         self._is_absent = key is MISSING and "." not in str(field)
         found = None if key is None or key is MISSING else block.number_lists(key)
-        self._lists = found and Lists(*found)
+        self._key, self._lists = key, found and Lists(*found)
 
     @cached_property
     def values(self) -> list[Any]:
@@ -143,23 +147,57 @@ class FieldValues:
         if self.numbers is None:
             found = excerpt(self.values[0])
             raise RecordError(f"the field {self.field!r} is {found}, not a list of whole numbers. Fix the record.")
-        if (self.numbers.lengths != ids.lengths).any():
+        return self.checked(self.numbers, ids)
+
+    def checked(self, lists: Lists, ids: Lists) -> np.ndarray:
+        """The items of this field's `lists`, of which there must be one for each id."""
+        if (lists.lengths != ids.lengths).any():
             raise RecordError(
-                f"the field {self.field!r} has {counted(len(self.numbers.flat), 'value')} for "
+                f"the field {self.field!r} has {counted(len(lists.flat), 'value')} for "
                 f"{counted(len(ids.flat), 'id')}. Give it one for each id."
             )
-        return self.numbers.flat
+        return lists.flat
 
-    def as_mask(self, ids: Lists) -> np.ndarray:
-        """For each id, whether a mask of ones and zeros marks it as learned."""
-        mask = self.one_for_each(ids)
-        learned = mask == 1
-        if (others := ~learned & (mask != 0)).any():
+    def rows(self, shape: tuple[int, ...]) -> Lists:
+        """The values, which must be lists of numbers, or of rows that have this `shape`. They keep their type."""
+        lists = self.required()._lists
+        if lists is None and self._key not in (None, MISSING) and (typed := self._block.typed_lists(self._key)):
+            lists = Lists(*typed)
+        if lists is not None and lists.flat.shape[1:] == shape:
+            return lists
+        arrays = [checked_rows(value, self.field, shape) for value in self.values]
+        return Lists(joined_values(arrays), offsets_of(lengths_of(arrays)))
+
+    def as_weights(self, ids: Lists) -> np.ndarray:
+        """A mask's weight for each id. One above 1 is more likely a label, unless the field's name says otherwise."""
+        weights = self.checked(self.rows(()), ids)
+        most = np.finfo(np.float32).max if re.search("loss|weight", str(self.field).lower()) else 1
+        if not (fit := (weights >= 0) & (weights <= most)).all():
             raise RecordError(
-                f"the field {self.field!r} holds {mask[others][0]}, but a mask holds only 0 and 1. If these are "
-                f"labels, pass {advise(f'schema=ad.Tokens(labels={self.field!r})')}."
+                f"the field {self.field!r} holds {weights[~fit][0]}, but a mask holds only 0 and 1, or weights between "
+                f"them. If these are labels, pass {advise(f'schema=ad.Tokens(labels={self.field!r})')}."
             )
-        return learned
+        return weights
+
+
+def checked_rows(value: Any, field: Field, shape: tuple[int, ...] | None = None) -> np.ndarray:
+    """One record's list of numbers, or of rows of numbers, which must have this `shape` if one is given."""
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        raise RecordError(f"the rows of the field {field!r} differ in length. Give each the same.") from None
+    if array.dtype.kind not in "biuf" or array.ndim not in (1, 2) or 0 in array.shape[1:]:
+        raise RecordError(f"the field {field!r} is {excerpt(value)}, not a list of numbers. Fix the record.")
+    if not len(array):
+        return np.zeros((0, *(shape or ())), bool)
+    if shape is not None and array.shape[1:] != shape:
+        found, wanted = (f"a row of {one[0]:,} numbers" if one else "a number" for one in (array.shape[1:], shape))
+        raise RecordError(f"the field {field!r} has {found} for each id, and must have {wanted}. Fix the record.")
+    if isinstance(value, list) and array.dtype == np.float64:  # They have no type of their own, so take a batch's.
+        if (np.isfinite(array) & (abs(array) > np.finfo(np.float32).max)).any():
+            raise RecordError(f"the field {field!r} holds a number that is too large for float32. Scale it down.")
+        return array.astype(np.float32)
+    return array
 
 
 def whole_numbers(value: Any) -> np.ndarray | None:

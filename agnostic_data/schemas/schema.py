@@ -37,6 +37,7 @@ class Examples:
     # What was rightly left out or changed, each with its record's place, in that order.
     notices: list[tuple[int, Notice]] = dataclasses.field(default_factory=list)
     columns: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)  # [examples] each, of Python objects.
+    weights: np.ndarray | None = None  # [examples]: the weight of each one's record, unless all are 1.
 
     def __len__(self) -> int:
         return len(self.records)
@@ -45,7 +46,8 @@ class Examples:
         """Some of the examples, without the notices."""
         part = slice(start, stop)
         columns = {name: values[part] for name, values in self.columns.items()}
-        return Examples(self.items[part], self.records[part], self.sizes[part], columns=columns)
+        weights = None if self.weights is None else self.weights[part]
+        return Examples(self.items[part], self.records[part], self.sizes[part], [], columns, weights)
 
 
 def items_of(batch: Sequence[Examples]) -> list[Any]:

@@ -18,14 +18,29 @@ from agnostic_data.schemas.fields import (
     first_present,
     has_field,
     optional,
+    required,
     texts_at,
     top_level_names,
     unclear,
 )
-from agnostic_data.schemas.number_lists import Disagreement, FieldValues, Lists, agreed, is_number_list, whole_numbers
+from agnostic_data.schemas.number_lists import (
+    Disagreement,
+    FieldValues,
+    Lists,
+    agreed,
+    checked_rows,
+    is_number_list,
+    whole_numbers,
+)
 from agnostic_data.schemas.schema import Encoder, Examples, Schema
 from agnostic_data.sources.blocks import Block
 from agnostic_data.sources.types import NUMBER_LISTS, TOKENIZER_LISTS, ReadOptions, fold, plain_name
+from agnostic_data.store.token_columns import (
+    LABELS,
+    WEIGHTS,
+    joined_values,
+    with_eos_places,
+)
 from agnostic_data.store.tokenized import IGNORED, PLAIN, CorpusType, Encoded, LossMasks, Tokenized
 from agnostic_data.tokenizers.tokenizer import Tokenizer
 
@@ -59,7 +74,8 @@ class Tokens(Schema, frozen=True):
     `position_ids` show, gives a document for each sequence. If any record is packed, or has labels or a mask, the ids
     are taken to hold their special tokens, and layouts add BOS or EOS only if you ask.
 
-    Unless you name a field, a record is refused if it has another list with a number for each id, such as `advantages`.
+    Unless you name a field, a record is refused if it has another list with a number for each id, such as `advantages`,
+    that is not among the `token_columns`.
 
     Args:
         ids: The field that holds the ids. By default it is `input_ids`, `ids` or `tokens`.
@@ -67,9 +83,10 @@ class Tokens(Schema, frozen=True):
             `condition_input_ids`, in the records that have it.
         labels: A field that is -100 for each id that is not learned. By default it is `labels`, unless you name
             `mask`. The labels only choose among the ids, so they must not be shifted.
-        mask: A field that is 1 for each id that is learned and 0 for the others, or a list of fields that must all be
-            1. A field that holds one number, such as `prompt_length`, leaves out that many ids after any padding. By
-            default, a record without labels uses its `completion_mask`, `assistant_masks` and `loss_mask`.
+        mask: A field that is 1 for each id that is learned and 0 for the others, or a list of such fields. Other values
+            are weights, and are multiplied. A field that holds one number, such as `prompt_length`, leaves out that
+            many ids after any padding. By default, a record without labels uses its `completion_mask`,
+            `assistant_masks` and `loss_mask`.
 
     >>> import agnostic_data as ad
     >>> corpus = ad.tokenize([{"input_ids": [5, 6, 7], "labels": [-100, -100, 7]}], None, schema=ad.Tokens())
@@ -124,11 +141,10 @@ class Tokens(Schema, frozen=True):
         companions = _companions_by_name(ids)
         if not companions and not has_field(record, _INPUT_IDS):  # Plain `labels` would describe `input_ids`.
             companions = {key: key for key in COMPANION_KEYS if key not in (ids, self.condition)}
-        masked = any(isinstance(optional(record, companions.get(key, "")), list) for key in ("labels", *MASK_KEYS))
         mask = self.mask
         if ids in _RESPONSE_KEYS and mask is None and self.labels is None and optional(record, *_ROLLOUT_MASKS):
             mask = tuple(key for key in (*MASK_KEYS, *_ROLLOUT_MASKS) if optional(record, key))
-        encoder = TokensEncoder(ids, self.condition, self.labels, mask, companions, masked)
+        encoder = TokensEncoder(ids, self.condition, self.labels, mask, companions, _is_masked(record, companions))
         if self._names_fields or not isinstance(first := optional(record, str(ids)), list):
             return encoder
         condition = optional(record, _CONDITION_KEY)
@@ -137,10 +153,18 @@ class Tokens(Schema, frozen=True):
         return replace(encoder, unrelated=tuple(sorted(unrelated, key=str)))
 
 
+def _is_masked(record: Any, companions: dict[str, str]) -> bool:
+    return any(isinstance(optional(record, companions.get(key, "")), list) for key in ("labels", *MASK_KEYS))
+
+
 def has_a_mask(record: Any) -> bool:
     """Whether the record says which of its ids to learn."""
     labels = whole_numbers(optional(record, "labels"))
-    return (labels is not None and IGNORED in labels) or whole_numbers(optional(record, *MASK_KEYS)) is not None
+    return (
+        (labels is not None and IGNORED in labels)
+        or whole_numbers(mask := optional(record, *MASK_KEYS)) is not None
+        or is_number_list(mask)
+    )
 
 
 def _listed(masks: Field | Sequence[Field] | None) -> Sequence[Field]:
@@ -170,14 +194,22 @@ class _Documents(msgspec.Struct):
     spans: Lists  # Each item is the start and stop of a learned stretch.
     conditions: np.ndarray  # How many of the ids are the condition, or PLAIN.
     finished: np.ndarray  # Whether the ids already have their special tokens.
+    values: dict[str, np.ndarray] = {}  # Each token column's, with a row for each of the ids.
 
     def __getitem__(self, which: slice | np.ndarray) -> "_Documents":
-        return _Documents(self.ids[which], self.spans[which], self.conditions[which], self.finished[which])
+        values = {name: Lists(flat, self.ids.offsets)[which].flat for name, flat in self.values.items()}
+        return _Documents(self.ids[which], self.spans[which], self.conditions[which], self.finished[which], values)
 
     @classmethod
     def join(cls, parts: Sequence["_Documents"]) -> "_Documents":
-        ids, spans, conditions, finished = zip(*map(msgspec.structs.astuple, parts), strict=True)
-        return cls(Lists.join(ids), Lists.join(spans), np.concatenate(conditions), np.concatenate(finished))
+        ids, spans, conditions, finished, values = zip(*map(msgspec.structs.astuple, parts), strict=True)
+        joined = {  # Only weights may be missing.
+            name: joined_values(
+                [one.values[name] if name in one.values else np.ones(len(one.ids.flat), np.float32) for one in parts]
+            )
+            for name in set[str]().union(*values)
+        }
+        return cls(Lists.join(ids), Lists.join(spans), np.concatenate(conditions), np.concatenate(finished), joined)
 
     @classmethod
     def of(cls, ids: Lists, learned: np.ndarray | None, given: np.ndarray, packed: np.ndarray) -> "_Documents":
@@ -200,6 +232,7 @@ class _Documents(msgspec.Struct):
 
 
 _Fields = Callable[[Field], FieldValues]
+_Masks = dict[Field, np.ndarray]  # Each id's weight, by the field that gives it.
 
 
 class TokensEncoder(Encoder, frozen=True):
@@ -211,8 +244,15 @@ class TokensEncoder(Encoder, frozen=True):
     first_is_masked: bool  # Whether the source's first record has labels or a mask.
     # Lists that are not as long as the first record's ids. If one is later, as an embedding will be, that is chance.
     unrelated: tuple[str, ...] = ()
+    token_columns: dict[str, tuple[int, ...]] = msgspec.field(default_factory=dict)  # The shape of each one's rows.
 
     needs_tokenizer = False
+
+    def keeping(self, names: Sequence[str], first: Any) -> "TokensEncoder":
+        """This encoder with token columns, whose shapes the first record shows. Labels among them are no mask."""
+        companions = {key: field for key, field in self.companions.items() if key != "labels" or field not in names}
+        shapes = {name: checked_rows(required(first, name), name).shape[1:] for name in names}
+        return replace(self, companions=companions, first_is_masked=_is_masked(first, companions), token_columns=shapes)
 
     @property
     def corpus_type(self) -> CorpusType:
@@ -243,13 +283,23 @@ class TokensEncoder(Encoder, frozen=True):
         ids = _known_ids(fields(self.ids), tokenizer, IGNORED if is_response else None)
         attention = mask.one_for_each(ids) if (mask := self._companion(fields, "attention_mask")) else None
         is_named = self.labels is not None or self.mask is not None
-        learned = self._named_learned(fields, ids, attention) if is_named else self._learned(fields, ids)
+        mask_fields = _listed(self.mask) if is_named else self._usual_masks(fields)
+        masks = {
+            one: fields(one).as_weights(ids)
+            for one in mask_fields
+            if not is_named or fields(one).required().counts() is None
+        }
+        learned = self._named_learned(fields, ids, masks, attention) if is_named else self._learned(fields, ids, masks)
+        values = {name: self._token_column(fields(name), ids, condition) for name in self.token_columns}
+        if any(((mask != 0) & (mask != 1)).any() for mask in masks.values()):
+            values[WEIGHTS] = 1, np.prod(list(masks.values()), axis=0, dtype=np.float32)
         numbers = self._document_numbers(fields, ids)
         if not self.fields_were_named:
             self._check_unused(block, fields, ids, condition, learned)
         numbers = attention if numbers is None else numbers  # Some packers number the documents there.
         if attention is not None and numbers is not None and not (real := attention != 0).all():
             ids, numbers, learned = ids.where(real), numbers[real], None if learned is None else learned[real]
+            values = {name: (before, own[real]) for name, (before, own) in values.items()}
         counts = np.ones(len(block), np.int64)
         if numbers is not None and len(starts := _inner_starts(numbers, ids)):
             counts += np.bincount(ids.owners(starts), minlength=len(block))
@@ -258,10 +308,25 @@ class TokensEncoder(Encoder, frozen=True):
         packed = (counts > 1) | bool(lengths and lengths.is_list)
         records = owners(counts)
         given = np.full(len(records), PLAIN)
+        flat = {name: own for name, (_, own) in values.items()}
         if condition is not None:
             given[offsets_of(counts)[:-1]] = condition.lengths  # It goes before its record's first document.
-            ids, learned = _after(condition.flat, np.maximum(given, 0), ids, learned)
-        return _Documents.of(ids, learned, given, packed[records]), records
+            is_own = _are_own(np.maximum(given, 0), ids.lengths)
+            ids = Lists(_merged(is_own, condition.flat, ids.flat), offsets_of(np.maximum(given, 0) + ids.lengths))
+            learned = None if learned is None else _merged(is_own, False, learned)
+            flat = {name: _merged(is_own, *both) for name, both in values.items()}
+        return replace(_Documents.of(ids, learned, given, packed[records]), values=flat), records
+
+    def _token_column(self, found: FieldValues, ids: Lists, condition: Lists | None) -> tuple[Any, np.ndarray]:
+        """A token column's values for the conditions, or one for them all, and its values for the ids."""
+        rows = found.rows(self.token_columns[str(found.field)])
+        if condition is None:
+            return 0, found.checked(rows, ids)
+        if agreed(rows.lengths == ids.lengths + condition.lengths):
+            is_own = _are_own(condition.lengths, ids.lengths)
+            return rows.flat[~is_own], rows.flat[is_own]
+        own = found.checked(rows, ids)
+        return (IGNORED, own if own.dtype.kind in "if" else own.astype(np.int64)) if found.field in LABELS else (0, own)
 
     def _companion(self, fields: _Fields, key: str) -> FieldValues | None:
         """The field that plays this part for the ids, if the records have it."""
@@ -275,22 +340,22 @@ class TokensEncoder(Encoder, frozen=True):
         key = _companions_by_name(condition.field).get("attention_mask")
         return ids.where(fields(key).one_for_each(ids) != 0) if key and fields(key).is_given else ids
 
-    def _named_learned(self, fields: _Fields, ids: Lists, attention: np.ndarray | None) -> np.ndarray:
+    def _named_learned(self, fields: _Fields, ids: Lists, masks: _Masks, attention: np.ndarray | None) -> np.ndarray:
         """For each id, whether all the fields that the user named mark it as learned."""
         learned = np.ones(len(ids.flat), bool)
         if self.labels is not None:
             learned &= fields(self.labels).required().one_for_each(ids) != IGNORED
         for field in _listed(self.mask):
             if (counts := fields(field).required().counts()) is None:
-                learned &= fields(field).as_mask(ids)
+                learned &= masks[field] != 0
             else:
                 before = np.arange(len(learned) + 1) if attention is None else offsets_of(attention != 0)
                 learned &= before[1:] > np.repeat(before[ids.offsets[:-1]] + counts, ids.lengths)
         return learned
 
-    def _learned(self, fields: _Fields, ids: Lists) -> np.ndarray | None:
+    def _learned(self, fields: _Fields, ids: Lists, weights: _Masks) -> np.ndarray | None:
         """For each id, whether the records' usual fields mark it as learned. None if they have none."""
-        masks = {field: fields(field).as_mask(ids) for field in self._usual_masks(fields)}
+        masks = {str(field): mask != 0 for field, mask in weights.items()}
         learned = self._detected_labels(fields, ids)
         if learned is None and masks:
             learned = np.logical_and.reduce(list(masks.values()))
@@ -336,6 +401,8 @@ class TokensEncoder(Encoder, frozen=True):
             otherwise = f"To learn the ids where it is not -100, pass {advise(f'schema={self._naming(labels=field)}')}."
         else:
             otherwise = f"To leave it out, pass {advise(f'schema={self._naming()}')}."
+        if labels is not None:
+            otherwise += f" If it has each id's class, pass {advise(token_columns=[*self.token_columns, field])}."
         if labels is not None and _are_shifted(labels, ids.flat):
             raise Doubt(
                 f"the field {field!r} is shifted, but each label must stand at its own id. Put -100 in front of it "
@@ -364,7 +431,7 @@ class TokensEncoder(Encoder, frozen=True):
         """Refuse a field that may say which ids to learn, or how much, and that nothing reads."""
         with_condition = ids.lengths + (0 if condition is None else condition.lengths)
         has_no_prompt = learned is None and condition is None
-        used = (self.ids, _CONDITION_KEY, *self.companions.values())
+        used = (self.ids, _CONDITION_KEY, *self.companions.values(), *self.token_columns)
         for key, name in dict(one for keys in block.key_sets() for one in _unused_keys(keys or (), used)).items():
             lengths = fields(key).list_lengths()
             fit = (lengths == ids.lengths) | (lengths == with_condition)
@@ -379,6 +446,8 @@ class TokensEncoder(Encoder, frozen=True):
                 remedy = f" Add labels that are -100 in the prompt, in the records or with {advise('map=')}."
             elif agreed(suspects) and not _says_nothing_new(fields(key).numbers, ids, learned):
                 found, remedy = "may bear on what is learned, but nothing reads it", self._how_to_use(fields, key, ids)
+                if fit.all() and key != WEIGHTS:
+                    remedy += f" To keep it for your loss, pass {advise(token_columns=[*self.token_columns, key])}."
             else:
                 continue
             raise Doubt(
@@ -387,13 +456,15 @@ class TokensEncoder(Encoder, frozen=True):
 
     def _how_to_use(self, fields: _Fields, key: str, ids: Lists) -> str:
         """Advice for an unused list that could be labels or a mask. It keeps the record's other masks in use."""
-        numbers = fields(key).numbers
+        numbers, masks = fields(key).numbers, self._usual_masks(fields)
+        labels = None if self._detected_labels(fields, ids) is None else self.companions["labels"]
+        as_mask = advise(f"schema={self._naming(labels, [*masks, key])}")
+        if "weight" in plain_name(key) and (fields(key).list_lengths() == ids.lengths).all():
+            return f" To weigh the loss by it, pass {as_mask}."
         if numbers is None or len(numbers.flat) != len(ids.flat):
             return ""
-        masks = self._usual_masks(fields)
         if np.isin(numbers.flat, (0, 1)).all():
-            labels = None if self._detected_labels(fields, ids) is None else self.companions["labels"]
-            return f" If 1 marks the ids to learn, pass {advise(f'schema={self._naming(labels, [*masks, key])}')}."
+            return f" If 1 marks the ids to learn, pass {as_mask}."
         if ((numbers.flat == ids.flat) | (numbers.flat == IGNORED)).all():
             return (
                 f" If it is -100 for the ids that are not learned, pass {advise(f'schema={self._naming(key, masks)}')}."
@@ -409,8 +480,10 @@ class TokensEncoder(Encoder, frozen=True):
         )
 
     def encode(self, batch: Sequence[Examples], tokenizer: Tokenizer | None) -> Tokenized:
-        ids, spans, conditions, _ = msgspec.structs.astuple(_Documents.join([one.items for one in batch if len(one)]))
-        return Tokenized(Encoded(ids.flat, ids.offsets), LossMasks(conditions, spans.lengths, spans.flat))
+        joined = _Documents.join([one.items for one in batch if len(one)])
+        ids, masks = joined.ids, LossMasks(joined.conditions, joined.spans.lengths, joined.spans.flat)
+        values = {name: with_eos_places(name, flat, ids.offsets) for name, flat in joined.values.items()}
+        return Tokenized(Encoded(ids.flat, ids.offsets), masks, values)
 
     def are_finished(self, batch: Sequence[Examples]) -> bool:
         return any(examples.items.finished.any() for examples in batch if len(examples))
@@ -418,7 +491,7 @@ class TokensEncoder(Encoder, frozen=True):
     def used_fields(self) -> list[Field]:
         named = [*_listed(self.labels), *_listed(self.mask)]
         of_condition = [key for key in _companions_by_name(self._condition_field).values() if "attention" in key]
-        return [self.ids, self._condition_field, *named, *self.companions.values(), *of_condition]
+        return [self.ids, self._condition_field, *named, *self.companions.values(), *of_condition, *self.token_columns]
 
     def texts(self, block: Block) -> list[str]:
         return texts_at(block, self.ids)  # This raises the error that the field is not text.
@@ -470,14 +543,12 @@ def _inner_starts(numbers: np.ndarray, ids: Lists) -> np.ndarray:
     return changes[ids.offsets[ids.owners(changes)] != changes]
 
 
-def _after(
-    conditions: np.ndarray, given: np.ndarray, ids: Lists, learned: np.ndarray | None
-) -> tuple[Lists, np.ndarray | None]:
-    """The documents and their mask, with the next `given` ids of `conditions` in front of each."""
-    is_own = np.tile([False, True], len(given)).repeat(np.stack([given, ids.lengths], axis=1).ravel())
-    flat = np.empty(len(is_own), np.uint32)
-    flat[is_own], flat[~is_own] = ids.flat, conditions
-    mask = np.zeros(len(is_own), bool)
-    if learned is not None:
-        mask[is_own] = learned
-    return Lists(flat, offsets_of(given + ids.lengths)), None if learned is None else mask
+def _are_own(given: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """For each id of some documents that follow `given` ids of a condition, whether it is not the condition's."""
+    return np.tile([False, True], len(given)).repeat(np.stack([given, lengths], axis=1).ravel())
+
+
+def _merged(is_own: np.ndarray, conditions: Any, own: np.ndarray) -> np.ndarray:
+    merged = np.empty((len(is_own), *own.shape[1:]), own.dtype)
+    merged[is_own], merged[~is_own] = own, conditions
+    return merged

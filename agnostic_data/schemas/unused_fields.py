@@ -1,4 +1,4 @@
-"""Judge the fields of a record that its encoder does not read. Each is metadata, leaves the record out, or is a doubt.
+"""Judge the fields of a record that its encoder does not read. Each is metadata, a weight, or a doubt.
 
 The names below are those that TRL, axolotl, torchtune, LLaMA-Factory, ms-swift and verl read, and those of well-known
 data sets. Keys are compared in lower case and without spaces, hyphens or underscores.
@@ -72,13 +72,20 @@ _SIDES = {
 _YES, _NO = ("true", "yes", "1", "1.0"), ("false", "no", "0", "0.0")
 _BAD = (*_NO, "-1", "-1.0", "bad", "rejected", "undesirable", "incorrect", "wrong")
 _SCALARS = {str, int, float, bool, type(None), type(MISSING)}
-_NUMBER = re.compile(r"-?[\d.]+(e-?\d+)?")
+_NUMBER = re.compile(r"-?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?")
+_MOST_WEIGHT = 1e30
+Verdict = Notice | float  # Why a record is left out, or else its weight.
 
 
 def columns_to_check(fields_were_named: bool) -> list[str]:
     """The columns whose values `UnusedFields` needs. A media column is too large to read, so its name alone is used."""
     wanted = _FLAGS if fields_were_named else set(Bearing) - {Bearing.MEDIA}
     return [name for name, bearing in BEARINGS.items() if bearing in wanted]
+
+
+def is_a_weight(key: str) -> bool:
+    """Whether a record's field of this name weighs its loss."""
+    return BEARINGS.get(name := plain_name(key)) is Bearing.WEIGHT and not name.startswith("advantage")
 
 
 def _bearings_on(encoder: Encoder) -> set[Bearing]:
@@ -105,13 +112,13 @@ class UnusedFields:
         self._judges: dict[Any, _Judge] = {}  # By their encoders' fields.
         self.names: dict[str, None] = {}  # In the order in which they were first seen.
 
-    def left_out(self, block: Block) -> list[tuple[int, Notice]]:
-        """The place of each record that is not to be learned, and why. A record that is in doubt is refused."""
+    def verdicts(self, block: Block) -> list[tuple[int, Verdict]]:
+        """The place and the verdict of each record that doesn't simply weigh 1. One that is in doubt is refused."""
         found = []
         for encoder, start, run in self._encoder.by_spelling(block):
             if (fields := tuple(encoder.used_fields())) not in self._judges:
                 self._judges[fields] = _Judge(encoder, self._also_used, self.names)
-            found += [(start + at, notice) for at, notice in self._judges[fields].left_out(run)]
+            found += [(start + at, verdict) for at, verdict in self._judges[fields].verdicts(run)]
         return found
 
 
@@ -125,27 +132,33 @@ class _Judge:
         # Most records have the same keys, so each set of keys is sorted out only once.
         self._suspects_by_keys: dict[tuple[Any, ...], list[tuple[str, Bearing]]] = {}
 
-    def left_out(self, block: Block) -> list[tuple[int, Notice]]:
+    def verdicts(self, block: Block) -> list[tuple[int, Verdict]]:
         media = [key for key, bearing in self._sort_out(block.unread) if bearing is Bearing.MEDIA]
         odd = np.full(len(block), bool(media))
         for key, bearing in {suspect for keys in block.key_sets() for suspect in self._suspects(keys or ())}:
             odd |= _may_matter(block.values(key), key, bearing)
         if not odd.any():
             return []
-        notices = (self._judge(record, media) for record in block.take(odd).records())
-        return [(at, notice) for at, notice in zip(np.flatnonzero(odd).tolist(), notices, strict=True) if notice]
+        found = (self._judge(record, media) for record in block.take(odd).records())
+        return [(at, one) for at, one in zip(np.flatnonzero(odd).tolist(), found, strict=True) if one != 1]
 
-    def _judge(self, record: Any, unread_media: list[str]) -> Notice | None:
+    def _judge(self, record: Any, unread_media: list[str]) -> Verdict:
         if not isinstance(record, dict):
-            return None
+            return 1
         suspects = self._suspects(tuple(record))
         for key, bearing in suspects:
             if _turns_off(record[key], key, bearing):
                 return Notice(f"field {key}", f"its {key!r} is {excerpt(record[key])}, so this record is left out.")
         doubts = {key: bearing for key, bearing in suspects if self._is_a_doubt(record, key, bearing)}
+        weight = 1.0
+        # A preference's loss is no sum over tokens, and an advantage is no weight.
+        for key in filter(is_a_weight, list(doubts)) if self._encoder.corpus_type.sides == 1 else ():
+            if 0 <= float(record[key]) <= _MOST_WEIGHT:
+                weight *= float(record[key])
+                del doubts[key]
         if doubts := doubts | dict.fromkeys(unread_media, Bearing.MEDIA):
             raise Doubt(self._explain(record, doubts))
-        return None
+        return weight
 
     def _suspects(self, keys: tuple[Any, ...]) -> list[tuple[str, Bearing]]:
         if (suspects := self._suspects_by_keys.get(keys)) is None:
@@ -196,13 +209,7 @@ class _Judge:
                 + f". {as_column}"
             )
         if bearing is Bearing.WEIGHT:
-            if plain_name(key).startswith("advantage"):
-                return f"{field} is {excerpt(value)}, but every record would count the same. {as_column}"
-            full = '"1", "1.0", ""' if isinstance(value, str) else "1"
-            return (
-                f"{field} is {excerpt(value)}, but every record would count the same. {as_column} To learn only "
-                "the records of full weight, pass " + advise(f'filters=[({name}, "in", [{full}, None])]') + "."
-            )
+            return f"{field} is {excerpt(value)}, but every record would count the same. {as_column}"
         others = f", and so would {listing(list(doubts)[1:])}" * (len(doubts) > 1)
         side = _SIDES.get(bearing)
         advice = [f"{field} {f'looks like a part of the {side}, and ' * bool(side)}would be left out{others}."]

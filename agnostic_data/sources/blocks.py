@@ -91,6 +91,10 @@ class Block:
             return None
         return np.frombuffer(packed, np.int64), np.cumsum([0, *map(len, lists)], dtype=np.int64)
 
+    def typed_lists(self, key: str | int) -> tuple[np.ndarray, np.ndarray] | None:
+        """Like `number_lists`, where a list's items may be rows of one length. None unless the file has a type."""
+        return None
+
     def take(self, which: Which) -> Self:
         """The records that a slice, an array of indices or a mask picks, with nothing `skipped` before them."""
         which = np.flatnonzero(which) if isinstance(which, np.ndarray) and which.dtype == bool else which

@@ -11,6 +11,7 @@ from typing import IO, Any
 import numpy as np
 
 from agnostic_data.errors import DataError, require
+from agnostic_data.ragged import offsets_of
 from agnostic_data.sources.blocks import MISSING, Block, Blocks, Which, gathered, split_at_faults
 from agnostic_data.sources.decoding import compression_of, raw_chunks, unreadable
 from agnostic_data.sources.restoring import column_shapes, restored, restorer, shapes_to_restore
@@ -57,18 +58,30 @@ class _Table(Block):
         return [tuple(self._places)] if len(self) else []
 
     def number_lists(self, key: Any) -> tuple[np.ndarray, np.ndarray] | None:
+        lists = self.typed_lists(key)
+        return lists if lists and lists[0].ndim == 1 else None
+
+    def typed_lists(self, key: Any) -> tuple[np.ndarray, np.ndarray] | None:
         if key not in self._places or not len(self):
             return None
-        types = require("pyarrow.types", "hf")
-        column = self._held.column(self._places[key])
-        if not (types.is_list(column.type) or types.is_large_list(column.type)):
-            return super().number_lists(key)
-        if column.null_count or not _is_number(column.type.value_type):
+        items, lengths = self._held.column(self._places[key]), []
+        if not hasattr(getattr(items.type, "storage_type", items.type), "value_field"):
             return None
-        lists = column.combine_chunks()
-        offsets = _as_numpy(lists.offsets).astype(np.int64)
-        items = lists.values.slice(offsets[0], offsets[-1] - offsets[0])
-        return None if items.null_count else (_as_numpy(items), offsets - offsets[0])
+        items = items.combine_chunks()
+        while hasattr((items := getattr(items, "storage", items)).type, "value_field") and not items.null_count:
+            size = getattr(items.type, "list_size", None)
+            lengths.append(_as_numpy(items.value_lengths()) if size is None else np.full(len(items), size))
+            items = items.flatten()
+        inner = lengths[1:]
+        if (
+            items.null_count
+            or not _is_number(items.type)
+            or len(inner) > 1
+            or any(len(np.unique(one)) != 1 for one in inner)
+        ):
+            return None
+        values = _as_numpy(items)
+        return values.reshape(len(inner[0]), inner[0][0]) if inner else values, offsets_of(lengths[0])
 
     def _select(self, which: Which) -> Any:
         arrow = require("pyarrow", "hf")

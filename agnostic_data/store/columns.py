@@ -8,6 +8,9 @@ import numpy as np
 from agnostic_data.ragged import offsets_of, ranges
 from agnostic_data.storage.folder import Folder
 from agnostic_data.store.manifest import ColumnType, Part, PartColumns, StoredColumn
+from agnostic_data.store.token_columns import (
+    common_type,
+)
 
 _WORD = 8
 _TYPES: dict[str, ColumnType] = {"b": "bool", "i": "int64", "f": "float64", "O": "string"}  # By numpy's `dtype.kind`.
@@ -62,3 +65,9 @@ def column_types(parts: Iterable[Part]) -> dict[str, np.dtype]:
             own = np.dtype(object if column.type == "string" else column.type)
             types[name] = np.promote_types(types.get(name, own), own)
     return types
+
+
+def token_column_types(parts: Iterable[Part]) -> dict[str, np.dtype]:
+    """Each token column's type in the whole store."""
+    entries = [entry for part in parts for entry in (part.token_columns or {}).items()]
+    return {name: common_type(one.dtype for own, one in entries if own == name) for name in dict(entries)}

@@ -19,6 +19,10 @@ from agnostic_data.store.gather import copy_runs, spill_runs
 from agnostic_data.store.info import CorpusInfo
 from agnostic_data.store.manifest import Index, Member
 from agnostic_data.store.origins import RECORDS_PER_MEMBER, Lineage, Origin, Origins, Skipped
+from agnostic_data.store.token_columns import (
+    Runs,
+    blank,
+)
 from agnostic_data.store.tokenized import MAX_ID, Encoded, LossMasks, Tokenized
 
 # Up to this many documents, each process keeps offsets and plans in memory. For more, they are mapped from files.
@@ -170,20 +174,48 @@ class Documents(ABC):
         return self.parts.read_masks(self.roots(documents))
 
     def column(self, name: str, documents: np.ndarray) -> np.ndarray:
-        """These documents' values in one of `info.column_types`."""
-        return self.parts.read_column(name, self.roots(documents))
+        """These documents' values in one of `info.column_types`, as a new array of that type."""
+        raise KeyError(name)
 
-    def scan(self, start: int = 0, stop: int | None = None) -> Iterator[tuple[np.ndarray, Tokenized]]:
-        """Read the documents in order, a few million tokens at a time. Yields their numbers and the documents."""
+    def copy_values(self, name: str, runs: Runs, target: np.ndarray) -> None:
+        """Copy runs of one of `info.token_columns` into `target`. There must be a run, and none may be empty."""
+        raise KeyError(name)
+
+    def token_values(self, name: str, documents: np.ndarray) -> np.ndarray:
+        """A token column's values for all the places of these documents, of which there must be one."""
+        addresses, lengths = self.locate(documents)
+        offsets = offsets_of(lengths + 1)
+        values = blank(name, offsets[-1], self.info.token_columns[name])
+        self.copy_values(name, Runs(documents, addresses, lengths + 1, offsets[:-1]), values)
+        return values
+
+    def places(self, documents: np.ndarray) -> np.ndarray:
+        """The place of each document's first token. See token_columns.py."""
+        return self._first_places[documents]
+
+    @cached_property
+    def _first_places(self) -> np.ndarray:
+        return offsets_of(self.lengths(0, self.num_documents) + 1)
+
+    def scan(
+        self, start: int = 0, stop: int | None = None, values: bool = False
+    ) -> Iterator[tuple[np.ndarray, Tokenized]]:
+        """Read the documents in order, a few million tokens at a time. Yields their numbers and the documents.
+
+        With `values`, their token columns are read too.
+        """
         stop = self.num_documents if stop is None else stop
+        types = self.info.token_columns if values else {}
+        at_once = _TOKENS_AT_ONCE // (1 + sum(dtype.itemsize for dtype in types.values()) // 16)
         for first in range(start, stop, SMALL):
             numbers = np.arange(first, min(first + SMALL, stop))
             addresses, lengths = self.locate(numbers)
-            group_keys = offsets_of(lengths)[:-1] // _TOKENS_AT_ONCE
+            group_keys = offsets_of(lengths)[:-1] // at_once
             for _, group in groups(group_keys):
                 offsets = offsets_of(lengths[group])
                 ids = self.gather(addresses[group], lengths[group], offsets[:-1], offsets[-1])
-                yield numbers[group], Tokenized(Encoded(ids, offsets), self.masks(numbers[group]))
+                found = {name: self.token_values(name, numbers[group]) for name in types}
+                yield numbers[group], Tokenized(Encoded(ids, offsets), self.masks(numbers[group]), found)
 
 
 class Parts(Documents):
@@ -228,9 +260,8 @@ class Parts(Documents):
         """The source record that a document was made from."""
         raise DataError(f"{self.info.name}: this corpus was made from ids, so it has no records. Use corpus[i].")
 
-    def read_column(self, name: str, documents: np.ndarray) -> np.ndarray:
-        """These documents' values in a column, as a new array of the type that `info` gives."""
-        raise KeyError(name)
+    def places(self, documents: np.ndarray) -> np.ndarray:
+        return self.locate(documents)[0] + documents
 
     def records_and_lines(self, documents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The number of the record that each document came from, and the line on which it starts."""

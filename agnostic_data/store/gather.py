@@ -9,7 +9,7 @@ ends, so a few tokens may be copied twice, but none outside the run is touched. 
 `spill_runs` is quicker, for a caller who doesn't mind what lands just behind each run.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,7 +29,7 @@ def copy_runs(
     counts: np.ndarray,
     target: np.ndarray,
     places: np.ndarray,
-    part_types: list[np.dtype] | None = None,
+    part_types: Sequence[np.dtype] | None = None,
 ) -> None:
     """For each run, ``target[place : place + count] = part[start : start + count]``.
 
@@ -38,7 +38,7 @@ def copy_runs(
         parts: ``[runs]``, the part that each run lies in.
         starts: ``[runs]``, where each run starts among its part's tokens.
         counts: ``[runs]``, each run's number of tokens. None may be 0.
-        target: The flat array to write to.
+        target: The array to write to. If it has two axes, a token is a row, as it is in the parts.
         places: ``[runs]``, where each run starts in `target`.
         part_types: The type of each part's tokens. It is needed only if some differ from the type of `target`.
 
@@ -71,9 +71,10 @@ def copy_runs(
 
     first_runs = np.flatnonzero(np.diff(group_keys, prepend=-1))
     group_edges = [*first_tiles[first_runs].tolist(), len(sources)]
-    token_bytes = target.itemsize
+    width = target[0].size
+    token_bytes = width * target.itemsize
     tile_types = [np.dtype((np.void, size * token_bytes)) for size in _TILE_SIZES.tolist()]
-    target_tiles = [_as_tiles(target.view(np.uint8), 0, tile_type, token_bytes) for tile_type in tile_types]
+    target_tiles = [_as_tiles(target.reshape(-1).view(np.uint8), 0, tile_type, token_bytes) for tile_type in tile_types]
     open_part = -1
     for key, start, stop in zip(group_keys[first_runs].tolist(), group_edges, group_edges[1:], strict=False):
         part, size_index = divmod(key, len(tile_types))
@@ -84,8 +85,8 @@ def copy_runs(
         if part_types is None or (own_type := part_types[part]) == target.dtype:
             tiles = _as_tiles(buffer, first_byte, tile_type, token_bytes)[sources[start:stop]]
         else:
-            own_tile_type = np.dtype((np.void, int(_TILE_SIZES[size_index]) * own_type.itemsize))
-            tiles = _as_tiles(buffer, first_byte, own_tile_type, own_type.itemsize)[sources[start:stop]]
+            own_tile_type = np.dtype((np.void, int(_TILE_SIZES[size_index]) * width * own_type.itemsize))
+            tiles = _as_tiles(buffer, first_byte, own_tile_type, width * own_type.itemsize)[sources[start:stop]]
             tiles = tiles.view(own_type).astype(target.dtype).view(tile_type)
         target_tiles[size_index][destinations[start:stop]] = tiles
 

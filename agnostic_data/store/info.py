@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from agnostic_data.store.tokenized import CorpusType, Definition, Vocabulary
+from agnostic_data.store.tokenized import CorpusType, Definition, PairForm, Vocabulary
 
 
 class Decoder(Protocol):
@@ -21,7 +21,7 @@ class Decoder(Protocol):
 
     def newlines_in(self, token: int) -> int: ...
 
-    def pair_separator(self, eos: int) -> str: ...
+    def pair_form(self, eos: int) -> PairForm: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +36,7 @@ class CorpusInfo:
     tokenizer_hash: str | None = None  # A hash of the data in the tokenizer's `Definition`.
     load_tokenizer: Callable[[], Decoder | None] | None = None
     live_tokenizer: Decoder | None = None  # If set, it is used in place of loading one. It stays in this process.
+    token_columns: Mapping[str, np.dtype] = field(default_factory=dict)  # See token_columns.py.
 
     @cached_property
     def tokenizer(self) -> Decoder | None:
@@ -43,4 +44,6 @@ class CorpusInfo:
         return self.live_tokenizer or (self.load_tokenizer() if self.load_tokenizer else None)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return CorpusInfo, tuple(getattr(self, one.name) for one in fields(self) if one.name != "live_tokenizer")
+        return CorpusInfo, tuple(
+            None if one.name == "live_tokenizer" else getattr(self, one.name) for one in fields(self)
+        )

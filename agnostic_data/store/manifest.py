@@ -15,12 +15,13 @@ from agnostic_data.storage.folder import Blob, Folder
 from agnostic_data.store.tokenized import CorpusType, Definition, Vocabulary
 
 FORMAT = "agnostic-data"
-VERSION = 1
+VERSION = 2  # Only a store that has token columns says so. Any other is written as version 1.
 MANIFEST = "manifest.json"
 # Matches the name of every file that a store, finished or not, may hold.
 STORE_FILE = re.compile(
-    r"([0-9a-f]{32}(\.json|\.sums|\.keys|-\d+\.(tokens|index|columns))|origins-[0-9a-f]{16}\.json|manifest\.json"
-    r"|records(-[0-9a-f]{16})?\.jsonl|tokenizer\.(json|bytes|sentencepiece|tiktoken|python))(\.[0-9a-f]{16}\.tmp)?"
+    r"([0-9a-f]{32}(\.json|\.sums|\.keys|-\d+\.(tokens|index|columns|\d+\.values))|manifest\.json"
+    r"|origins-[0-9a-f]{16}\.json|records(-[0-9a-f]{16})?\.jsonl"
+    r"|tokenizer\.(json|bytes|sentencepiece|tiktoken|python))(\.[0-9a-f]{16}\.tmp)?"
 )
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
@@ -55,8 +56,20 @@ class PartColumns(msgspec.Struct, frozen=True, gc=False):
     entries: dict[str, StoredColumn]
 
 
+class StoredTokenColumn(msgspec.Struct, frozen=True, gc=False):
+    """The manifest's entry for a file of little-endian values, with a row for each place of a part."""
+
+    file: Blob
+    type: Annotated[str, msgspec.Meta(pattern="^(bool|u?int(8|16|32|64)|float(16|32|64))$")]
+    shape: tuple[Count, ...]  # Of a row.
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype((np.dtype(self.type).newbyteorder("<"), self.shape))
+
+
 class Part(msgspec.Struct, frozen=True, gc=False):
-    """The manifest's entry for one token file, its index file and its columns file, if it has one."""
+    """The manifest's entry for one token file, its index file, and the files of any columns."""
 
     tokens: Blob
     index: Blob
@@ -67,10 +80,12 @@ class Part(msgspec.Struct, frozen=True, gc=False):
     fingerprint: str  # A hash of the tokens, offsets and masks. Records and lines don't affect batches.
     first_record: Count = 0
     columns: PartColumns | msgspec.UnsetType = msgspec.UNSET
+    token_columns: dict[str, StoredTokenColumn] | msgspec.UnsetType = msgspec.UNSET
 
     def blobs(self) -> list[Blob]:
         """The part's files."""
-        return [self.tokens, self.index, *([self.columns.file] if self.columns else [])]
+        columns = [self.columns, *(self.token_columns or {}).values()]
+        return [self.tokens, self.index, *(one.file for one in columns if one)]
 
     def index_sizes(self) -> list[int]:
         """How many int64 values each array of the `Index` has, in order."""
@@ -128,7 +143,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
 
     checksum: str | msgspec.UnsetType = msgspec.UNSET  # As it was read. The first release wrote none.
     format: str = FORMAT
-    version: int = VERSION
+    version: int = 1
     fingerprint: str
     dtype: TokenType
     vocabulary: Vocabulary
@@ -161,7 +176,9 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
             forget_maps(blob.hash)
 
     def write(self, folder: Folder) -> None:
-        folder.write(MANIFEST, msgspec.json.format(seal(replace(self, checksum=msgspec.UNSET)), indent=1))
+        version = 2 if any(part.token_columns for part in self.parts) else 1  # Version 1's readers would drop weights.
+        unsealed = replace(self, checksum=msgspec.UNSET, version=version)
+        folder.write(MANIFEST, msgspec.json.format(seal(unsealed), indent=1))
 
 
 class NewerStoreError(DataError):
@@ -196,7 +213,9 @@ def read_manifest(folder: Folder) -> Manifest | None:
     for part in manifest.parts:
         tokens_size = part.num_tokens * token_bytes
         index_size = sum(part.index_sizes()) * 8
-        if part.tokens.size != tokens_size or part.index.size != index_size:
+        columns, num_places = (part.token_columns or {}).values(), part.num_tokens + part.num_documents
+        values_fit = all(one.file.size == num_places * one.dtype.itemsize for one in columns)
+        if part.tokens.size != tokens_size or part.index.size != index_size or not values_fit:
             raise damaged(path, f"gives counts for {part.tokens.name} that don't fit its size")
     try:
         unseal(data)

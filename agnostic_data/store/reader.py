@@ -14,11 +14,15 @@ from agnostic_data.storage.failures import obstacle
 from agnostic_data.storage.folder import BLOCK_BYTES, HASHED_WHOLE, Blob, Folder
 from agnostic_data.storage.mirror import Mirror
 from agnostic_data.store.cache import hold
-from agnostic_data.store.columns import column_types, read_values
+from agnostic_data.store.columns import column_types, read_values, token_column_types
 from agnostic_data.store.documents import SMALL, Parts
+from agnostic_data.store.gather import copy_runs
 from agnostic_data.store.info import CorpusInfo, Decoder
 from agnostic_data.store.manifest import MANIFEST, Index, Manifest, StoredTokenizer, read_manifest
 from agnostic_data.store.origins import RECORDS_PER_MEMBER, Lineage, Origin, Readers, SourceFile
+from agnostic_data.store.token_columns import (
+    Runs,
+)
 
 MAX_CACHE_BYTES = 32 << 30
 
@@ -59,6 +63,7 @@ class Store(Parts):
             stored.file.hash if stored else None,
             partial(_load_tokenizer, readers, folder, stored) if readers and stored else None,
             tokenizer,
+            token_column_types(manifest.parts),
         )
         documents_per_part = [part.num_documents for part in manifest.parts]
         super().__init__(info, documents_per_part, [part.num_tokens for part in manifest.parts])
@@ -77,7 +82,8 @@ class Store(Parts):
         self._mirror = Mirror(folder, local_cache.child("copies"), max_cache_bytes) if folder.remote else None
         self._files: dict[Blob, CheckedFile] = {}
         self._small_columns: dict[str, np.ndarray] = {}
-        self._unsettled = np.ones(len(manifest.parts), bool)  # Which parts have tokens that are yet to be checked.
+        self._tokens = _PartFiles([part.tokens for part in manifest.parts], [info.dtype] * len(manifest.parts))
+        self._values: dict[str, _PartFiles] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopen, (self.folder, self.fingerprint, *self._options)
@@ -105,23 +111,45 @@ class Store(Parts):
     def checked_buffers(
         self, parts: np.ndarray, starts: np.ndarray, counts: np.ndarray, scattered: bool
     ) -> Callable[[int], tuple[Any, int]]:
-        if not self._unsettled[parts].any():
-            return super().checked_buffers(parts, starts, counts, scattered)
-        tokens_per_block = BLOCK_BYTES // self.info.dtype.itemsize
-        first_blocks = starts // tokens_per_block
-        blocks_per_run = (starts + counts - 1) // tokens_per_block + 1 - first_blocks
+        return self._checked(self._tokens, parts, starts, counts, scattered)
+
+    def _checked(
+        self, files: "_PartFiles", parts: np.ndarray, starts: np.ndarray, counts: np.ndarray, scattered: bool
+    ) -> Callable[[int], tuple[Any, int]]:
+        if not files.unsettled[parts].any():
+            return lambda part: (self._file(files.blobs[part]).map().data(scattered), 0)
+        row_bytes = files.row_bytes[parts]
+        first_blocks = starts * row_bytes // BLOCK_BYTES
+        blocks_per_run = ((starts + counts) * row_bytes - 1) // BLOCK_BYTES + 1 - first_blocks
         blocks = ranges(first_blocks, blocks_per_run)
         places_by_part = dict(groups(parts.repeat(blocks_per_run)))
 
         def checked_buffer(part: int) -> tuple[Any, int]:
-            file = self._file(self.manifest.parts[part].tokens)
+            file = self._file(files.blobs[part])
             mapped = file.map()
             mapped.data(scattered)
             mapped = file.checked(mapped, blocks[places_by_part[part]])
-            self._unsettled[part] = not file.settled
+            files.unsettled[part] = not file.settled
             return mapped.buffer, 0
 
         return checked_buffer
+
+    def copy_values(self, name: str, runs: Runs, target: np.ndarray) -> None:
+        if (files := self._values.get(name)) is None:
+            entries = [(part.token_columns or {}).get(name) for part in self.manifest.parts]
+            blobs, types = (
+                [one and one.file for one in entries],
+                [one.dtype if one else np.dtype("V0") for one in entries],
+            )
+            files = self._values[name] = _PartFiles(blobs, types)
+        parts = self._first_documents.searchsorted(runs.documents, "right") - 1
+        if not (is_stored := files.row_bytes[parts] > 0).all():  # A part in which every weight is 1 has no file.
+            runs, parts = runs.at(is_stored), parts[is_stored]
+        if len(parts):
+            starts = runs.addresses + runs.documents - self._first_tokens[parts] - self._first_documents[parts]
+            # A document's values fill many pages, so it pays to let the system read ahead.
+            buffers = self._checked(files, parts, starts, runs.counts, scattered=target[0].nbytes <= 8)
+            copy_runs(buffers, parts, starts, runs.counts, target, runs.destinations, files.types)
 
     def index(self, part: int) -> Index:
         entry = self.manifest.parts[part]
@@ -133,7 +161,7 @@ class Store(Parts):
             return entry.parse_index(lambda first_byte, shape: np.ndarray(shape, "<i8", data, first_byte))
         return entry.parse_index(partial(CheckedArray, file, mapped))
 
-    def read_column(self, name: str, documents: np.ndarray) -> np.ndarray:
+    def column(self, name: str, documents: np.ndarray) -> np.ndarray:
         if self.num_documents > SMALL or self.info.column_types[name].hasobject:
             return self._gather_column(name, documents)
         if name not in self._small_columns:  # As with the offsets, a small copy saves a visit to each part.
@@ -215,6 +243,16 @@ class Store(Parts):
     def record(self, document: int) -> Any:
         lineage, record, _ = self._trace(document)
         return lineage.record(record)
+
+
+class _PartFiles:
+    """One file of each part, whose rows have these types: its tokens, or one token column."""
+
+    def __init__(self, blobs: list[Any], types: list[np.dtype]) -> None:
+        self.blobs = blobs
+        self.types = [dtype.base for dtype in types]
+        self.row_bytes = np.array([dtype.itemsize for dtype in types], np.int64)
+        self.unsettled = np.ones(len(blobs), bool)  # Which are yet to be checked.
 
 
 def is_altered(folder: Folder, blob: Blob, thorough: bool = False) -> bool:

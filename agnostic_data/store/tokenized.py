@@ -1,7 +1,7 @@
 """The plain types that pass from ingest into the core: ids, loss masks, and what is known of a tokenizer."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import msgspec
@@ -45,6 +45,13 @@ class Definition(msgspec.Struct, frozen=True):
     # Special tokens by the names that chat templates use, with None for a name that has none. Like the templates, these
     # are neither stored nor part of the fingerprint.
     names: dict[str, str | None] = {}
+
+
+class PairForm(NamedTuple):
+    """How a tokenizer joins the two texts of a pair for a classifier."""
+
+    separator: tuple[int, ...] = ()
+    type_ids: tuple[int, ...] = ()  # That of the first text, of each id of the separator, and of the second text.
 
 
 class Encoded(NamedTuple):
@@ -99,6 +106,7 @@ class Tokenized(NamedTuple):
 
     tokens: Encoded
     masks: LossMasks | None = None
+    values: Mapping[str, np.ndarray] = {}  # Each token column's, for the places of these documents.
 
 
 def checked_ids(value: Any, what: str, passed_over: int | None = None) -> np.ndarray:

@@ -18,9 +18,10 @@ from agnostic_data.build.opening import READERS
 from agnostic_data.build.source import Source, first_result
 from agnostic_data.build.tasks import Input, Receipt, Task
 from agnostic_data.build.workers import Workers
-from agnostic_data.errors import DataError, advise, listing
+from agnostic_data.errors import DataError, RecordError, advise, listing
 from agnostic_data.hashing import Hasher, digest
 from agnostic_data.order.description import Summary
+from agnostic_data.schemas.number_lists import FieldValues
 from agnostic_data.sources.blocks import Block
 from agnostic_data.sources.cutting import group_into_tasks
 from agnostic_data.storage.checked import recall
@@ -29,6 +30,10 @@ from agnostic_data.store.info import CorpusInfo
 from agnostic_data.store.manifest import MANIFEST, Manifest, token_type
 from agnostic_data.store.origins import Notice, Origins
 from agnostic_data.store.reader import Store
+from agnostic_data.store.token_columns import (
+    common_type,
+    type_of,
+)
 from agnostic_data.store.tokenized import PLAIN, CorpusType, Definition, Vocabulary
 from agnostic_data.streaming.identity import identity, stream_options
 from agnostic_data.streaming.listing import ListedFile, summary
@@ -154,6 +159,12 @@ class Eras:
                     "first values are whole numbers. Make each value a float, in the records or with "
                     f"{advise('map=')}."
                 )
+        for name, usual in self.info.token_columns.items():
+            if common_type([usual, own := store.info.token_columns.get(name, usual)]) != usual:
+                raise DataError(
+                    f"{listing(self.files(era), 3)}: the token column {name!r} is {own.base} in era {era}, but the "
+                    f"stream's first values are {usual.base}. Give it one type in every record."
+                )
         store.info = dataclasses.replace(store.info, column_types={**store.info.column_types, **self.info.column_types})
 
     def _tasks(self, era: int, workers: Workers) -> tuple[list[Task], list[int]]:
@@ -225,11 +236,29 @@ def _stream_info(source: Source, tokenizer: Tokenizer | None) -> CorpusInfo:
     dtype = np.dtype(token_type(vocabulary.size)).newbyteorder("<")
     column_types = {name: values.dtype for name, values in with_floats(first_values, source.sample).items()}
     traits = (source.files[0].label, corpus_type, vocabulary, dtype, column_types)
+    token_columns = _sampled_token_columns(source)
     if tokenizer is None:
-        return CorpusInfo(*traits)
+        return CorpusInfo(*traits, token_columns=token_columns)
     # A tokenizer travels as its definition, unless it is written in Python and has none to be loaded from.
     load = functools.partial(_loaded, tokenizer if isinstance(tokenizer, PythonTokenizer) else tokenizer.definition)
-    return CorpusInfo(*traits, Hasher(tokenizer.definition.data).hexdigest(), load, tokenizer)
+    return CorpusInfo(*traits, Hasher(tokenizer.definition.data).hexdigest(), load, tokenizer, token_columns)
+
+
+def _sampled_token_columns(source: Source) -> dict[str, np.dtype]:
+    """The types that a sample of the records has. Weights are left out, since any era may have them or not."""
+    shapes: dict[str, tuple[int, ...]] = getattr(source.recipe.encoder, "token_columns", {})
+    types: dict[str, list[np.dtype]] = {name: [] for name in shapes}
+    blocks = list(source.sample()) if shapes else []
+    while blocks:
+        block = blocks.pop()
+        try:
+            for name in shapes:
+                if len(rows := FieldValues(block, name).rows(shapes[name]).flat):
+                    types[name].append(type_of(rows))
+        except RecordError:
+            half = len(block) // 2
+            blocks += [block.take(slice(half)), block.take(slice(half, None))] if half else []
+    return {name: common_type(types[name] or [np.dtype((np.float32, shapes[name]))]) for name in shapes}
 
 
 def _loaded(tokenizer: Tokenizer | Definition) -> Tokenizer:

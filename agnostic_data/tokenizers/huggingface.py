@@ -13,7 +13,7 @@ import numpy as np
 from agnostic_data import forks
 from agnostic_data.errors import DataError
 from agnostic_data.hashing import digest
-from agnostic_data.store.tokenized import ROLES, Definition, Encoded, Special, Vocabulary
+from agnostic_data.store.tokenized import ROLES, Definition, Encoded, PairForm, Special, Vocabulary
 from agnostic_data.tokenizers.fast_engine import FastEngine
 from agnostic_data.tokenizers.tokenizer import SPLITS_SPECIAL, Tokenizer, spelled_bytes
 from agnostic_data.tokenizers.word_memo import WordMemo, find_cuts
@@ -256,10 +256,13 @@ class HuggingFaceTokenizer(Tokenizer):
     def is_normalized(self, text: str) -> bool:
         return not self.has_normalizer or (self.engine.sections["normalizer"] == _NFC and _is_surely_nfc(text))
 
-    def pair_separator(self, eos: int) -> str:
+    def pair_form(self, eos: int) -> PairForm:
         pair = self.engine.reference.encode("a", "b")
         own = [place for place, added in enumerate(pair.special_tokens_mask) if not added]
-        return "".join(pair.tokens[place] for place in range(own[0], own[-1]) if place not in own) if own else ""
+        between = [place for place in range(own[0], own[-1]) if place not in own] if own else []
+        if not between:
+            return PairForm()
+        return PairForm(tuple(pair.ids[at] for at in between), tuple(pair.type_ids[between[0] - 1 : between[-1] + 2]))
 
     def chat_template(self, with_tools: bool = False) -> str | None:
         return self._templates(with_tools) if self._templates else None

@@ -13,7 +13,7 @@ import numpy as np
 from agnostic_data.errors import DataError
 from agnostic_data.hashing import digest
 from agnostic_data.ragged import offsets_of
-from agnostic_data.store.tokenized import ROLES, Definition, Encoded, Special, Vocabulary  # noqa: F401
+from agnostic_data.store.tokenized import ROLES, Definition, Encoded, PairForm, Special, Vocabulary  # noqa: F401
 
 SPLITS_SPECIAL = "splits_special"  # Among the roles, this says that text never becomes a special token.
 # An *alias* is a private-use character that stands for a special token in a rendered chat. The special tokens that the
@@ -86,9 +86,9 @@ class Tokenizer(ABC):
         except DataError:
             return False
 
-    def pair_separator(self, eos: int) -> str:
-        """The text that goes between the two texts of a pair. Only a tokenizer.json says; else it is that of `eos`."""
-        return self.decode([eos])
+    def pair_form(self, eos: int) -> PairForm:
+        """What goes between the two texts of a pair. Only a tokenizer.json says; else it is `eos`."""
+        return PairForm((eos,), (0, 0, 1))
 
     def warm_up(self) -> None:
         """Load whatever `encode` will need."""

@@ -101,7 +101,7 @@ def outcome(encoder, blocks, filters=None, columns=()):
         batch += [examples.cut(0, 1), examples.cut(1, len(examples))] if len(examples) else []
     if not batch:
         return events
-    tokens, masks = encoder.encode(batch, BYTES)
+    tokens, masks, _ = encoder.encode(batch, BYTES)
     arrays = [*tokens, *(masks or ()), *as_arrays(columns, batch).values()]
     return events, places, [array.tolist() for array in arrays], encoder.are_finished(batch)
 
