@@ -1,12 +1,11 @@
 """Hugging Face's Trainer, fed by `Batches`."""
 
-import contextlib
 import functools
 import inspect
 import itertools
 import math
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -17,11 +16,11 @@ from agnostic_torch.loader import ENDLESS, Loader, dataloader
 from agnostic_torch.model_check import check_trainer
 from agnostic_torch.ranks import RankChoice
 from agnostic_torch.tensors import IGNORED, map_tensors
-from agnostic_torch.trl import TRLMixin, loss_package
+from agnostic_torch.trl import TRLMixin, loss_package, replaced
 
-# What the formats give a model. Any other field is an extra, or was added by a transform.
+# What the formats give any model. Another field is an extra, `token_type_ids`, or was added by a transform.
 _MODEL_ARGUMENTS = {
-    *("input_ids", "attention_mask", "position_ids", "token_type_ids", "labels", "shift_labels", "use_cache"),
+    *("input_ids", "attention_mask", "position_ids", "labels", "shift_labels", "use_cache"),
     *("seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"),
 }
 
@@ -289,7 +288,10 @@ class TrainerMixin(TRLMixin):
         """A transform's fields may be meant for the model's ``**kwargs``, so only a model without them is spared."""
         if added := batch.keys() - _MODEL_ARGUMENTS - self._withheld:
             parameters = inspect.signature(self._inner_model().forward).parameters
-            if added - set(parameters) and all(one.kind != one.VAR_KEYWORD for one in parameters.values()):
+            if any(one.kind == one.VAR_KEYWORD for one in parameters.values()):
+                # A model that lists its inputs lists these if it has a use for them. A mere wrapper lists none.
+                added &= {"token_type_ids"} if "input_ids" in parameters else set()
+            if added - set(parameters):
                 self._withhold(added)
 
     def _evaluation_loader(self, batches: Any) -> Any:
@@ -312,7 +314,7 @@ class TrainerMixin(TRLMixin):
             )
         if loss_package(self) == "transformers" and not spec.model_arguments:
             raise DataError('Trainer hands every field to the model. Pass format="transformers" to Batches.')
-        self._withhold(spec.extras)
+        self._withhold([*spec.extras, *(f"shift_{name}" for name in spec.extras if name != "labels")])
         has_own_loss = loss_package(self) not in ("transformers", "trl")
         if "loss_weights" in spec.extras and "loss_weights" in self._withheld and not has_own_loss:
             raise DataError(
@@ -496,16 +498,3 @@ def _resized(values: Any, num_rows: int, wanted: int) -> Any:
         return values
     rows = [min(row, num_rows - 1) for row in range(wanted)]
     return map_tensors(lambda one: one[rows] if one.shape[:1] == (num_rows,) else one, values)
-
-
-@contextlib.contextmanager
-def replaced(owner: Any, **attributes: Any) -> Iterator[None]:
-    """Set attributes for a while. Those that hid a method of the class are then removed."""
-    before = {name: value for name, value in vars(owner).items() if name in attributes}
-    vars(owner).update(attributes)
-    try:
-        yield
-    finally:
-        for name in attributes:
-            del vars(owner)[name]
-        vars(owner).update(before)

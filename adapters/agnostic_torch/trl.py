@@ -1,6 +1,6 @@
 """What TRL's SFT, DPO and reward trainers need, beyond what Trainer does, to take `Batches`.
 
-It relies on one private name, `_prepare_dataset`, through which they pass every data set.
+It relies on the private methods through which they pass a data set: `_prepare_dataset` and `_precompute_ref_logps`.
 """
 
 import contextlib
@@ -17,6 +17,8 @@ from agnostic_torch.tensors import IGNORED
 
 _TRAINERS = ("SFTTrainer", "DPOTrainer", "RewardTrainer")
 _USUAL_MAX_LENGTH = 1024
+_REFERENCE = ("ref_chosen_logps", "ref_rejected_logps")
+_COLUMNS = {"DPOTrainer": _REFERENCE, "RewardTrainer": ("margin",)}  # Those that each trainer's loss reads.
 
 # The options by which TRL prepares data: the values that ask for nothing, and what does the same job for Batches.
 _OPTIONS: dict[str, tuple[tuple[Any, ...], str]] = {
@@ -44,7 +46,6 @@ class TRLMixin:
     args: Any
     train_dataset: Any
     compute_loss: Callable[..., Any]
-    _prepare_dataset: Callable[..., Any]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         bases = (base.__name__ for base in type(self).__mro__ if base.__module__.startswith("trl."))
@@ -68,25 +69,34 @@ class TRLMixin:
             if getattr(given.get("args"), "dataset_kwargs", None):  # They make TRL look for a data set's columns.
                 changes["args"] = copy.copy(given["args"])
                 changes["args"].dataset_kwargs = None
-        self._let_batches_through(kind, changes.get("train_dataset"), is_needed=bool(ours))
+        stand_in = changes.get("train_dataset")
+        self._let_batches_through("_prepare_dataset", kind, stand_in, is_needed=bool(ours))
+        stored = [kind == "DPOTrainer" and _has_reference(data) for data in data_sets if data is not None]
+        self._let_batches_through("_precompute_ref_logps", kind, stand_in, is_needed=any(stored))
+        config = changes.get("args", given.get("args"))
+        needs_no_reference = any(stored) and all(stored) and config is not None
 
         args = (*(changes.pop(name, value) for name, value in zip(names, args, strict=False)), *args[len(names) :])
-        super().__init__(*args, **{**kwargs, **changes})
+        # With this option, TRL loads no reference model.
+        with replaced(config, precompute_ref_log_probs=True) if needs_no_reference else contextlib.nullcontext():
+            super().__init__(*args, **{**kwargs, **changes})
+        if needs_no_reference:  # Or `evaluate` would take no data once the model is trained. PairLoss sets it anew.
+            self.precompute_ref_logps = False
         if isinstance(train, Batches):
             self.train_dataset = train
         if kind != "SFTTrainer" and (ours or loss_package(self) == "trl"):
             # This wraps a subclass's own loss too, so that it gets the inputs that TRL would give it.
             self.compute_loss = PairLoss(self, is_reward=kind == "RewardTrainer")
 
-    def _let_batches_through(self, kind: str, stand_in: Any, is_needed: bool) -> None:
-        """Keep TRL from tokenizing `Batches`, both while it is built and when `evaluate` is given some."""
+    def _let_batches_through(self, method: str, kind: str, stand_in: Any, is_needed: bool) -> None:
+        """Keep a method of TRL's from preparing `Batches`, both while it is built and when `evaluate` is given some."""
         try:
-            prepare = self._prepare_dataset
+            prepare = getattr(self, method)
         except AttributeError:
             if not is_needed:
                 return
             raise DataError(
-                f"In this version of TRL, {kind} has no _prepare_dataset, which TrainerMixin needs. "
+                f"In this version of TRL, {kind} has no {method}, which TrainerMixin needs. "
                 "Install trl==1.20.0, or give the trainer rows.to_dataset()."
             ) from None
 
@@ -97,7 +107,7 @@ class TRLMixin:
                 return prepare(dataset, *args, **kwargs)
             return dataset
 
-        self._prepare_dataset = prepare_unless_ours
+        setattr(self, method, prepare_unless_ours)
 
 
 def loss_package(trainer: Any, below: type | None = None) -> str:
@@ -120,11 +130,6 @@ def _stand_in(has_prompt: bool) -> Any:
 
 def _check(batches: Batches, kind: str, config: Any) -> None:
     """Refuse batches that this trainer can't learn from."""
-    if getattr(config, "precompute_ref_log_probs", False):
-        raise DataError(
-            "precompute_ref_log_probs adds columns to a data set, and Batches has none. Leave it out: the "
-            "reference model then scores each batch, and the loss is the same."
-        )
     keys = _keys_of(batches)
     if kind == "SFTTrainer":
         if batch_spec(batches).preferences:
@@ -137,6 +142,33 @@ def _check(batches: Batches, kind: str, config: Any) -> None:
         raise DataError(
             f'{kind} needs a chosen and a rejected side in each row. {layout}Pass format="transformers" to Batches.'
         )
+    spec, wanted = batch_spec(batches), _COLUMNS.get(kind, ())
+    found = [name for name in wanted if name in spec.columns or f"chosen_{name}" in keys]
+    if lacking := [name for name in wanted if found and name not in found]:
+        raise DataError(
+            f"The corpus has the column {found[0]}, and {kind} needs {lacking[0]} with it. Add that to columns= in "
+            "ad.tokenize, or with corpus.with_column."
+        )
+    if unread := [name for name in found if name not in spec.extras and f"chosen_{name}" not in keys]:
+        raise DataError(
+            f"The corpus has {' and '.join(unread)}, which {kind}'s loss reads, but the batches don't. Pass "
+            f"extras={[*spec.extras, *unread]} to Batches."
+        )
+    if getattr(config, "precompute_ref_log_probs", False) and not found:
+        raise DataError(
+            "precompute_ref_log_probs adds columns to a data set, and can't add them to Batches. Leave it out: the "
+            "reference model then scores each batch, and the loss is the same."
+        )
+    if getattr(config, "sync_ref_model", False) and found:
+        raise DataError(
+            "sync_ref_model changes the reference model, and these batches have its log-probabilities stored. "
+            "Leave sync_ref_model out, or use a corpus without those columns."
+        )
+
+
+def _has_reference(data: Any) -> bool:
+    """Whether these are `Batches` that hold the reference model's log-probabilities."""
+    return isinstance(data, Batches) and set(_REFERENCE) <= set(batch_spec(data).extras)
 
 
 def _keys_of(batches: Batches) -> set[str]:
@@ -171,17 +203,19 @@ class PairLoss:
     def __init__(self, trainer: Any, is_reward: bool) -> None:
         self._trainer = trainer
         self._is_reward = is_reward
-        self._compute_loss = trainer.compute_loss
+        self._trls_loss = trainer.compute_loss
 
     def __call__(self, model: Any, inputs: Any, return_outputs: bool = False, **kwargs: Any) -> Any:
         if "chosen_labels" not in inputs:
-            return self._compute_loss(model, inputs, return_outputs=return_outputs, **kwargs)
+            return self._compute_loss(model, inputs, False, return_outputs=return_outputs, **kwargs)
         is_real = (inputs["chosen_labels"] != IGNORED).any(dim=1)
         counts = self._trainer.accelerator.gather(is_real.sum()[None]).tolist()
         count = int(is_real.sum())
         is_uneven = len(set(counts)) > 1
         with self._gathering_real_pairs(counts) if is_uneven else contextlib.nullcontext():
-            result = self._compute_loss(model, self._stacked(inputs, is_real), return_outputs=return_outputs, **kwargs)
+            stacked = self._stacked(inputs, is_real)
+            is_stored = not self._is_reward and _REFERENCE[0] in stacked
+            result = self._compute_loss(model, stacked, is_stored, return_outputs=return_outputs, **kwargs)
         loss = result[0] if return_outputs else result
 
         if self._trainer.model.training:  # Trainer averages the ranks' gradients. Evaluation weighs by itself.
@@ -197,13 +231,30 @@ class PairLoss:
         inputs["input_ids"] = torch.stack([inputs["chosen_input_ids"], inputs["rejected_input_ids"]], dim=2)
         return loss, type(outputs)(logits=by_row)  # DPOTrainer takes those ids as the labels.
 
+    def _compute_loss(self, model: Any, inputs: Any, is_stored: bool, **kwargs: Any) -> Any:
+        """The trainer's own, which runs no reference model if the inputs have its log-probabilities stored."""
+        from accelerate.utils import is_peft_model
+
+        trainer = self._trainer
+        needs_reference = not (is_stored or getattr(trainer, "precompute_ref_logps", True))
+        if needs_reference and trainer.ref_model is None and not is_peft_model(trainer.model):
+            raise DataError(
+                "This data has no stored log-probabilities. The trainer's own data has them, so it loaded no "
+                f"reference model. Give the trainer a ref_model, or use Batches with extras={list(_REFERENCE)}."
+            )
+        with replaced(trainer, precompute_ref_logps=True) if is_stored else contextlib.nullcontext():
+            return self._trls_loss(model, inputs, **kwargs)
+
     def _stacked(self, inputs: Any, is_real: torch.Tensor) -> dict[str, torch.Tensor]:
         """The real rows, with the chosen sides above the rejected ones."""
         has_pairs = bool(is_real.any())
         rows = is_real if has_pairs else slice(1)
         stacked = {name.removeprefix("chosen_"): inputs[name][rows] for name in inputs if name.startswith("chosen_")}
-        for name in stacked.keys() & {"input_ids", "attention_mask", "position_ids", "labels"}:
-            stacked[name] = torch.cat([stacked[name], inputs[f"rejected_{name}"][rows]])
+        for name, chosen in stacked.items():
+            if chosen.ndim > 1:  # It is about tokens. The others have one value for each pair.
+                stacked[name] = torch.cat([chosen, inputs[f"rejected_{name}"][rows]])
+            elif name == "ref_rejected_logps":
+                stacked[name] = inputs[f"rejected_{name}"][rows]
         is_learned = stacked.pop("labels") != IGNORED
         if not has_pairs:  # This rank still has to join the others' passes. Its loss counts for 0, so must be finite.
             stacked["attention_mask"] = torch.ones_like(stacked["attention_mask"])
@@ -215,8 +266,7 @@ class PairLoss:
             stacked["completion_mask"] = is_learned.long()
         return stacked
 
-    @contextlib.contextmanager
-    def _gathering_real_pairs(self, counts: list[int]) -> Iterator[None]:
+    def _gathering_real_pairs(self, counts: list[int]) -> contextlib.AbstractContextManager[None]:
         """Let TRL gather its metrics from ranks with unequal numbers of pairs, on which Accelerate's gather hangs."""
         from accelerate.utils import gather_object
 
@@ -227,9 +277,17 @@ class PairLoss:
             real = [(share, count) for share, count in zip(shares, counts, strict=True) if count]
             return torch.cat([share.repeat(count) if is_mean else share for share, count in real]).to(tensor.device)
 
-        accelerator = self._trainer.accelerator
-        usual, accelerator.gather = accelerator.gather, gather
-        try:
-            yield
-        finally:
-            accelerator.gather = usual
+        return replaced(self._trainer.accelerator, gather=gather)
+
+
+@contextlib.contextmanager
+def replaced(owner: Any, **attributes: Any) -> Iterator[None]:
+    """Set attributes for a while. Those that hid a method of the class are then removed."""
+    before = {name: value for name, value in vars(owner).items() if name in attributes}
+    vars(owner).update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            del vars(owner)[name]
+        vars(owner).update(before)

@@ -128,3 +128,39 @@ def test_trainer_refuses_weights_until_its_loss_is_the_users_own(tmp_path):
     with pytest.raises(ad.DataError, match="Override compute_loss"):
         train(Stock)
     assert train(Weighing) == pytest.approx(2, rel=1e-2)
+
+
+@pytest.mark.parametrize("takes_any", [False, True])
+def test_shifted_extras_and_token_types_reach_only_a_model_that_names_them(takes_any, tmp_path):
+    in_model, in_loss = set(), set()
+
+    class Strict(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = tiny_model()
+
+        def forward(self, input_ids, attention_mask, labels, shift_labels, shift_score):
+            return self.inner(input_ids, attention_mask, labels=labels, use_cache=False)
+
+    class Lenient(Strict):
+        def forward(self, input_ids, attention_mask, labels, shift_labels, shift_score, **others):
+            in_model.update(others)
+            return super().forward(input_ids, attention_mask, labels, shift_labels, shift_score)
+
+    class Watching(Trainer):
+        def compute_loss(self, model, inputs, *args, **kwargs):
+            in_loss.update(inputs)
+            return super().compute_loss(model, inputs, *args, **kwargs)
+
+    def with_types(batch, random):
+        return {**batch, "token_type_ids": np.zeros_like(batch["input_ids"])}
+
+    corpus = ad.Corpus.from_tokens([[3, 4, 5, 6, 7]])
+    corpus = corpus.with_token_column("score", np.arange(6.0)).with_token_column("advantage", np.arange(6.0))
+    extras = ["score", "advantage", "loss_weights"]
+    batches = ad.Batches(ad.blocks(corpus, 2), 2, format="transformers", transform=with_types, extras=extras)
+    trainer = trainer_for(Watching, Lenient() if takes_any else Strict(), batches, tmp_path)
+    trainer.train()
+    trainer.evaluate()
+    assert in_model <= {"num_items_in_batch"}
+    assert {"shift_advantage", "shift_loss_weights", "token_type_ids"} <= in_loss

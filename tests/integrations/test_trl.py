@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import runpy
 import subprocess
 import sys
@@ -16,12 +17,18 @@ import torch
 import trl
 
 import agnostic_data as ad
+import agnostic_torch
 from helpers import ROOT, write_jsonl
 from workers.trl_ranks import batches, figures, lora_run, model, pair_figures, records, tokenizer, trainer
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::UserWarning", "ignore::DeprecationWarning", "ignore::FutureWarning", "error::agnostic_data.DataWarning"
 )
+COLUMNS = {"DPO": ["ref_chosen_logps", "ref_rejected_logps"], "Reward": ["margin"]}
+
+
+class DPOTrainer(agnostic_torch.TrainerMixin, trl.DPOTrainer):
+    pass
 
 
 @pytest.fixture(autouse=True)
@@ -46,6 +53,82 @@ def test_losses_equal_stock_trls(kind, layout, options, lora, tmp_path):
         found.append({name: value for name, value in figures(run).items() if kind != "SFT" or "num_tok" not in name})
     assert found[0]["0 loss"] != found[0]["1 loss"] and "3 eval_a_loss" in found[0]
     assert found[1] == pytest.approx(found[0], abs=1e-5, rel=1e-5)
+
+
+def scored(kind, columns=None):
+    """The preferences, with the columns that this trainer reads, as records and as rows."""
+    columns = columns or COLUMNS[kind]
+    values = {"margin": 0.7, "ref_chosen_logps": -2.3, "ref_rejected_logps": -1.1}
+    given = [{**one, **{name: values[name] * (n % 4) for name in columns}} for n, one in enumerate(records(kind))]
+    return given, ad.pad(ad.tokenize(given, tokenizer(), columns=columns), 20)
+
+
+def served(rows, extras=()):
+    return ad.Batches(rows, 4, shuffle=False, format="transformers", extras=extras)
+
+
+def losses_of(run, data):
+    """Each update takes 4 preferences and then 3, in their own order."""
+    run.train()
+    return [*(log["loss"] for log in run.state.log_history[:-1]), run.evaluate(data)["eval_loss"]]
+
+
+IN_ORDER = {"per_device_train_batch_size": 4, "train_sampling_strategy": "sequential", "pad_to_multiple_of": None}
+
+
+def test_margins_give_stock_trls_losses(tmp_path):
+    given, rows = scored("Reward")
+    theirs, ours, plain = datasets.Dataset.from_list(given), served(rows, ["margin"]), batches("Reward", 4)
+    expected = losses_of(trainer("Reward", tmp_path, theirs, stock=True, **IN_ORDER), theirs)
+    assert losses_of(trainer("Reward", tmp_path, ours), ours) == pytest.approx(expected, abs=1e-4)
+    assert losses_of(trainer("Reward", tmp_path, plain), plain) != pytest.approx(expected, abs=0.1)
+
+
+@pytest.mark.parametrize(("added", "options"), [("records", {}), ("later", {"precompute_ref_log_probs": True})])
+def test_stored_log_probabilities_give_stock_trls_losses_with_no_reference_model(added, options, tmp_path):
+    theirs = datasets.Dataset.from_list(records("DPO"))
+    stock = trainer("DPO", tmp_path, theirs, stock=True, precompute_ref_log_probs=True, **IN_ORDER)
+    stored = {name: [float(value) for value in stock.train_dataset[name]] for name in COLUMNS["DPO"]}
+    if added == "records":
+        given = [{**one, **{name: stored[name][n] for name in stored}} for n, one in enumerate(records("DPO"))]
+        corpus = ad.tokenize(given, tokenizer(), columns=list(stored))
+    else:
+        corpus = ad.tokenize(records("DPO"), tokenizer())
+        for name, values in stored.items():
+            corpus = corpus.with_column(name, values)
+    ours = served(ad.pad(corpus, 20), list(stored))
+    config = trainer("DPO", tmp_path, ours, **options).args
+    run = DPOTrainer(model("DPO"), args=config, train_dataset=ours, processing_class=tokenizer())
+    assert losses_of(run, ours) == pytest.approx(losses_of(stock, theirs), abs=1e-4)
+    assert run.ref_model is None and config.precompute_ref_log_probs == bool(options)
+    with pytest.raises(ad.DataError, match="Give the trainer a ref_model|Leave it out"):
+        run.evaluate(batches("DPO", 4))
+
+
+def test_a_reference_model_runs_only_on_batches_without_stored_log_probabilities(tmp_path):
+    run, calls = trainer("DPO", tmp_path, served(scored("DPO")[1], COLUMNS["DPO"]), batches("DPO", 4)), []
+    run.ref_model.register_forward_pre_hook(lambda *_: calls.append(run.model.training))
+    expected = trainer("DPO", tmp_path, batches("DPO", 4)).evaluate(batches("DPO", 4))["eval_loss"]
+    assert run.evaluate()["eval_loss"] == pytest.approx(expected)
+    run.train()
+    assert calls == [False, False]
+
+
+@pytest.mark.parametrize("kind", ["DPO", "Reward"])
+def test_a_column_that_the_loss_reads_is_never_ignored(kind, tmp_path):
+    rows = scored(kind)[1]
+    says = re.escape(f"Pass extras={['document', *COLUMNS[kind]]}")
+    with pytest.raises(ad.DataError, match=says):
+        trainer(kind, tmp_path, served(rows, ["document"]))
+    with pytest.raises(ad.DataError, match=says):
+        trainer(kind, tmp_path, batches(kind, 4)).evaluate(served(rows, ["document"]))
+
+
+def test_stored_log_probabilities_that_cannot_serve_are_refused(tmp_path):
+    with pytest.raises(ad.DataError, match="needs ref_rejected_logps with it"):
+        trainer("DPO", tmp_path, served(scored("DPO", ["ref_chosen_logps"])[1], ["ref_chosen_logps"]))
+    with pytest.raises(ad.DataError, match="Leave sync_ref_model out"):
+        trainer("DPO", tmp_path, served(scored("DPO")[1], COLUMNS["DPO"]), sync_ref_model=True)
 
 
 @pytest.mark.parametrize("kind", ["DPO", "Reward"])
