@@ -15,11 +15,14 @@ from agnostic_data.conformance.corpora import (
     Prompts,
     PromptsOf,
     ReasoningChats,
+    Rollouts,
     Selected,
     Shuffled,
     Sliced,
     Texts,
     Unique,
+    WeightedChats,
+    WithValues,
 )
 from agnostic_data.conformance.reference import Document
 from agnostic_data.conformance.reference_transforms import (
@@ -67,6 +70,12 @@ _LABELLED_PREFERENCES = Preferences(corpora.with_columns(list(_PREFERENCES.recor
 _SELECTED = Selected(_LABELLED, [20, 3, 3, 28, 0, 11, 12, 13])
 _VIEW_OF_VIEWS = Shuffled(Unique(Joined([_SELECTED, _FEW_LABELLED, Sliced(_LABELLED, 5, -4)])), seed=7)
 
+_VALUES = ["advantage", "top", "target_index"]
+_VALUED_TEXT = Shuffled(WithValues(_TEXT_WITH_BOS, weighted=True), seed=2)
+_VALUED_PAIRS = WithValues(_PAIRS_WITH_BOS)
+_ROLLOUTS = Rollouts(corpora.rollout_records(19), token_columns=("advantage", "top"))
+_WEIGHTED_CHATS = WeightedChats(corpora.with_weights(corpora.chat_records(13)))
+
 _BLOCKS = Source(_TEXT, "blocks", 16)
 _PACKED = Source(_PAIRS_WITH_BOS, "pack", 16)
 _PADDED = Source(_PAIRS, "pad", 16)
@@ -93,6 +102,14 @@ _MIXED_VIEWS = Scenario(
     options={"extras": _EXTRAS},
     phases={0: {"packed": 2, "blocks": 1}},
     num_rows=29,
+)
+
+_MIXED_VALUES = Scenario(
+    {"text": Source(_VALUED_TEXT, "blocks", 12), "pairs": Source(_VALUED_PAIRS, "pack", 12)},
+    batch_size=8,
+    options={"extras": _VALUES},
+    phases={0: {"text": 1, "pairs": 2}},
+    num_rows=21,
 )
 
 _STREAMED_TEXT = StreamSource(Texts(corpora.string_records(31, text=14)), "blocks", 8, seed=5)
@@ -157,6 +174,17 @@ _LAYOUTS = {
         Source(Shuffled(Unique(_LABELLED_PREFERENCES), seed=1), "pad", 9), 16, accumulate=2, extras=_EXTRAS
     ),
     "pack, a stream of chats in order": _alone(_STREAMED_CHATS, shuffle=False),
+    "token values, in overlapping blocks": _alone(
+        Source(_VALUED_TEXT, "blocks", 16, {"stride": 11, "overlap": "context", "tail": "pad"}), extras=_VALUES
+    ),
+    "token values, split and packed": _alone(Source(_VALUED_TEXT, "pack", 8), 16, accumulate=2, extras=_VALUES),
+    "token values, cut and padded on the left": _alone(
+        Source(_VALUED_PAIRS, "pad", 12, {"cut": "start", "max_response": 7, "side": "left"}), extras=_VALUES
+    ),
+    "token values, of preferences": _alone(Source(WithValues(_PREFERENCES, True), "pad", 9), extras=_VALUES),
+    "token values, in a mixture": _MIXED_VALUES,
+    "token values, from a stream": _alone(StreamSource(_ROLLOUTS, "pack", 16), extras=_ROLLOUTS.token_columns),
+    "weights of messages": _alone(Source(_WEIGHTED_CHATS, "pack", 32)),
     "one row": _alone(Source(Ids([Document([5, 6])]), "pad", 4)),
     "accumulate": _alone(_PACKED, 16, accumulate=2),
 }
@@ -174,6 +202,16 @@ _FORMATS = {
     "transformers, shift_labels": _alone(_BLOCKS, format="transformers"),
     "transformers, preferences": _alone(_PADDED_PREFERENCES, format="transformers"),
     "transformers, masked LM": _alone(_PADDED, format="transformers", transforms=[MaskedLM(3, 60, 0.5, keep=[2])]),
+    "transformers, token values": _alone(Source(_VALUED_PAIRS, "pad", 16), format="transformers", extras=_VALUES),
+    "transformers, token values and weights for shift_labels": _alone(
+        Source(_VALUED_TEXT, "blocks", 16), format="transformers", extras=[*_VALUES, "loss_weights"]
+    ),
+    "transformers, token values of a masked LM": _alone(
+        Source(_VALUED_PAIRS, "pad", 16), format="transformers", transforms=[MaskedLM(3, 60)], extras=_VALUES
+    ),
+    "conditional_flat, token values": _alone(
+        Source(_VALUED_PAIRS, "pack", 16), format="conditional_flat", extras=_VALUES
+    ),
     "encoder_decoder": _alone(_PADDED, format="encoder_decoder"),
     "encoder_decoder, with BOS": _alone(Source(_PAIRS_WITH_BOS, "pad", 16), format="encoder_decoder"),
     "generation": _alone(_PADDED_PROMPTS, format="generation"),

@@ -15,6 +15,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+
 import agnostic_data as ad
 from agnostic_data.conformance import reference_order
 from agnostic_data.conformance.reference import Document
@@ -88,8 +90,8 @@ class Ids(Described):
         return [list(self.given)]
 
     def build(self) -> ad.Corpus:
-        responses = [ids[condition or 0 :] for ids, condition, _ in self.given]
-        conditions = [None if condition is None else ids[:condition] for ids, condition, _ in self.given]
+        responses = [ids[condition or 0 :] for ids, condition, *_ in self.given]
+        conditions = [None if condition is None else ids[:condition] for ids, condition, *_ in self.given]
         return ad.Corpus.from_tokens(
             responses, conditions=conditions if self.kind == "pair" else None, bos=self.bos, eos=self.eos
         )
@@ -103,6 +105,7 @@ class Records(Described):
     templated: bool = False  # Whether they are rendered as chats, with `_MARKERS` as the template.
     records_per_part: int | None = None  # By default, the store has one part.
     columns: Sequence[str] = ()
+    token_columns: Sequence[str] = ()
 
     @abstractmethod
     def schema(self) -> Any: ...
@@ -139,6 +142,7 @@ class Records(Described):
             schema=self.schema(),
             map=self.map(),
             columns=self.columns,
+            token_columns=self.token_columns,
             cache_dir=folder / "cache",
             threads=1,
         )
@@ -157,6 +161,20 @@ class Texts(Records):
 
     def documents_of(self, record: dict[str, Any]) -> list[Document]:
         return [Document(list(record["text"].encode()))]
+
+
+@dataclass(frozen=True)
+class Rollouts(Records):
+    """Records with `input_ids`, and with a list as long for each token column."""
+
+    kind = "text"
+
+    def schema(self) -> ad.Tokens:
+        return ad.Tokens()
+
+    def documents_of(self, record: dict[str, Any]) -> list[Document]:
+        values = {name: [*record[name], np.zeros_like(record[name][0])] for name in self.token_columns}
+        return [Document(record["input_ids"], values=values)]
 
 
 @dataclass(frozen=True)
@@ -182,6 +200,19 @@ class Chats(Records):
     def _document(self, ids: list[int], replies: list[tuple[int, int]]) -> Document:
         spans = [(0, len(ids))] if self.train_on == "all" else replies
         return Document(ids, condition=replies[0][0], spans=spans)
+
+
+@dataclass(frozen=True)
+class WeightedChats(Chats):
+    """Chats whose replies each have a `weight` above 0."""
+
+    def documents_of(self, record: dict[str, Any]) -> list[Document]:
+        (document,) = super().documents_of(record)
+        replies = [message for message in record["messages"] if message["role"] == "assistant"]
+        weights = np.zeros(len(document.ids) + 1, np.float32)
+        for (start, stop), reply in zip(document.spans or (), replies, strict=True):
+            weights[start:stop] = reply["weight"]
+        return [document._replace(values={"loss_weights": weights})]
 
 
 @dataclass(frozen=True)
@@ -333,7 +364,7 @@ class Unique(View):
         documents = self.whole.documents()
         seen, kept = [], []
         for group in self._groups():
-            content = [documents[number] for number in group]
+            content = [documents[number]._replace(values={}) for number in group]
             if content not in seen:
                 seen.append(content)
                 kept += group
@@ -353,6 +384,35 @@ class Shuffled(View):
 
     def build(self) -> ad.Corpus:
         return self.whole.build().shuffle(self.seed)
+
+
+@dataclass(frozen=True)
+class WithValues(View):
+    """All of `whole`, with the token columns `advantage`, `top` and perhaps `loss_weights`."""
+
+    weighted: bool = False
+
+    def kept(self) -> list[int]:
+        return list(range(len(self.whole.documents())))
+
+    def parts(self) -> list[list[Document]]:
+        documents, columns, start = [], self._columns(), 0
+        for document in self.whole.documents():
+            stop = start + len(document.ids) + 1
+            documents.append(document._replace(values={name: array[start:stop] for name, array in columns.items()}))
+            start = stop
+        return [documents]
+
+    def build(self) -> ad.Corpus:
+        corpus = self.whole.build()
+        for name, array in self._columns().items():
+            corpus = corpus.with_token_column(name, array)
+        return corpus
+
+    def _columns(self) -> dict[str, np.ndarray]:
+        counts = np.arange(1, 1 + sum(len(document.ids) + 1 for document in self.whole.documents()))
+        columns = {"advantage": (counts / -8).astype(np.float16), "top": np.outer(counts, [1, 2, 3]).astype(np.uint16)}
+        return columns | ({"loss_weights": (counts % 7 / 4).astype(np.float32)} if self.weighted else {})
 
 
 @dataclass(frozen=True)
@@ -465,6 +525,25 @@ def with_columns(records: list[dict[str, Any]]) -> list[dict[str, Any]]:
         {**record, "label": splitmix(1, number) % 5, "score": number / 10 - 1, "checked": number % 3 == 0}
         for number, record in enumerate(records)
     ]
+
+
+def rollout_records(count: int) -> list[dict[str, Any]]:
+    """Records of ids, with a fractional `advantage` and two whole numbers as `top` for each id."""
+    records = []
+    for number in range(count):
+        ids = list(_word(splitmix(count, number), 14).encode())
+        top = [[number, index] for index in range(len(ids))]
+        records.append({"input_ids": ids, "advantage": [number + index / 32 for _, index in top], "top": top})
+    return records
+
+
+def with_weights(chats: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Give each reply a weight, most of them other than 1."""
+    for number, chat in enumerate(chats):
+        for turn, message in enumerate(chat["messages"]):
+            if message["role"] == "assistant":
+                message["weight"] = (1 + splitmix(number, turn) % 4) / 2
+    return chats
 
 
 def chat_records(count: int, field: str = "messages") -> list[dict[str, Any]]:

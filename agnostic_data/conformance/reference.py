@@ -1,6 +1,6 @@
 """The layouts and masks, written to be obviously right: one token at a time, in lists."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 
@@ -8,6 +8,7 @@ class Document(NamedTuple):
     ids: list[int]
     condition: int | None = None  # How many ids come before the first response. None for plain text.
     spans: Sequence[tuple[int, int]] | None = None  # What is learned, if not all that follows the condition.
+    values: Mapping[str, Any] = {}  # For each token column: a value for each id, and one more for an added EOS.
 
     def learns(self, index: int) -> bool:
         if self.spans is None:
@@ -21,6 +22,7 @@ class Token(NamedTuple):
     condition: bool
     document: int
     number: int  # Within its document. BOS and EOS have their neighbour's number.
+    values: Mapping[str, Any] = {}  # Its own in each token column, and its place in the corpus as `target_index`.
 
 
 class Cell(NamedTuple):
@@ -51,12 +53,13 @@ def framed(documents: Sequence[Document], frame: Frame, joined: bool = False) ->
     If the documents are `joined` in this order, an EOS at the start of one also closes the one before it.
     """
     result = []
+    places = range(0)
     for number, document in enumerate(documents):
+        places = range(places.stop, places.stop + len(document.ids) + 1)
+        placed = document._replace(values={**document.values, "target_index": places})
         following = documents[number + 1].ids[:1] if number + 1 < len(documents) else []
         is_closed = joined and frame.auto_eos and frame.bos is None and following == [frame.eos]
-        result.append(
-            _frame(document, number, frame._replace(eos=None) if is_closed else frame) if document.ids else []
-        )
+        result.append(_frame(placed, number, frame._replace(eos=None) if is_closed else frame) if document.ids else [])
     return result
 
 
@@ -64,18 +67,20 @@ def _frame(document: Document, number: int, frame: Frame) -> list[Token]:
     ids, condition, plain = document.ids, document.condition or 0, document.condition is None
     has_bos = frame.auto_bos and ids[0] == frame.bos
     has_eos = frame.auto_eos and ids[-1] == frame.eos and len(ids) > max(has_bos, condition)
+    values = [{name: column[index] for name, column in document.values.items()} for index in range(len(ids) + 1)]
     tokens = []
-    if frame.bos is not None and not has_bos:
-        tokens.append(Token(frame.bos, learned=plain, condition=not plain, document=number, number=0))
+    if frame.bos is not None and not has_bos:  # It has no values, but takes the weight of the token beside it.
+        weight = {"loss_weights": values[0].get("loss_weights", 1.0)}
+        tokens.append(Token(frame.bos, learned=plain, condition=not plain, document=number, number=0, values=weight))
     for index, token in enumerate(ids):
         in_condition = index < condition
         if in_condition and frame.max_prompt is not None and index >= frame.max_prompt + has_bos:
             continue
-        tokens.append(Token(token, document.learns(index), in_condition, number, index))
+        tokens.append(Token(token, document.learns(index), in_condition, number, index, values[index]))
     if frame.eos is not None and not has_eos:
         last = len(ids) - 1
         learned = document.spans is None or document.learns(last)  # Even an empty response learns to stop.
-        tokens.append(Token(frame.eos, learned, condition=False, document=number, number=last))
+        tokens.append(Token(frame.eos, learned, condition=False, document=number, number=last, values=values[-1]))
     return tokens
 
 
@@ -200,12 +205,23 @@ def fields(row: Row, width: int, pad: int, side: str = "right", train_on_padding
     real: Fields = {
         "input_ids": [token.id for token, _ in cells],
         "targets": [target.id if target else pad for _, target in cells],
-        "loss_weights": [1.0 if target and target.learned else 0.0 for _, target in cells],
+        "loss_weights": [float(_learned(target).get("loss_weights", 0)) for _, target in cells],
         "segment_ids": [number for number, segment in enumerate(row, 1) for _ in segment],
         "positions": [position for segment in row for position in range(len(segment))],
         "condition_mask": [token.condition for token, _ in cells],
     }
     return {name: padded(values, width, in_padding(pad)[name], side) for name, values in real.items()}
+
+
+def _learned(target: Token | None) -> Mapping[str, Any]:
+    """A target's values and its weight, or nothing if it is not learned."""
+    return {"loss_weights": 1.0, **target.values} if target and target.learned else {}
+
+
+def token_values(row: Row, name: str, nothing: Any, in_place: bool) -> list[Any]:
+    """For each cell, the value of its learned target, or with `in_place` that of its own token."""
+    cells = [cell for segment in row for cell in segment]
+    return [(token.values if in_place else _learned(target)).get(name, nothing) for token, target in cells]
 
 
 def in_padding(pad: int) -> Fields:

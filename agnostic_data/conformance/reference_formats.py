@@ -1,6 +1,7 @@
 """Each built-in format, for one sequence at a time, in lists.
 
 A value's Python type gives its array's type: an int becomes int32, a float float32, and a bool stays bool.
+A token column's values are numpy's, and keep their type.
 """
 
 import itertools
@@ -13,7 +14,8 @@ from agnostic_data.conformance import reference
 from agnostic_data.conformance.reference import Fields
 
 IGNORED = -100  # Not imported, so that the reference stays independent of the code that it checks.
-_ARRAY_TYPES = {"i": np.int32, "f": np.float32, "b": np.bool_}
+_ARRAY_TYPES = {"int64": np.int32, "float64": np.float32}
+IN_PLACE = ("classification", "conditional", "conditional_flat", "generation")  # Their models predict no next token.
 
 
 class Context(NamedTuple):
@@ -58,6 +60,11 @@ def _transformers(fields: Fields, context: Context) -> Fields:
         if context.left:
             formatted["position_ids"] = fields["positions"]
     return formatted
+
+
+def beside_labels(name: str, values: list[Any], nothing: Any, context: Context) -> Fields:
+    """The values of a sequence's targets, lined up with the `labels` and `shift_labels` of "transformers"."""
+    return {name: [nothing, *values[:-1]], **({f"shift_{name}": values} if context.continues else {})}
 
 
 def flash_keys(position_ids: list[list[int]]) -> Fields:
@@ -173,7 +180,7 @@ def passed_on(fields: Fields, format: str | None) -> Fields:
 def stacked(values: list[Any]) -> np.ndarray:
     """One field of several sequences, as an array."""
     array = np.array(values)
-    return array.astype(_ARRAY_TYPES[array.dtype.kind])
+    return array.astype(_ARRAY_TYPES.get(array.dtype.name, array.dtype))
 
 
 FORMATS: dict[str | None, Callable[[Fields, Context], Fields]] = {

@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
+
 import agnostic_data as ad
 from agnostic_data.conformance import reference, reference_formats, reference_order
 from agnostic_data.conformance.reference import Fields, Row
-from agnostic_data.conformance.reference_transforms import Draws, Transform
+from agnostic_data.conformance.reference_transforms import Draws, MaskedDiffusion, MaskedLM, Transform
 from agnostic_data.conformance.sources import Source, StreamSource
 
 
@@ -127,7 +129,12 @@ class Scenario:
             documents = [cell.token.document for segment in sequence for cell in segment]
             documents = reference.padded(documents, width, -1, padding_side)
             extras = self.options.get("extras", ())
-            fields |= {name: self._extra(name, drawn.source, documents) for name in extras}
+            for name in extras:
+                if name not in self._token_extras:
+                    fields[name] = self._extra(name, drawn.source, documents)
+                elif name != "loss_weights":
+                    values = reference.token_values(sequence, name, self._token_extras[name], self._predicts_in_place)
+                    fields[name] = reference.padded(values, width, self._token_extras[name], padding_side)
             for transform in self.transforms:
                 fields = transform.apply(fields, Draws(self.options.get("seed", 0), epoch, place, side))
             is_labelled = sequence and self.options.get("format") == "classification"
@@ -135,9 +142,23 @@ class Scenario:
             context = self._context._replace(documents=documents, label=label)
             formatted = reference_formats.FORMATS[self.options.get("format")](fields, context)
             formatted = formatted | reference_formats.passed_on(fields, self.options.get("format"))
+            if self.options.get("format") == "transformers" and not self._predicts_in_place:
+                for name in self._token_extras.keys() & extras:
+                    formatted |= reference_formats.beside_labels(name, fields[name], self._token_extras[name], context)
             prefix = f"{side}_" if side else ""
             finished.update({prefix + name: value for name, value in formatted.items()})
         return finished
+
+    @cached_property
+    def _token_extras(self) -> Fields:
+        """The extras that have a value for each token, and what each holds where there is none."""
+        columns = self._first.corpus.documents()[0].values
+        return {"target_index": -1, "loss_weights": 0.0} | {name: np.zeros_like(columns[name][0]) for name in columns}
+
+    @property
+    def _predicts_in_place(self) -> bool:
+        has_noise = any(isinstance(transform, MaskedLM | MaskedDiffusion) for transform in self.transforms)
+        return has_noise or self.options.get("format") in reference_formats.IN_PLACE
 
     def _extra(self, name: str, source: str, documents: list[int]) -> Any:
         """An extra's value for each slot of a sequence, or under `pad` its one value. `documents` is -1 in padding."""

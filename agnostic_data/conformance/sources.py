@@ -269,6 +269,7 @@ class StreamSource(Source):
             era_bytes=self.era_bytes,
             schema=self.corpus.schema(),
             columns=self.corpus.columns,
+            token_columns=self.corpus.token_columns,
             cache_dir=folder / "cache",
             threads=1,
         )

@@ -1,4 +1,5 @@
 import itertools
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ import agnostic_data as ad
 from agnostic_data import conformance
 from agnostic_data.conformance import checks, corpora
 from agnostic_data.conformance.adapters import _Stateful, find_adapter, numpy_adapter
-from agnostic_data.conformance.corpora import Chats, Ids, Texts
+from agnostic_data.conformance.corpora import Chats, Ids, Texts, WithValues
 from agnostic_data.conformance.reference import Document
 from agnostic_data.conformance.reference_formats import FORMATS
 from agnostic_data.conformance.reference_transforms import LabelDrop, MaskedLM
@@ -49,6 +50,14 @@ def test_any_pipeline_matches_the_reference_on_any_shard_and_after_any_resume(ad
 def test_tokenized_records_match_the_reference_in_any_layout(corpora, data):
     scenario = data.draw(scenarios(sources(corpora())))
     checks.check_shards(numpy_adapter, scenario, (1, 2))
+
+
+@given(sources() | sources(chat_corpora() | preference_corpora()), st.booleans())
+def test_token_values_and_weights_match_the_reference_in_any_layout(source, weighted):
+    weighted &= "train_on_padding" not in source.options  # The reference gives learned padding the weight 1.
+    source = replace(source, corpus=WithValues(source.corpus, weighted))
+    assume(source.expected_rows())
+    checks.check_shards(numpy_adapter, Scenario({"": source}, 4, {"extras": ["advantage", "top", "target_index"]}), [1])
 
 
 @st.composite
