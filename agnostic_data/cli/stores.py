@@ -30,6 +30,9 @@ def prepare(
     column: Annotated[
         list[str] | None, Option(metavar="FIELD", help="A field to keep beside the tokens. Repeat it for more.")
     ] = None,
+    token_column: Annotated[
+        list[str] | None, Option(metavar="FIELD", help="A list with a value for each id, to keep. Repeat it for more.")
+    ] = None,
     split: Annotated[str | None, Option(help="Which split of the source to read, such as train.")] = None,
     subset: Annotated[str | None, Option(help="Which subset of a Hugging Face data set to read.")] = None,
     revision: Annotated[str | None, Option(help="The branch, tag or commit of a data set on the hub.")] = None,
@@ -66,6 +69,7 @@ def prepare(
         "source": source,
         "tokenizer": options.tokenizer_setting(tokenizer),
         "columns": column or None,
+        "token_columns": token_column or None,
         "split": split,
         "subset": subset,
         "revision": revision,

@@ -61,6 +61,7 @@ def _row(row: Row, max_display: int) -> dict[str, object]:
         "input_ids": row.arrays.ids[:max_display].tolist(),
         "labels": row.arrays.labels[:max_display].tolist(),
         "weights": row.arrays.weights[:max_display].tolist(),
+        **({"values": {name: one[:max_display].tolist() for name, one in row.values.items()}} if row.values else {}),
         "roles": row.roles[:max_display],
         "learned_spans": row.learned,
         "text": "".join(row.texts[:max_display]),
@@ -81,8 +82,10 @@ def _document(document: Document) -> dict[str, object]:
         **{f"{role}_tokens": count for role, count in document.counts.items()},
         "learned_spans": document.learned,
         "columns": document.columns,
+        **({"eos_values": document.eos_values} if document.eos_values else {}),
         "shown": [
             {"first_token": start, "ids": ids, "roles": roles, "text": "".join(texts) if document.has_text else None}
-            for start, ids, roles, texts in document.stretches
+            | ({"values": values} if values else {})
+            for start, ids, roles, texts, values in document.stretches
         ],
     }

@@ -16,10 +16,12 @@ from agnostic_data.inspect.report import (
     Extent,
     Span,
     Stretch,
+    Values,
 )
 from agnostic_data.inspect.text import token_texts
 from agnostic_data.order.stream import Eras
 from agnostic_data.store.documents import Documents
+from agnostic_data.store.token_columns import Runs, blank
 from agnostic_data.store.tokenized import SIDES
 
 _MARGIN = 3  # A character has at most four bytes, so this many tokens on each side complete any that a window cuts.
@@ -93,7 +95,9 @@ def _described(documents: Documents, document: int, first_token: int, extent: Ex
 
     def stretch(window: range) -> Stretch:
         ids, texts = ids_and_texts(documents, document, window)
-        return Stretch(window.start, ids, _roles(window, condition, learned), texts)
+        return Stretch(
+            window.start, ids, _roles(window, condition, learned), texts, _values(documents, numbers, window)
+        )
 
     num_learned = sum(stop - start for start, stop in learned)
     num_condition = condition - sum(max(min(stop, condition) - start, 0) for start, stop in learned)
@@ -108,9 +112,20 @@ def _described(documents: Documents, document: int, first_token: int, extent: Ex
         counts={LEARNED: num_learned, CONDITION: num_condition, CONTEXT: length - num_learned - num_condition},
         learned=learned,
         columns={name: documents.column(name, numbers).tolist()[0] for name in info.column_types},
+        eos_values={name: one[0] for name, one in _values(documents, numbers, range(length, length + 1)).items()},
         has_text=info.tokenizer is not None,
         stretches=[stretch(window) for window in extent.windows(length, learned, first, PAGEFUL)],
     )
+
+
+def _values(documents: Documents, numbers: np.ndarray, window: range) -> Values:
+    """What the token columns hold at some of one document's places."""
+    run = Runs(numbers, documents.locate(numbers)[0] + window.start, np.array([len(window)]), np.array([0]))
+    values = {}
+    for name, dtype in documents.info.token_columns.items():
+        documents.copy_values(name, run, array := blank(name, len(window), dtype))
+        values[name] = array.tolist()
+    return values
 
 
 def _condition_and_learned(documents: Documents, numbers: np.ndarray, length: int) -> tuple[int, list[Span]]:

@@ -2,8 +2,8 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple, TypeVar
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import jinja2
 import numpy as np
@@ -96,12 +96,16 @@ def _render(template: str, **values: object) -> str:
 
 def _document_tokens(document: Document) -> Iterator[_Token]:
     expected = 0
-    for start, ids, roles, texts in document.stretches:
+    for start, ids, roles, texts, values in document.stretches:
         yield from _gap(start - expected)
         for place, (token, role, text) in enumerate(zip(ids, roles, texts, strict=True), start):
-            yield _Token(role, text, f"id {token}, token {place}, {role}")
+            yield _Token(role, text, f"id {token}, token {place}, {role}{_values_at(values, place - start)}")
         expected = start + len(ids)
     yield from _gap(document.num_tokens - expected)
+
+
+def _values_at(values: Mapping[str, Any], index: int) -> str:
+    return "".join(f", {visible(name)} {words.token_value(one[index])}" for name, one in values.items())
 
 
 def _row_tokens(row: Row, extent: Extent) -> Iterator[_Token]:
@@ -142,6 +146,7 @@ def _tokens(row: Row, columns: range) -> Iterator[_Token]:
                 hover += f", label {row.arrays.labels[column]}"
             if role == LEARNED and is_weighted:
                 hover += f", weight {row.arrays.weights[column]:.3g}"
+            hover += _values_at(row.values, column)
             if trace:
                 hover += f"\n{visible(words.named(trace.source) + near(trace.origin))}"
             yield _Token(role, text, hover, label, first=trace is not None and trace.start == column)

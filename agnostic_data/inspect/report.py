@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from msgspec import Struct, field
@@ -20,6 +20,7 @@ _AROUND = 4  # How many are shown on each side of a place where learning starts 
 
 Span = tuple[int, int]
 Bin = tuple[int, int, int]  # The least and the greatest length, and how many documents lie between.
+Values = dict[str, list[Any]]  # For each token column: a number, or a list of them, for each of some tokens.
 Options = dict[str, int | str]  # Some of a layout's.
 # Where a label is predicted: from the column before its own, in its own column, or by a decoder.
 Predicts = Literal["next", "in_place", "decoder"]
@@ -132,6 +133,7 @@ class Row(Struct):
     roles: list[str]
     texts: list[str]
     label_texts: list[str]  # The text of each label, where the inputs don't show it. Empty for a causal model.
+    values: dict[str, np.ndarray]  # The extras that have a value for each token. Each is in its own token's column.
     traces: list[Trace]
     counts: Counts
 
@@ -218,6 +220,7 @@ class Stretch(NamedTuple):
     ids: list[int]
     roles: list[str]
     texts: list[str]
+    values: Values
 
 
 class Document(Struct):
@@ -232,6 +235,7 @@ class Document(Struct):
     counts: dict[str, int]  # How many tokens have each role.
     learned: list[Span]
     columns: dict[str, object]
+    eos_values: dict[str, Any]  # What each token column holds for an EOS that a layout adds.
     has_text: bool  # Without a tokenizer, a token's text is its id.
     stretches: list[Stretch]
 

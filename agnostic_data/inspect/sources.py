@@ -24,6 +24,8 @@ def sample_of(data: Documents | Eras) -> tuple[Documents, Sample | None]:
 
 def contents_of(documents: Documents) -> Contents:
     columns = {name: _TYPE_NAMES[dtype.kind] for name, dtype in documents.info.column_types.items()}
+    for name, dtype in documents.info.token_columns.items():
+        columns[name] = f"{dtype.base}{list(dtype.shape) or ''} for each token"
     dropped = {tally.cause: tally.count for tally in tallies_of(documents) if tally.cause in ("filters", "map")}
     return Contents(documents.num_documents, documents.num_tokens, columns, dropped)
 

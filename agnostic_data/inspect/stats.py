@@ -120,7 +120,7 @@ def _likely_mistakes(
     largest_id = max(frame.bos or 0, frame.eos or 0, frame.pad)
     without_eos = unknown_tokens = 0
     cut_replies = dict.fromkeys(lengths if kind in ("pair", "chat") else (), 0)
-    for numbers, ((ids, offsets), _) in documents.scan():
+    for numbers, ((ids, offsets), *_) in documents.scan():
         sizes = np.diff(offsets)
         largest_id = max(largest_id, int(ids.max(initial=0)))
         owners_of_eos = offsets.searchsorted(np.flatnonzero(ids == special.eos), "right")

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
+from agnostic_data.batches.fields import Extras
 from agnostic_data.batches.pipeline import Pipeline
+from agnostic_data.batches.token_values import blank_of
 from agnostic_data.batches.tracing import traces_of, usage
 from agnostic_data.formats.masks import Kind
 from agnostic_data.inspect.report import (
@@ -102,12 +104,17 @@ def _step(
     fields, numbers = pipeline.fields(places)
     before = {name: fields[name].copy() for name in fields}  # A transform may write to the arrays that it gets.
     after = pipeline.finisher_of(places).transformed(fields, places.epoch, numbers)
+    extras = pipeline.finisher.extras
     sides = [
-        _side({name: array[number :: len(after)] for name, array in before.items()}, side)
+        _side(
+            {name: array[number :: len(after)] for name, array in before.items()},
+            {name: side[name] for name in side if name not in extras.by_token},  # Such `labels` are classes, not ids.
+        )
         for number, side in enumerate(after)
     ]
     infos = [source.info for source in pipeline.rows.sources]
     info = next((one for one in infos if one.tokenizer), infos[0])  # Some sources may have come as ids.
+    values = [_values(extras, *side) for side in zip(after, sides, strict=True)]
     traces = traces_of(pipeline, places, max_rows)
     rows = []
     for number in range(min(max_rows, len(sides[0].arrays.ids))):
@@ -125,6 +132,7 @@ def _step(
                     roles=np.select([learned, row.segments > 0], [LEARNED, CONTEXT], PADDING).tolist(),
                     texts=token_texts(row.ids.tolist(), info),
                     label_texts=_label_texts(row, predicts, info),
+                    values={name: array[number] for name, array in values[side].items()},
                     # A preference's chosen document is even, and its rejected one is odd.
                     traces=[one for one in traces if one.row == number and one.document % len(sides) == side],
                     counts=_counts(row, special),
@@ -178,6 +186,18 @@ def _side(before: Mapping[str, np.ndarray], after: Mapping[str, Any]) -> _Side:
         num_trained=np.count_nonzero(all_weights, axis=1),
     )
     return _Side(arrays, predicts, moved=predicts == "decoder" or ids.shape != before["input_ids"].shape)
+
+
+def _values(extras: Extras, fields: Mapping[str, Any], side: _Side) -> dict[str, np.ndarray]:
+    """A side's fields that have a value for each token, with each value moved to its own token."""
+    values = {}
+    for name in extras.types:
+        if name in extras.by_token and (array := np.asarray(fields.get(name, ()))).shape[:2] == side.arrays.ids.shape:
+            if not extras.in_place:
+                array = np.roll(array, 1, axis=1)
+                array[:, 0] = blank_of(name, in_place=False)
+            values[name] = array
+    return values
 
 
 def _are_tokens(array: np.ndarray) -> bool:

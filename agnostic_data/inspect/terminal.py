@@ -3,7 +3,7 @@
 import itertools
 import math
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -107,10 +107,12 @@ class Terminal:
             if self._extent.sft:
                 yield from _list_document(document)
                 continue
-            for _, ids, roles, texts in document.stretches:
+            for _, ids, roles, texts, values in document.stretches:
                 if document.has_text:
                     yield f"  ids     {_numbers(ids[:GLANCE])}{_rest(len(ids) - GLANCE)}"
                 yield f"  {'text' if document.has_text else 'ids':<8}{self._tokens(roles, texts)}"
+                most = self._extent.max_display or GLANCE
+                yield from (f"  {line}{_rest(len(ids) - most)}" for line in _value_lines(values, slice(most)))
             if advice := words.describe_cut(document, self._extent):
                 yield f"  {advice}"
         if not self._extent.sft:
@@ -171,6 +173,7 @@ class Terminal:
             yield f"    labels  {_numbers(row.arrays.labels[shown])}"
         if row.is_weighted:
             yield f"    weights {' '.join(f'{weight:.3g}' for weight in row.arrays.weights[shown])}"
+        yield from (f"    {line}" for line in _value_lines(row.values, shown))
         yield f"    text    {self._tokens(row.roles[shown], row.texts[shown])}"
         if row.predicts == "in_place":
             yield f"    predict {self._tokens(row.roles[shown], row.label_texts[shown])}"
@@ -342,11 +345,11 @@ def _not_listed(count: int, num_listed: int) -> Lines:
 
 def _list_document(document: Document) -> Lines:
     rows = [
-        (number, str(token), role, _quoted(text))[: 4 if document.has_text else 3]
-        for stretch in document.stretches
-        for number, (token, role, text) in enumerate(zip(*stretch[1:], strict=True), stretch.start)
+        (number, str(token), role, *[_quoted(text)] * document.has_text, *map(words.token_value, own))
+        for start, ids, roles, texts, values in document.stretches
+        for number, (token, role, text, *own) in enumerate(zip(ids, roles, texts, *values.values(), strict=True), start)
     ]
-    header = ("token", "id", "role", "text")[: 4 if document.has_text else 3]
+    header = ("token", "id", "role", *["text"] * document.has_text, *document.eos_values)
     if rows:
         yield from _token_table(header, rows, document.learned, document.num_tokens)
 
@@ -362,7 +365,9 @@ def _list_row(row: Row, windows: list[range]) -> Lines:
     table["text"] = [_quoted(row.texts[column]) for column in columns]
     if row.predicts == "in_place":
         table["predict"] = [_quoted(row.label_texts[at]) if row.roles[at] == LEARNED else "" for at in columns]
-    yield from _token_table(list(table), list(zip(*table.values(), strict=True)), row.boundaries, len(row.roles))
+    values = (map(words.token_value, one[columns]) for one in row.values.values())
+    lines = list(zip(*table.values(), *values, strict=True))
+    yield from _token_table([*table, *row.values], lines, row.boundaries, len(row.roles))
     yield f"    {', '.join(f'{row.roles.count(role):,} {role}' for role in _ROLES_IN_A_ROW)}"
 
 
@@ -383,6 +388,10 @@ def _token_table(header: Sequence[str], rows: Sequence[Any], learned: list[Span]
         yield f"    ... {counted(length - expected, 'token')}"
     elif length in notes:
         yield "    -- learning runs to the end --"
+
+
+def _value_lines(values: Mapping[str, Any], shown: slice) -> Lines:
+    return (f"values  {visible(name)}: {' '.join(map(words.token_value, one[shown]))}" for name, one in values.items())
 
 
 def _numbers(ids: np.ndarray | list[int]) -> str:

@@ -1,5 +1,9 @@
 """The phrases that reports and their drawings share."""
 
+from typing import Any
+
+import numpy as np
+
 from agnostic_data.errors import counted, excerpt
 from agnostic_data.inspect.report import Contents, Counts, Document, Extent, Sample, Source
 from agnostic_data.inspect.text import near
@@ -33,6 +37,7 @@ WHY_IN_NO_STEP = {
     "left out": "select or unique left the document out, or chunk cut through the match.",
 }
 _MOST_SPANS = 12
+_MOST_NUMBERS = 4  # How many are shown of a token's row of numbers.
 
 
 def named(source: str | None, sample: Sample | None = None) -> str:
@@ -82,7 +87,22 @@ def describe_document(document: Document) -> list[tuple[str, str]]:
         spans = ", ".join(f"{start}-{stop - 1}" for start, stop in document.learned[:_MOST_SPANS])
         more = len(document.learned) - _MOST_SPANS
         facts.append(("learned", f"{spans} and {counted(more, 'more span')}" if more > 0 else spans))
-    return facts + [("column", f"{name} = {excerpt(value, 200)}") for name, value in document.columns.items()]
+    facts += [("column", f"{name} = {excerpt(value, 200)}") for name, value in document.columns.items()]
+    return facts + [
+        ("column", f"{name} has a value for each token, and {token_value(value)} for an added EOS")
+        for name, value in document.eos_values.items()
+    ]
+
+
+def token_value(value: Any) -> str:
+    """What a token column holds for one token.
+
+    >>> token_value(0.123456), token_value(np.arange(50_000, 50_008))
+    ('0.1235', '[50000 50001 50002 50003 ...]')
+    """
+    if np.ndim(value):
+        return f"[{' '.join(map(token_value, value[:_MOST_NUMBERS]))}{' ...' * (len(value) > _MOST_NUMBERS)}]"
+    return f"{value:.4g}" if isinstance(value, float | np.floating) else str(value)
 
 
 def describe_cut(document: Document, extent: Extent) -> str:
