@@ -16,6 +16,7 @@ GROUPS = (
     "memory",
     "columns",
     "serving",
+    "token_columns",
     "packing",
     "fine_tuning",
     "chats",
