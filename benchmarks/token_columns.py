@@ -65,7 +65,14 @@ def with_datasets(corpus: ad.Corpus, values: np.ndarray, folder: Path) -> dict[s
     def views(table: Any) -> dict[str, Any]:
         return {name: [cell.values.to_numpy() for cell in table[name]] for name in columns}
 
+    # As a teacher's pass would most often store them: a list of rows for each document.
+    rows_of_values = pyarrow.FixedSizeListArray.from_arrays(values.reshape(-1), TOP)
+    nested = pyarrow.table(columns | {"values": pyarrow.ListArray.from_arrays(edges, rows_of_values)})
+    datasets.Dataset(nested).save_to_disk(folder / "nested")
+    as_rows = datasets.load_from_disk(folder / "nested").with_format("numpy", dtype=None)
+
     return {
+        "datasets with a list of rows, and a collator": lambda: (collate(as_rows[rows]) for rows in order),
         "datasets in its numpy format, with a collator": lambda: (collate(as_numpy[rows]) for rows in order),
         "datasets in its arrow format, with a collator": lambda: (collate(views(as_arrow[rows])) for rows in order),
     }
@@ -83,7 +90,7 @@ def top_values(folder: Path, num_documents: int = 4096) -> None:
     }
     assert len(sums) == 1, "They give other arrays"
     title = f"An epoch of padded rows at {BATCH} × {LENGTH:,}, with {TOP} float16 values for each token"
-    print_speeds(title, "batches/s", num_documents / BATCH, race_epochs(epochs, 7), dict.fromkeys(peers, 3))
+    print_speeds(title, "batches/s", num_documents / BATCH, race_epochs(epochs, 3), dict.fromkeys(peers, 3))
 
 
 def run(folder: Path) -> None:

@@ -38,6 +38,7 @@ class Extras(NamedTuple):
     per_row: bool  # Whether each is ``[sequences]``. Otherwise it is ``[sequences, width]``.
     by_token: frozenset[str]  # Those that have a value for each token, whatever `per_row` says.
     in_place: bool  # Whether such a value stands at its own token, and not where that is a target.
+    as_labels: bool = False  # Whether it stands where `labels` has its token. This saves the format a copy.
 
     def in_padding(self, name: str) -> np.generic:
         """The value of an extra where there is no document."""
@@ -242,11 +243,13 @@ class FieldReader:
             sources = [
                 (one, (self.sequence_starts[:-1] + self.margins)[own], self.widths[own]) for one, own in self.sources
             ]
-            dtype, in_place = (
-                self.extras.types.get(name, np.dtype(np.float32)),
-                self.extras.in_place and name != WEIGHTS,
+            extras = self.extras
+            options = (
+                (np.dtype(np.float32), False, False)
+                if name == WEIGHTS
+                else (extras.types[name], extras.in_place, extras.as_labels)
             )
-            self._token_values[name] = TokenValues(name, dtype, in_place, sources, self.step_starts)
+            self._token_values[name] = TokenValues(name, *options, sources, self.step_starts)
         return self._token_values[name]
 
     def extra_by_cell(self, name: str) -> Painting:

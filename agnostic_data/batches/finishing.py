@@ -74,6 +74,8 @@ class Finisher:
         changes = declared_changes(self._transforms)
         in_place = self.format.values_in_place or "noise_mask" in changes.added
         self.extras = _extras_for(self.extra_names, self.format, sources, in_place)
+        if self.format.shifts_targets and not (self._transforms or self.format.structure.continues):
+            self.extras = self.extras._replace(as_labels=True)
         if self.extra_names and not (self.format.has_keys or self._transforms):
             raise DataError(
                 f"{advise(format=format)} has no place for extras, and no transform reads them. Leave "
@@ -197,7 +199,7 @@ class Finisher:
         # For a model, the noise is in the labels.
         added = [name for name in self._added(batch) if name != "noise_mask" or not self.format.model_arguments]
         passed = {name: batch[name] for name in (*self.extra_names, *added) if name in batch}
-        for name in [name for name in passed if name in self.extras.by_token]:
+        for name in [name for name in passed if name in self.extras.by_token and not self.extras.as_labels]:
             passed |= self.format.aligned(batch, name, blank_of(name, self.extras.in_place))
         return {**formatted, **passed, **(self.format.weights(batch) if "loss_weights" in passed else {})}
 

@@ -61,6 +61,11 @@ class Filters(NamedTuple):
     def fields(self) -> list[str]:
         return list(dict.fromkeys(condition.field for conditions in self.alternatives for condition in conditions))
 
+    @property
+    def waived(self) -> set[str]:
+        """The fields of conditions that every record meets, by which the user says to pay them no heed."""
+        return {one.field for some in self.alternatives for one in some if one.operator == "not in" and not one.values}
+
 
 def parse_filters(given: Any) -> Filters | None:
     """Check the user's `filters`. None and an empty list both keep every record."""

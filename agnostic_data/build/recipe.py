@@ -81,7 +81,8 @@ class Recipe(msgspec.Struct, frozen=True):
         return Reading(self.options, self.filters, self.mapper, trial)
 
     def example_reader(self, tokenizer: Tokenizer | None) -> ExampleReader:
-        filtered = itertools.filterfalse(is_a_weight, self.filters.fields if self.filters else ())  # It still weighs.
+        filters = self.filters or Filters(())
+        filtered = [field for field in filters.fields if field in filters.waived or not is_a_weight(field)]
         return ExampleReader(self.encoder, tokenizer, self.columns, [*(one.name for one in self.columns), *filtered])
 
     def run(self, task: Task, load: Load, writer: PartWriter) -> Receipt:

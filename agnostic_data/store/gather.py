@@ -1,4 +1,4 @@
-"""Copy many short runs of tokens with no Python loop over them.
+"""Copy many runs of tokens, with no Python loop over them unless they are long.
 
 numpy's indexing copies one element at a time, which is slow if each element is one token. So we view a buffer as an
 array of overlapping *tiles*: element i is the 128 tokens, say, that start at token i. Indexing that array copies a
@@ -14,11 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from agnostic_data.ragged import offsets_of, owners, stable_order
+from agnostic_data.ragged import groups, offsets_of, owners, stable_order
 
 _TILE_SIZES = np.array([1, 16, 128])
 # For a run of n tokens, the index of the largest tile size that is at most n.
 _SIZE_INDEX_FOR_COUNT = _TILE_SIZES.searchsorted(np.arange(_TILE_SIZES[-1] + 1), "right") - 1
+_LONG_RUN_BYTES = 1 << 13  # Runs that are longer on average are quicker to copy one by one, which takes one pass.
 SPILL = 128  # The size of the tiles of `spill_runs`, which writes fewer than this many tokens beyond a run.
 
 
@@ -48,6 +49,12 @@ def copy_runs(
     >>> target.tolist()
     [3, 4, 5, 6, 7, 0, 1]
     """
+    width = target[0].size
+    token_bytes = width * target.itemsize
+    is_one_type = part_types is None or all(part_types[part] == target.dtype for part in set(parts.tolist()))
+    if is_one_type and counts.sum() * token_bytes > _LONG_RUN_BYTES * len(counts):
+        return _copy_long_runs(buffer_of, parts, np.stack([starts, counts, places], axis=1) * token_bytes, target)
+
     # Sort the runs into groups that share a part and a tile size. Each group takes one numpy assignment.
     size_indices = _SIZE_INDEX_FOR_COUNT.take(counts, mode="clip")
     group_keys = parts * len(_TILE_SIZES) + size_indices
@@ -71,8 +78,6 @@ def copy_runs(
 
     first_runs = np.flatnonzero(np.diff(group_keys, prepend=-1))
     group_edges = [*first_tiles[first_runs].tolist(), len(sources)]
-    width = target[0].size
-    token_bytes = width * target.itemsize
     tile_types = [np.dtype((np.void, size * token_bytes)) for size in _TILE_SIZES.tolist()]
     target_tiles = [_as_tiles(target.reshape(-1).view(np.uint8), 0, tile_type, token_bytes) for tile_type in tile_types]
     open_part = -1
@@ -89,6 +94,20 @@ def copy_runs(
             tiles = _as_tiles(buffer, first_byte, own_tile_type, width * own_type.itemsize)[sources[start:stop]]
             tiles = tiles.view(own_type).astype(target.dtype).view(tile_type)
         target_tiles[size_index][destinations[start:stop]] = tiles
+
+
+def _copy_long_runs(
+    buffer_of: Callable[[int], tuple[Any, int]], parts: np.ndarray, runs: np.ndarray, target: np.ndarray
+) -> None:
+    """Each of `runs` has its start, its size and its place, in bytes."""
+    into = target.reshape(-1).view(np.uint8).data
+    for part, own in groups(parts):
+        buffer, first_byte = buffer_of(part)
+        source = memoryview(buffer)[first_byte:]
+        if runs[own].min() < 0 or (runs[own, 0] + runs[own, 1]).max() > len(source):
+            raise IndexError(part)
+        for start, size, place in runs[own].tolist():
+            into[place : place + size] = source[start : start + size]
 
 
 def spill_runs(

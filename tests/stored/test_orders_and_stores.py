@@ -66,6 +66,14 @@ def test_a_state_of_version_1_goes_on_where_it_was(corpus):
     ]
 
 
+def test_a_store_of_format_2_opens_with_its_token_columns():
+    rows = ad.pad(ad.open_corpus(FIXTURES / "token-columns-2"), 3)
+    batch = ad.Batches(rows, 2, shuffle=False, extras=["advantages", "top"])[0]
+    assert batch["loss_weights"].tolist() == [[0.5, 1, 0], [1, 0, 0]]
+    assert batch["advantages"].tolist() == [[1.5, -2, 0], [4, 0, 0]]
+    assert batch["top"][:, 0].tolist() == [[2, 3], [10, 11]] and batch["top"].dtype == "float16"
+
+
 def test_the_core_is_light():
     code = "ad.Batches(ad.pack(ad.tokenize([{'text': 'a'}], 'bytes'), 4), 1)[0]; print(*sys.modules)"
     heavy = {"torch", "jax", "grain", "transformers", "datasets", "pyarrow", "fsspec", "rich", "jinja2", "yaml"}
