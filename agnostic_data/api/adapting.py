@@ -96,9 +96,9 @@ def batch_spec(batches: Batches) -> BatchSpec:
 def for_evaluation(batches: Batches) -> Batches:
     """The same batches, but with each row once and in the rows' own order, so that predictions line up with records.
 
-    What only shapes a training run is left out: `shuffle`, `epochs`, `group_by_length`, `skip` and `length`. A ramp
-    gives way to its largest size. ``last="drop"`` still leaves out a short last batch, except with labels for
-    regression, which need it in training. Blocks with ``reshuffle=True`` are those of the first epoch.
+    What only shapes a training run is left out: `shuffle`, `epochs`, `group_by_length`, `balance`, `skip` and
+    `length`. A ramp gives way to its largest size. ``last="drop"`` still leaves out a short last batch, except with
+    labels for regression, which need it in training. Blocks with ``reshuffle=True`` are those of the first epoch.
 
     Args:
         batches: The `Batches`, or a shard of them.
@@ -122,7 +122,8 @@ def for_evaluation(batches: Batches) -> Batches:
     )
     key = f"{pipeline.key}/evaluation"
     return with_pipeline(
-        batches, replace(pipeline, schedule=schedule, epochs=1, finisher=finisher, lengths=lengths, key=key)
+        batches,
+        replace(pipeline, schedule=schedule, epochs=1, finisher=finisher, lengths=lengths, key=key, rotates=False),
     )
 
 

@@ -8,18 +8,21 @@ from typing import Any, Literal
 
 import numpy as np
 
+from agnostic_data.api.corpus import Corpus
 from agnostic_data.api.layouts import Rows
 from agnostic_data.api.mix import Mix, data_of, for_classifier
-from agnostic_data.batches import tracing
+from agnostic_data.batches import progress, tracing
 from agnostic_data.batches.finishing import Finisher
 from agnostic_data.batches.lengths import checked_lengths
 from agnostic_data.batches.pipeline import Pipeline, Server, ordered
 from agnostic_data.batches.ranks import with_key
 from agnostic_data.batches.run import PipelineRun
-from agnostic_data.batches.state import Checked
+from agnostic_data.batches.state import Checked, restored
 from agnostic_data.batches.token_values import TARGET_INDEX
 from agnostic_data.errors import DataError, a_type, advise, check_choice, check_index, check_int, counted
 from agnostic_data.formats.transforms import Transform
+from agnostic_data.layouts.layout import Layout
+from agnostic_data.order.balancing import BalancedRows
 from agnostic_data.order.ramp import Cursor, Ramp, StepPlaces, check_fills_a_batch
 from agnostic_data.order.schedule import Schedule
 from agnostic_data.order.skips import checked_skip, rows_of
@@ -48,11 +51,14 @@ class Batches:
         length: Cut each of the layout's rows into rows of this length, which must divide it. A schedule is
             ``{first_step: length}``. `batch_size` counts the rows before the cut, so every step keeps its tokens.
         group_by_length: Sort each pool of this many rows by length, so that batches need little padding.
+        balance: Deal the rows of each so many steps so that all ranks have about the same attention cost in every
+            micro-batch, at any world size. With 1, each step keeps its rows. More steps balance better, but each
+            micro-batch then holds documents of more like lengths.
         accumulate: Split each batch into this many micro-batches, as ``[accumulate, rows / accumulate, length]``.
         skip: ``(start, stop)`` ranges of steps to leave out. Later steps move up.
         transform: A function ``fn(batch, random)`` that returns the changed batch, or a list of such functions.
-        format: "xy", "transformers", "maxtext", "conditional", "conditional_flat", "encoder_decoder", "generation",
-            "classification", or a function that turns the batch into what your model takes.
+        format: "xy", "transformers", "maxtext", "megatron", "conditional", "conditional_flat", "encoder_decoder",
+            "generation", "classification", or a function that turns the batch into what your model takes.
         extras: More fields: "document", "source" (an index into a mixture's `names`) and the names of columns. Each is
             ``[rows]`` under `pad`. Otherwise it is ``[rows, length]``, and describes the tokens of `input_ids`.
             A token column stands where its token is a learned target, and is 0 elsewhere. "target_index" has the
@@ -76,6 +82,7 @@ class Batches:
         width: Literal["fixed", "longest"] | Sequence[int] = "fixed",
         length: int | Mapping[int, int] | None = None,
         group_by_length: int | None = None,
+        balance: int | None = None,
         accumulate: int | None = None,
         skip: Sequence[range | tuple[int, int]] | None = (),
         transform: Transform | Sequence[Transform] | None = None,
@@ -101,6 +108,7 @@ class Batches:
         layouts = list(by_name.values())
         widths = _checked_widths(width, layouts[0].length)
         lengths = checked_lengths(length, layouts, widths)
+        _check_multiples([*lengths.distinct, *([] if isinstance(widths, str) else widths)], layouts)
         finisher = Finisher(by_name, seed, transform, format, accumulate, extras, lengths.distinct)
         if TARGET_INDEX in finisher.extra_names:
             for one in source.sources:
@@ -108,8 +116,12 @@ class Batches:
         if last == "drop" and source.num_rows is not None:
             check_fills_a_batch(source.num_rows, sizes)
         ramp = Ramp(source.num_rows, sizes, last == "drop")
+        if balance is not None:
+            source = BalancedRows(source, ramp, check_int("balance", balance), accumulate or 1)
         schedule = Schedule(source, ramp, {steps: rows_of(steps, ramp, Cursor()) for steps in checked_skip(skip)})
-        pipeline = with_key(Pipeline(data, schedule, None if source.endless else epochs, finisher, widths, lengths))
+        rotates = len(layouts) > 1 and shuffle is not False and balance is None
+        epochs = None if source.endless else epochs
+        pipeline = with_key(Pipeline(data, schedule, epochs, finisher, widths, lengths, rotates=rotates))
         if pipeline.num_steps == 0:
             raise DataError("skip leaves out every step. Skip fewer, or raise epochs.")
         may_end_short = source.open_ended and last == "pad" and max(sizes.values()) > 1
@@ -180,7 +192,7 @@ class Batches:
         >>> Batches(ad.pack(ad.Corpus.from_tokens([[1, 2, 3], [4, 5]]), 8), 1).num_targets(0)
         3
         """
-        return self._pipeline.count_targets(self._places_of(step))
+        return self._server.num_targets(self._pipeline.checked_step(step))
 
     def explain(self, step: int) -> list[tracing.Trace]:
         """Where the tokens of a step came from, with an entry for each piece of this shard's rows.
@@ -232,11 +244,11 @@ class Batches:
         step = self._pipeline.checked_step(step)
         show_step(self._pipeline, step, self[step], max_rows, max_display, sft)
 
-    def usage(self, steps: int) -> dict[str, tracing.Usage]:
+    def usage(self, steps: int) -> dict[str, progress.Usage]:
         """The `rows`, `tokens` and `epochs` that each source of a mixture has given so far.
 
         Args:
-            steps: How many steps have been taken.
+            steps: How many steps have been taken. Rows that are skipped or dropped don't count.
 
         >>> import agnostic_data as ad
         >>> rows = ad.pad(ad.Corpus.from_tokens([[1, 2]] * 4), 2)
@@ -247,7 +259,31 @@ class Batches:
         for source in pipeline.rows.sources:
             source.whole_plan("batches.usage")
         steps = check_int("steps", steps, 0, pipeline.num_steps or sys.maxsize)
-        return tracing.usage(pipeline, pipeline.schedule.cursor_before(steps))
+        return progress.usage(pipeline.schedule, pipeline.schedule.cursor_before(steps))
+
+    def unseen(self, state: Mapping[str, Any]) -> Any:
+        """What a run of these batches has not trained on in its current epoch, as a view. No token is read.
+
+        Lay it out anew to go on at another length, or without some files. It is a `Corpus`, or for a mixture a dict
+        with one for each source, whose epochs are its own. One whose epoch has just ended is empty.
+
+        A document that was partly seen gives each of its other stretches as a document. A token is seen once it has
+        been in `input_ids`, so skipped steps and what the layout left out are unseen. Pairs and chats that the layout
+        never splits stay whole. A stream is refused.
+
+        Args:
+            state: A state of that run, from any adapter.
+
+        >>> import agnostic_data as ad
+        >>> batches = Batches(ad.blocks(ad.Corpus.from_tokens([[1, 2, 3], [4, 5]]), 2), 1, shuffle=False)
+        >>> [ids.tolist() for ids in batches.unseen(batches.state_at(1))]
+        [[3], [4, 5]]
+        """
+        for source in self._pipeline.rows.sources:
+            source.whole_plan("batches.unseen")
+        cursor, schedule = restored(self._pipeline.schedule, state, _upgraded)
+        views = {name: Corpus(view) for name, view in progress.unseen(schedule, cursor).items()}
+        return views if self._pipeline.mixture else views[""]
 
     def state_at(self, step: int) -> dict[str, Any]:
         """The state of a run that is about to take this step. Any iterator or adapter can load it.
@@ -358,3 +394,9 @@ def _checked_widths(width: Any, length: int) -> str | list[int]:
         check_choice("width", width, ("fixed", "longest"))
         return width
     return sorted({length, *(check_int("A width", one, 1, length) for one in width)})
+
+
+def _check_multiples(widths: list[int], layouts: list[Layout]) -> None:
+    multiple = max(layout.multiple_of for layout in layouts)
+    if odd := [width for width in widths if width % multiple]:
+        raise DataError(f"width or length has {odd[0]}, and the rows have multiple_of={multiple}. Pass a multiple.")

@@ -15,7 +15,7 @@ from agnostic_data.corpus.prompts import prompts_of, reference_of
 from agnostic_data.corpus.save import save
 from agnostic_data.corpus.split import split
 from agnostic_data.corpus.token_files import check_all_is_learned, export
-from agnostic_data.corpus.views import FILLER, Chunks, Selection, Shuffled, filler_refusal, selected
+from agnostic_data.corpus.views import FILLER, Chunks, Selection, Shuffled, filler_refusal, in_files, selected
 from agnostic_data.errors import (
     DataError,
     RecordError,
@@ -29,7 +29,7 @@ from agnostic_data.errors import (
     suggest,
 )
 from agnostic_data.storage.folder import Folder
-from agnostic_data.storage.locations import Location, absolute
+from agnostic_data.storage.locations import Location, absolute, check_location
 from agnostic_data.store.documents import Documents
 from agnostic_data.store.info import CorpusInfo
 from agnostic_data.store.origins import Origin, Skipped
@@ -246,6 +246,20 @@ class Corpus:
                 f"This corpus has no column {name!r}. {others}To keep it, {what} with {advise(f'columns={[name]}')}."
             )
         return self._documents.column(name, np.arange(len(self)))
+
+    def in_files(self, pattern: Location | Iterable[Location]) -> np.ndarray:
+        """Whether each document came from one of these files, as a mask for `select`. No token is read.
+
+        Args:
+            pattern: A file's path, the end of one, a glob such as "code/shard-00[3-5].*", or a list of those. Each
+                must match some file that the corpus was made from.
+
+        >>> import agnostic_data as ad
+        >>> ad.tokenize([{"text": "hi"}], "bytes").in_files("<records>").tolist()
+        [True]
+        """
+        given = pattern if isinstance(pattern, Iterable) and not isinstance(pattern, str) else [pattern]
+        return in_files(self._documents, [check_location("pattern", one) for one in given])
 
     def with_column(self, name: str, values: Any) -> "Corpus":
         """A view with a value for each document, such as a reference log-probability. Serve it with ``extras=``.

@@ -167,6 +167,8 @@ def pack(
     eos: Auto = "auto",
     pad_id: int | None = None,
     window: int = WINDOW,
+    multiple_of: int = 1,
+    max_segments: int | None = None,
 ) -> Rows:
     """Fit whole documents into rows with little padding, by best-fit decreasing.
 
@@ -187,6 +189,9 @@ def pack(
             document that ends with one.
         pad_id: The id that fills unused slots. It defaults to the tokenizer's, else to EOS, else to 0.
         window: How many consecutive documents are packed at a time. A row's documents all come from one window.
+        multiple_of: Each document starts at a multiple of this column, after padding where needed. Megatron's context
+            parallelism needs twice its size.
+        max_segments: The most documents in a row, for kernels that have such a limit.
 
     >>> import agnostic_data as ad
     >>> batch = ad.Batches(pack(Corpus.from_tokens([[11, 12, 13], [21, 22]]), 6), 1)[0]
@@ -194,7 +199,8 @@ def pack(
     ([[11, 12, 13, 21, 22, 0]], [[1, 1, 1, 2, 2, 0]], [[1.0, 1.0, 0.0, 1.0, 0.0, 0.0]])
     """
     info, first = info_of(corpus), partial(_first_token, corpus)
-    return _rows(corpus, pack_layout(info, first, length, overflow, cut, max_response, bos, eos, pad_id, window))
+    options = overflow, cut, max_response, bos, eos, pad_id, window, multiple_of, max_segments
+    return _rows(corpus, pack_layout(info, first, length, *options))
 
 
 def pad(
@@ -248,6 +254,8 @@ def info_of(corpus: Corpus | Stream) -> CorpusInfo:
     """What a layout is checked against. Anything but a corpus or a stream is refused."""
     if not isinstance(corpus, Corpus | Stream):
         raise DataError(f"corpus is {a_type(corpus)}. Pass what ad.tokenize or Corpus.from_tokens returns.")
+    if isinstance(corpus, Corpus) and not len(corpus):
+        raise DataError("This corpus is empty, as the run had seen all of it. Leave it out, or take the whole again.")
     return eras_of(corpus).info if isinstance(corpus, Stream) else documents_of(corpus).info
 
 

@@ -1,6 +1,8 @@
 """Several sets of rows, interleaved in exact shares."""
 
 import bisect
+import math
+import numbers
 import sys
 from collections.abc import Iterable, Mapping
 from fractions import Fraction
@@ -11,6 +13,7 @@ from agnostic_data.api.stream import Stream
 from agnostic_data.batches.pipeline import Data
 from agnostic_data.errors import DataError, advise, check_choice, check_int, check_number, counted, listing, suggest
 from agnostic_data.layouts.layout import Layout, Plan
+from agnostic_data.order.budget import Budget, never_starts
 from agnostic_data.order.interleaving import Interleaving
 from agnostic_data.order.mix import Mixture, check_ids
 from agnostic_data.order.source import needs_whole_corpus
@@ -68,9 +71,11 @@ class Mix(Exportable):
 
 def mix(
     sources: Mapping[str, Rows],
-    weights: Mapping[str, float] | Mapping[int, Mapping[str, float]] | None = None,
+    weights: Mapping[str, float] | Mapping[Any, Mapping[str, float]] | None = None,
     *,
     num_rows: int | None = None,
+    num_tokens: float | None = None,
+    max_epochs: float | Mapping[str, float] | None = None,
     temperature: float = 1.0,
     when_exhausted: Literal["repeat", "stop"] = "repeat",
     by: Literal["rows", "tokens"] = "rows",
@@ -82,18 +87,22 @@ def mix(
     Args:
         sources: A dict from names to what `blocks`, `pack` or `pad` returns. All must have the same length, tokenizer,
             pad id and padding side.
-        weights: Each source's share, as ``{name: weight}``. To change the shares partway, give each phase by its first
-            row: ``{0: {name: weight}, 1000: {name: weight}}``. By default a source's weight is its size.
-        num_rows: How many rows an epoch has. Without it, a mixture that repeats its sources is endless.
+        weights: Each source's share, as ``{name: weight}``. By default it is the source's size. To change the shares
+            partway, give each phase by its first row, or by the share of the run that comes before it:
+            ``{0: {name: weight}, 0.9: {name: weight}}``.
+        num_rows: How many rows an epoch has. Without it or `num_tokens`, a mixture that repeats its sources is endless.
+        num_tokens: That length in tokens, with BOS and EOS but no padding. Each row counts as its source's mean.
+        max_epochs: How often a source may be gone through in one epoch of the mixture, by its name or for all. A source
+            that would exceed it is scaled down alike in every phase, and the others make up for it by their weights.
         temperature: Weights are raised to the power ``1 / temperature``, so a value above 1 evens them out.
         when_exhausted: What happens when a source runs out. With "repeat" it starts a new epoch of its own, and with
             "stop" the mixture ends.
         by: What the weights are shares of: "rows", or "tokens" other than padding. By tokens, a source whose rows hold
-            more padding gives more rows. The phases' keys and `num_rows` count rows either way.
+            more padding gives more rows. `num_rows` and whole keys count rows either way.
 
     >>> import agnostic_data as ad
     >>> rows = {name: ad.pad(ad.Corpus.from_tokens([[token]]), 1) for name, token in (("a", 1), ("b", 2))}
-    >>> ad.Batches(mix(rows, {"a": 3, "b": 1}), 8)[0]["input_ids"].ravel().tolist()
+    >>> ad.Batches(mix(rows, {"a": 3, "b": 1}), 8, shuffle=False)[0]["input_ids"].ravel().tolist()
     [1, 1, 2, 1, 1, 1, 2, 1]
     """
     check_choice("when_exhausted", when_exhausted, ("repeat", "stop"))
@@ -103,20 +112,31 @@ def mix(
     options = {
         "weights": weights,
         "num_rows": num_rows,
+        "num_tokens": num_tokens,
+        "max_epochs": max_epochs,
         "temperature": temperature,
         "when_exhausted": when_exhausted,
         "by": by,
     }
     sorted_sources = _checked_sources(sources)
-    _check_sizes_known(sorted_sources, weights, when_exhausted, by)
+    _check_sizes_known(sorted_sources, weights, when_exhausted, by, num_tokens)
     per_row = {name: _per_row(rows, by) for name, rows in sorted_sources.items()}
     if weights is None:
         weights = {name: int(len(rows) * per_row[name]) for name, rows in sorted_sources.items()}
-    phases = _checked_phases(weights, list(sorted_sources), temperature)
-    interleaving = Interleaving({row: _for_rows(phase, per_row.values()) for row, phase in phases.items()})
+    given = _checked_phases(weights, list(sorted_sources), temperature)
+    phases = {key: _for_rows(phase, per_row.values()) for key, phase in given.items()}
     num_rows = None if num_rows is None else check_int("num_rows", num_rows, 1, sys.maxsize)
+    if num_rows or num_tokens is not None:
+        interleaving, num_rows = _budget(sorted_sources, phases, num_rows, num_tokens, max_epochs).plan()
+    elif max_epochs is not None or any(0 < key < 1 for key in phases):
+        what = "A phase's share" if max_epochs is None else "max_epochs"
+        raise DataError(f"{what} needs the run's length. Pass {advise('num_tokens=')} or {advise('num_rows=')}.")
+    else:
+        interleaving = Interleaving({int(row): weights for row, weights in phases.items()})
     if when_exhausted == "stop":
         num_rows = _until_exhausted(sorted_sources, interleaving, num_rows)
+        if interleaving.phases[-1].first_row >= num_rows:
+            raise never_starts(max(phases), num_rows)
     plans = {name: rows_of(rows) for name, rows in sorted_sources.items()}
     return Mix(sorted_sources, Mixture(plans, interleaving, num_rows, when_exhausted == "repeat"), options)
 
@@ -134,10 +154,40 @@ def for_classifier(rows: Rows | Mix) -> Rows | Mix:
     return rows if sources == rows._sources else mix(sources, **rows._options)
 
 
-def _check_sizes_known(sources: Mapping[str, Rows], weights: Any, when_exhausted: str, by: str) -> None:
+def _budget(
+    sources: dict[str, Rows],
+    phases: dict[float, list[Fraction]],
+    num_rows: int | None,
+    num_tokens: Any,
+    max_epochs: Any,
+) -> Budget:
+    if num_tokens is not None:
+        if num_rows:
+            raise DataError("num_rows and num_tokens both give the mixture's length. Pass one.")
+        is_whole = isinstance(num_tokens, float) and num_tokens.is_integer()  # As 20e9 is.
+        num_tokens = check_int("num_tokens", int(num_tokens) if is_whole else num_tokens, 1, 2**53)
+    if not isinstance(max_epochs, Mapping):
+        max_epochs = {} if max_epochs is None else dict.fromkeys(sources, max_epochs)
+    caps = dict.fromkeys(sources, math.inf)
+    for name, epochs in max_epochs.items():
+        if name not in sources:
+            raise DataError(f"There is no source {name!r} to cap.{suggest(name, sources)} They are {listing(sources)}.")
+        if (size := rows_of(sources[name]).num_rows) is None:
+            raise DataError(f"The source {name!r} is a stream. {needs_whole_corpus('max_epochs')}")
+        caps[name] = int(Fraction(str(check_number(f"max_epochs of {name!r}", epochs))) * size)
+        if not caps[name]:
+            raise DataError(f"max_epochs of {name!r} is {epochs}, which is not one row. Raise it, or weigh it 0.")
+    per_row = [_per_row(rows, "tokens" if num_tokens else "rows") for rows in sources.values()]
+    return Budget(list(sources), phases, num_rows, num_tokens, per_row, list(caps.values()))
+
+
+def _check_sizes_known(
+    sources: Mapping[str, Rows], weights: Any, when_exhausted: str, by: str, num_tokens: Any
+) -> None:
     """Refuse the options that need each source's size, if a source is a stream."""
     needs = [
         (weights is None, "Weighing by size", "pass weights="),
+        (num_tokens is not None, "num_tokens", f"pass {advise('num_rows=')} in its place"),
         (by == "tokens", advise(by="tokens"), f"leave {advise('by=')} out"),
         (
             when_exhausted == "stop",
@@ -152,11 +202,8 @@ def _check_sizes_known(sources: Mapping[str, Rows], weights: Any, when_exhausted
 
 
 def _per_row(rows: Rows, by: str) -> Fraction:
-    """The mean tokens in a row, or 1 if weights count rows. It is exact, so every machine gets the same order."""
-    if by == "rows":
-        return Fraction(1)
-    num_slots = len(rows) * rows.length * rows_of(rows).layout.sequences_per_row
-    return Fraction(round(rows.stats.fill * num_slots), len(rows))
+    """The mean tokens in a row, or 1 if weights count rows."""
+    return plan.tokens_per_row if by == "tokens" and isinstance(plan := rows_of(rows), Plan) else Fraction(1)
 
 
 def _for_rows(weights: list[float], per_row: Iterable[Fraction]) -> list[Fraction]:
@@ -164,18 +211,25 @@ def _for_rows(weights: list[float], per_row: Iterable[Fraction]) -> list[Fractio
     return [Fraction(str(weight)) / amount for weight, amount in zip(weights, per_row, strict=True)]
 
 
-def _checked_phases(weights: Any, names: list[str], temperature: float) -> dict[int, list[float]]:
-    """The user's `weights` in one form: for each phase's first row, a list with each source's weight."""
+def _checked_phases(weights: Any, names: list[str], temperature: float) -> dict[float, list[float]]:
+    """The user's `weights` in one form: for each phase's key in rising order, a list with each source's weight."""
     if not isinstance(weights, Mapping) or not weights:
         raise DataError(f"weights is {weights!r}. Pass {{name: weight}}, or {{first_row: {{name: weight}}}}.")
     phases = weights if all(isinstance(value, Mapping) for value in weights.values()) else {0: weights}
-    first_rows = [check_int("A phase's first row", row, 0) for row in phases]
-    if 0 not in first_rows:
+    keys = {
+        key: float(key)
+        if isinstance(key, numbers.Real) and 0 <= float(key) < 1
+        else check_int("A phase's first row", key, 0)
+        for key in phases
+    }
+    if 0 not in keys:
         raise DataError(f"The first phase of the weights starts at row {min(phases):,}. Add one for row 0.")
+    if max(keys) >= 1 and any(0 < key < 1 for key in keys):
+        raise DataError(f"The phases' keys, {listing(keys)}, are both shares and rows. Give them all in one way.")
     if unweighted := [name for name in names if not any(name in phase for phase in phases.values())]:
         _weights(phases[0], names, temperature)  # If a name is misspelt, this raises a more helpful error.
         raise DataError(f"The weights say nothing of {listing(unweighted)}. Give each source one, even if it is 0.")
-    return {int(row): _weights(phases[row], names, temperature) for row in phases}
+    return {keys[key] or 0: _weights(phases[key], names, temperature) for key in sorted(phases)}
 
 
 def _checked_sources(sources: Mapping[str, Rows]) -> dict[str, Rows]:
@@ -213,6 +267,7 @@ def _must_agree(layout: Layout) -> dict[str, Any]:
         "length": layout.length,
         "tokenizer": layout.info.tokenizer_hash,
         "pad id": layout.frame.pad,
+        "multiple_of": layout.multiple_of if layout.packed else None,
         "padding side": "left" if layout.left else "right",
         "documents per record": layout.info.corpus_type.sides,
         "arrays per field": layout.sequences_per_row,

@@ -146,12 +146,12 @@ class FieldReader:
             yield Fields(self, step, first_sequence, shape, id_dtype)
             first_sequence += shape[0]
 
-    def count_targets(self) -> int:
-        """How many targets the plans have in all these steps. No token is read."""
+    def count_targets(self) -> list[int]:
+        """How many targets the plans have in each step. No token is read."""
         if self.weighted:  # A learned token may have the weight 0.
-            return sum(int(np.count_nonzero(fields[WEIGHTS])) for fields in self.steps(np.int32))
+            return [int(np.count_nonzero(fields[WEIGHTS])) for fields in self.steps(np.int32)]
         _, starts, stops = self.cells(Contents.learned)
-        return int((stops - starts).sum())
+        return np.diff(offsets_of(stops - starts)[starts.searchsorted(self.step_starts)]).tolist()
 
     @cached_property
     def extra_slots(self) -> int:
@@ -243,13 +243,10 @@ class FieldReader:
             sources = [
                 (one, (self.sequence_starts[:-1] + self.margins)[own], self.widths[own]) for one, own in self.sources
             ]
-            extras = self.extras
-            options = (
-                (np.dtype(np.float32), False, False)
-                if name == WEIGHTS
-                else (extras.types[name], extras.in_place, extras.as_labels)
-            )
-            self._token_values[name] = TokenValues(name, *options, sources, self.step_starts)
+            types, _, _, in_place, as_labels = self.extras
+            if name == WEIGHTS:
+                types, in_place, as_labels = {name: np.dtype(np.float32)}, False, False
+            self._token_values[name] = TokenValues(name, types[name], in_place, as_labels, sources, self.step_starts)
         return self._token_values[name]
 
     def extra_by_cell(self, name: str) -> Painting:

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Collection, Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
@@ -13,11 +13,12 @@ from agnostic_data.batches.fields import FieldReader, Fields
 from agnostic_data.batches.finishing import Finisher
 from agnostic_data.batches.lengths import Lengths
 from agnostic_data.errors import DataError, advise, check_index, check_int
+from agnostic_data.hashing import random_key
 from agnostic_data.layouts.layout import PARTS_TOGETHER, Layout, Plan
 from agnostic_data.order.mix import MixedRows, Mixture
+from agnostic_data.order.pools import SortedRows
 from agnostic_data.order.ramp import Cursor, StepPlaces
 from agnostic_data.order.schedule import Schedule
-from agnostic_data.order.sorting import SortedRows
 from agnostic_data.order.source import RowSource, Shuffle, Source, needs_whole_corpus
 from agnostic_data.order.stored import StoredRows
 from agnostic_data.order.stream import StreamedRows, StreamPlan
@@ -28,6 +29,8 @@ Data = Plan | StreamPlan | Mixture  # Rows that have no order yet.
 _TOKENS_TOGETHER = 1 << 22
 _STEPS_TOGETHER = 256
 _SECONDS_TOGETHER = 0.02
+_SOURCES_TOGETHER = 16  # Each source has a cost of its own in every read, so with more than these the limits grow.
+_CELLS_PER_COUNTED_ROW = 128  # To count a row's targets takes about as much memory as to read so many tokens.
 _PLACES_TO_LOOK_AHEAD = 256
 MAX_STEP_TOKENS = 2**28  # In the rows that one shard builds. The six fields then take 5.6 GB.
 
@@ -118,13 +121,14 @@ class Pipeline:
     shards: Shards = Shards()  # noqa: RUF009
     id_dtype: Any = np.int32
     filler: bool = True  # Without it a short batch stays short, and a shard with no real row gets None.
+    rotates: bool = False  # Whether each step starts at a random row of its own, so that no rank is tied to a source.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Pipeline, tuple(getattr(self, name) for name in self.__dataclass_fields__)  # Without what is cached.
 
-    def batch(self, step: int, read: StepFields | None = None) -> Any:
-        """The batch of a step. `serve` passes what it has `read` of this step together with others."""
-        places, fields, numbers = read or next(self._read([self.schedule.places_of(step)]))
+    def batch(self, read: StepFields) -> Any:
+        """The batch of a step, from what was read of it."""
+        places, fields, numbers = read
         if not len(numbers):
             return None
         finisher = self.finisher_of(places)
@@ -144,13 +148,39 @@ class Pipeline:
         return FieldReader(filled, num_sequences, widths, layout.frame.pad, self._scattered, self.finisher.extras)
 
     def serve(self, step: int, epochs: int | None) -> Generator[Any]:
-        """Yield the `batch` of each step from this one to the end of so many epochs.
+        """Yield the `batch` of each step from this one to the end of so many epochs."""
+        return self._together(self._batches, step, epochs)
 
-        Several steps are read together, which is much quicker and never changes a batch. The first comes alone, and so
+    def count_targets(self, step: int) -> Generator[int]:
+        """Yield the number of targets in the global batch of each step from this one on, whichever shard this is."""
+        return self._together(self._whole._counts, step, None)
+
+    def _batches(self, steps: list[StepPlaces]) -> Iterator[tuple[Any, int]]:
+        for read in self._read(steps):
+            yield self.batch(read), math.prod(read[1].shape)
+        self._download_ahead(steps[-1])
+
+    def _counts(self, steps: list[StepPlaces]) -> list[tuple[int, int]]:
+        if self.finisher_of(steps[0]).changes_targets:
+            return [
+                (self.finisher_of(step).count_targets(fields, step.epoch, numbers), math.prod(fields.shape))
+                for step, fields, numbers in self._read(steps)
+            ]
+        self.rows.check_reach(steps[-1].after)
+        counts = self.reader(steps, list(map(self.own_places, steps))).count_targets()
+        return [(count, step.size * _CELLS_PER_COUNTED_ROW) for count, step in zip(counts, steps, strict=True)]
+
+    def _together(
+        self, work: Callable[[list[StepPlaces]], Iterable[tuple[Any, int]]], step: int, epochs: int | None
+    ) -> Generator[Any]:
+        """Yield what `work` gives for each step. It also says how many cells it read for that step.
+
+        Several steps are read together, which is much quicker and never changes a result. The first comes alone, and so
         at once. Their number then grows, while they stay quick enough for prefetching to hide them. They never reach
         beyond the rows that are ready, so a wait or a failure comes at the first step that needs those rows.
         """
         schedule, count = self.schedule, 1
+        scale = min(max(len(self.rows.sources) // _SOURCES_TOGETHER, 1), 8)
         ready: float = 0  # The first step that may have to wait.
         while (first := schedule.places_of(step)).epoch < (epochs or math.inf):
             if step >= ready:
@@ -162,15 +192,14 @@ class Pipeline:
                     break
                 steps.append(places)
             started, seconds, num_cells = time.perf_counter(), 0.0, 1
-            for read in self._read(steps):
-                batch = self.batch(step, read)
-                seconds = seconds or time.perf_counter() - started + 1e-9  # The first batch waits for all the reading.
-                num_cells += read[1].shape[0] * read[1].shape[1]
+            for result, cells in work(steps):
+                seconds = seconds or time.perf_counter() - started + 1e-9  # The first waits for all the reading.
+                num_cells += cells
                 step += 1
-                yield batch
-            self._download_ahead(steps[-1])
-            growth = min(_TOKENS_TOGETHER / num_cells, _SECONDS_TOGETHER / seconds, 4)
-            count = min(max(round(growth * len(steps)), 1), _STEPS_TOGETHER)
+                yield result
+            most_seconds = _SECONDS_TOGETHER * max(len(self.rows.sources) / 8, 1)
+            growth = min(scale * _TOKENS_TOGETHER / num_cells, most_seconds / seconds, 4 * scale)
+            count = min(max(round(growth * len(steps)), 1), scale * _STEPS_TOGETHER)
 
     @property
     def rows(self) -> RowSource:
@@ -185,7 +214,7 @@ class Pipeline:
         """The first source's, for what all of them have in common."""
         return self.rows.sources[0].layout
 
-    @property
+    @cached_property
     def seed(self) -> int:
         return self.rows.sources[0].seed
 
@@ -219,7 +248,11 @@ class Pipeline:
 
     def own_places(self, step: StepPlaces) -> np.ndarray:
         """Where this shard's rows stand in the epoch. Those from `step.stop` on are filler."""
-        places = step.at(_own_rows(self.shards, step.size, self.finisher.accumulate or 1))
+        rows = _own_rows(self.shards, step.size, self.finisher.accumulate or 1)
+        if self.rotates:
+            turned = (rows + self._rotation(step)) % (num_real := step.num_rows)
+            rows = turned if num_real == step.size else np.where(rows < num_real, turned, rows)
+        places = step.at(rows)
         if self.filler:
             return places
         real = places[places < step.stop]
@@ -229,8 +262,13 @@ class Pipeline:
             )
         return real
 
+    def _rotation(self, step: StepPlaces) -> int:
+        """A mixture's sources take turns in a fixed pattern, which may well repeat with each step."""
+        return random_key(self.seed, "rotation", step.epoch, step.start) % step.num_rows if self.rotates else 0
+
     def has_row(self, step: StepPlaces, row: int) -> bool:
-        """Whether this row of a step's global batch is among those that `own_places` gives this shard."""
+        """Whether the step's row of this number, as `StepPlaces.at` counts them, is among this shard's."""
+        row = (row - self._rotation(step)) % step.num_rows
         micro_size = step.size // (self.finisher.accumulate or 1)
         return row % micro_size // (micro_size // self.shards.total) in self.shards.indices
 
@@ -241,15 +279,6 @@ class Pipeline:
     def fields(self, step: StepPlaces) -> tuple[Fields, np.ndarray]:
         """One step's fields, and the numbers from which transforms draw for its rows."""
         return next(replace(self, id_dtype=np.int32)._read([step]))[1:]
-
-    def count_targets(self, step: StepPlaces) -> int:
-        """The number of targets in the global batch of a step, whichever shard this is."""
-        whole, finisher = self._whole, self.finisher_of(step)
-        if finisher.changes_targets:
-            fields, numbers = whole.fields(step)
-            return finisher.count_targets(fields, step.epoch, numbers)
-        self.rows.check_reach(step.after)
-        return whole.reader([step], [whole.own_places(step)]).count_targets()
 
     def _read(self, steps: list[StepPlaces]) -> Iterator[StepFields]:
         self.rows.check_reach(steps[-1].after)
@@ -269,7 +298,7 @@ class Pipeline:
 
     @cached_property
     def _whole(self) -> "Pipeline":
-        return replace(self, shards=Shards(), filler=True)
+        return replace(self, shards=Shards(), filler=True, id_dtype=np.int32)
 
     @cached_property
     def _source_numbers(self) -> dict[str, int]:
@@ -315,16 +344,25 @@ class Server:
 
     def __init__(self, pipeline: Pipeline) -> None:
         self.pipeline = pipeline
-        self._waiting: dict[int, Generator[Any]] = {}  # By the step that it gives next.
+        self._batches: dict[int, Generator[Any]] = {}  # By the step that it gives next.
+        self._counts: dict[int, Generator[int]] = {}
+        self._last_count = -1, 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Server, (self.pipeline,)
 
     def batch(self, step: int) -> Any:
-        coming = self._waiting.pop(step, None) or self.pipeline.serve(step, None)  # Taken out, so no threads share it.
+        coming = self._batches.pop(step, None) or self.pipeline.serve(step, None)  # Taken out, so no threads share it.
         batch = next(coming)
-        self._waiting = {step + 1: coming}
+        self._batches = {step + 1: coming}
         return batch
+
+    def num_targets(self, step: int) -> int:
+        if (last := self._last_count)[0] != step:
+            coming = self._counts.pop(step, None) or self.pipeline.count_targets(step)
+            last = self._last_count = step, next(coming)
+            self._counts = {step + 1: coming}
+        return last[1]
 
 
 def _check_size(fields: Fields) -> None:

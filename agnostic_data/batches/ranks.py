@@ -92,6 +92,7 @@ def _settings(pipeline: Pipeline) -> tuple[State, list[str]]:
         "epochs": pipeline.epochs,
         "last": "drop" if schedule.ramp.drop_last else "pad",
         "skip": list(schedule.skips),
+        "balance": pipeline.rows.dealing,
         "the shard": "{} of {}".format(*pipeline.shards),
     }
     return described(pipeline.rows, Cursor(1)), [f"{name}={value}" for name, value in options.items()]

@@ -10,7 +10,7 @@ from agnostic_data.batches.pipeline import Pipeline, Server
 from agnostic_data.batches.prefetch import prefetched
 from agnostic_data.batches.state import Upgrade, restored, state_of
 from agnostic_data.errors import DataError, check_index, check_int
-from agnostic_data.order.ramp import Cursor, StepPlaces
+from agnostic_data.order.ramp import Cursor
 from agnostic_data.order.schedule import Schedule
 
 
@@ -114,14 +114,14 @@ class PipelineRun:
 
     def num_targets(self) -> int:
         """The divisor of the loss for the batch that was handed out last. See `Batches.num_targets`."""
-        return self._pipeline.count_targets(self._last_places("num_targets"))
+        return self._server.num_targets(self._last_step("num_targets"))
 
     def num_real_rows(self) -> int:
         """How many rows are not filler in the batch that was handed out last, on all ranks together.
 
         Filler comes last, once the ranks' rows are joined in order.
         """
-        places = self._last_places("num_real_rows")
+        places = self._schedule.places_of(self._last_step("num_real_rows"))
         return places.num_rows * self._pipeline.lengths.rows_per_place(places.planned)
 
     @property
@@ -241,10 +241,10 @@ class PipelineRun:
         """Whether a batch was handed out since the position was last set."""
         return self._step != self._start_step
 
-    def _last_places(self, asked_for: str) -> StepPlaces:
+    def _last_step(self, asked_for: str) -> int:
         if not self._has_moved:
             raise DataError(f"{asked_for} describes the last batch, and none has been drawn yet. Call it in the loop.")
-        return self._schedule.places_of(self._step - 1)
+        return self._step - 1
 
     def _move_to(self, cursor: Cursor) -> None:
         schedule, self._step = self._unshifted.resumed(cursor)

@@ -28,6 +28,7 @@ from agnostic_data.order.shuffle import ORDER_VERSION
 from agnostic_data.order.skips import Gap, Skips, carried_over
 from agnostic_data.order.source import RowSource
 
+_DEALING = "dealing"  # A note of what decided which rows the skipped steps had.
 _MOST_LISTED_STREAMS = 16  # With more, a state only counts each one's files.
 
 # A state that belongs to some rows, and by stream what to advise if its era turns out to have other documents.
@@ -57,6 +58,7 @@ def state_of(schedule: Schedule, cursor: Cursor) -> dict[str, Any]:
     if schedule.skips:
         state.order.skip = [(*steps, *gap.start, *gap.stop) for steps, gap in schedule.skips.items()]
         state.order.epoch_rows = schedule.ramp.num_rows
+        state.order.notes = [(_DEALING, schedule.rows.dealing)] if schedule.rows.dealing else []
     schedule.rows.save(state, cursor)
     return _as_json(state)
 
@@ -64,7 +66,14 @@ def state_of(schedule: Schedule, cursor: Cursor) -> dict[str, Any]:
 def restored(schedule: Schedule, state: Mapping[str, Any], upgrade: Upgrade) -> tuple[Cursor, Schedule]:
     """The position that a state holds, and `schedule` with the rows that its skips have in the resumed run."""
     saved, advice = _checked(schedule, state, upgrade)
-    rows, cursor = schedule.rows, saved.cursor
+    rows, cursor = schedule.rows.holding(saved), saved.cursor
+    if rows is not schedule.rows:
+        schedule = Schedule(rows, schedule.ramp, schedule.skips)
+    if saved.order.skip and (dealing := dict(saved.order.notes).get(_DEALING)) != rows.dealing:
+        raise DataError(
+            f"This state skips steps of a run with {dealing or 'no balance'}, and those steps would now have other "
+            "rows. Restore those settings, or load a state from before skip was given."
+        )
     rows.check_state(saved, advice)
     rows.restore(saved)
     num_rows = rows.reach(cursor.row)
@@ -118,8 +127,9 @@ def _checked(schedule: Schedule, state: Mapping[str, Any], upgrade: Upgrade) -> 
         saved = msgspec.convert(with_plain_numbers(state), State)
     except msgspec.ValidationError as error:
         raise damaged(error) from None
-    now = described(schedule.rows, saved.cursor)
-    for source in schedule.rows.describe(saved.cursor).sources:
+    rows = schedule.rows.holding(saved)
+    now = described(rows, saved.cursor)
+    for source in rows.describe(saved.cursor).sources:
         source.check_files(saved)
     if found := differences_of(saved, now):
         raise other_data(found)

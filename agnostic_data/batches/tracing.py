@@ -27,14 +27,6 @@ class Trace(NamedTuple):
     origin: Origin
 
 
-class Usage(NamedTuple):
-    """How much of a source has been drawn. `tokens` is `rows` times the source's mean, BOS and EOS included."""
-
-    rows: int
-    tokens: int
-    epochs: float
-
-
 def traces_of(pipeline: Pipeline, step: StepPlaces, max_rows: int | None = None) -> list[Trace]:
     """A trace for each piece in the shard's rows of a step, or in the first `max_rows`, in reading order."""
     pipeline.rows.check_reach(step.after)
@@ -55,27 +47,15 @@ def traces_of(pipeline: Pipeline, step: StepPlaces, max_rows: int | None = None)
                 contents.pieces.documents.tolist(),
                 contents.document_numbers.tolist(),
                 contents.first_tokens(np.maximum(-starts - shifts, 0)).tolist(),
+                contents.located[1].lengths.tolist(),
                 strict=True,
             )
-            for sequence, start, stop, document, number, token in pieces:
+            for sequence, start, stop, document, number, token, num_tokens in pieces:
                 row = sequence // pipeline.layout.sequences_per_row
                 if stop > start and (max_rows is None or row < max_rows):
-                    origin = contents.plan.documents.origin_of(document, token)
+                    origin = contents.plan.documents.origin_of(document, min(token, num_tokens - 1))
                     by_cell[sequence, start] = Trace(row, start, stop, name, number, token, origin)
     return [by_cell[cell] for cell in sorted(by_cell)]
-
-
-def usage(pipeline: Pipeline, cursor: Cursor) -> dict[str, Usage]:
-    """What each source has given before `cursor`. Streams are left out, since their means and lengths are unknown."""
-    rows = pipeline.rows
-    counts = zip(rows.sources, rows.counts(rows.num_rows or 0), rows.counts(cursor.row), strict=True)
-    found = {}
-    for source, per_epoch, in_this_epoch in counts:
-        if plan := source.plan:
-            num_rows = cursor.epoch * per_epoch + in_this_epoch
-            tokens_per_row = plan.stats.fill * plan.layout.length * plan.layout.sequences_per_row
-            found[source.name] = Usage(num_rows, round(num_rows * tokens_per_row), num_rows / plan.num_rows)
-    return found
 
 
 def steps_of_each(

@@ -20,7 +20,7 @@ from agnostic_data.store.token_columns import (
     Runs,
     common_type,
 )
-from agnostic_data.store.tokenized import FINISHED_TEXT, ROLES, CorpusType, Special, Vocabulary
+from agnostic_data.store.tokenized import FINISHED_TEXT, ROLES, CorpusType, LossMasks, Special, Vocabulary
 
 _TEXT = CorpusType("text")
 
@@ -298,6 +298,10 @@ class Joined(Documents):
         for member, places, numbers in by_member(self._firsts, documents):
             roots[places] = self.members[member].roots(numbers) + self._first_roots[member]
         return roots
+
+    def read_masks(self, documents: np.ndarray) -> LossMasks:
+        members = by_member(self._firsts, documents)
+        return LossMasks.merged(len(documents), [(at, self.members[one].read_masks(own)) for one, at, own in members])
 
     def column(self, name: str, documents: np.ndarray) -> np.ndarray:
         values = np.empty(len(documents), self.info.column_types[name])

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from agnostic_data.corpus.concat import holders_of
-from agnostic_data.corpus.views import View
+from agnostic_data.corpus.views import Stretches
 from agnostic_data.errors import DataError, advise
 from agnostic_data.hashing import digest
 from agnostic_data.ragged import offsets_of, owners
@@ -14,33 +14,19 @@ from agnostic_data.store.documents import SMALL, Documents
 from agnostic_data.store.tokenized import PLAIN, CorpusType
 
 
-class Prompts(View):
+class Prompts(Stretches):
     """For each learned span of `whole`, the tokens of its document that come before it."""
 
-    cuts = True
-
     def __init__(self, whole: Documents) -> None:
-        super().__init__(whole)
-        corpus_type = CorpusType("prompt", whole.info.corpus_type.templated)
-        self.info = dataclasses.replace(whole.info, corpus_type=corpus_type)
         count = whole.num_documents
-        found = [_replies(whole, np.arange(start, min(start + SMALL, count))) for start in range(0, count, SMALL)]
-        self._owners, self._lengths = np.concatenate(found, axis=1)
-        self.num_documents = len(self._owners)
-        self.num_tokens = int(self._lengths.sum())
+        found = [_replies(whole, np.arange(start, min(start + SMALL, count))) for start in range(0, count or 1, SMALL)]
+        outer, lengths = np.concatenate(found, axis=1)
+        super().__init__(whole, outer, np.zeros_like(outer), lengths)
+        self.info = dataclasses.replace(whole.info, corpus_type=CorpusType("prompt", whole.info.corpus_type.templated))
         self.fingerprint = digest(whole.fingerprint, "prompts")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Prompts, (self.whole,)
-
-    def locate(self, documents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return self.whole.locate(self._owners[documents])[0], self._lengths[documents]
-
-    def owners(self, documents: np.ndarray) -> np.ndarray:
-        return self._owners[documents]
-
-    def part_starts(self) -> np.ndarray:
-        return self._owners.searchsorted(self.whole.part_starts())
 
 
 def _replies(corpus: Documents, documents: np.ndarray) -> np.ndarray:
@@ -90,7 +76,7 @@ def reference_of(prompts: Documents, document: int) -> np.ndarray:
             f"{prompts.origin_of(document)}: this prompt was tokenized without its reply. Read the reply from "
             "record(i), or tokenize the records as chats or pairs, and call prompts()."
         )
-    (address,), (length,) = prompts.locate(numbers)
+    (address,), _ = prompts.parts.locate(roots)
     spans = prompts.parts.read_masks(roots).spans
-    start, stop = spans[spans[:, 0] == length][-1]
+    start, stop = spans[spans[:, 1] >= np.add(*prompts.locate(numbers)) - address + (spans[:, 1] > spans[:, 0])][0]
     return prompts.read(int(address + start), int(stop - start))

@@ -1,5 +1,8 @@
 """Views, which show a corpus's tokens as other documents without copying any, and the ways to choose them."""
 
+import fnmatch
+import glob
+import os
 from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
@@ -7,14 +10,15 @@ from typing import Any, Literal
 
 import numpy as np
 
-from agnostic_data.errors import DataError, check_index, counted, excerpt
+from agnostic_data.errors import DataError, check_index, counted, excerpt, listing
 from agnostic_data.hashing import digest, random_bits, random_key, random_uniform
-from agnostic_data.ragged import offsets_of, ranges
+from agnostic_data.ragged import offsets_of, owners, ranges
 from agnostic_data.store.documents import SMALL, Documents
 from agnostic_data.store.token_columns import (
     WEIGHTS,
     Runs,
 )
+from agnostic_data.store.tokenized import PLAIN, LossMasks
 
 FILLER = -1  # What a batch gives as the document of padding and filler.
 
@@ -24,6 +28,19 @@ def filler_refusal() -> DataError:
         'Document -1 is no document: in a batch it marks padding and filler. Keep only batch["document"] >= 0. '
         "For the last document, pass len(corpus) - 1."
     )
+
+
+def in_files(corpus: Documents, patterns: list[str]) -> np.ndarray:
+    """What `Corpus.in_files` returns."""
+    names = corpus.source_files()
+    is_wanted = np.zeros(len(names), bool)
+    for pattern in patterns:
+        forms = (pattern, f"*/{pattern}", f"*/{glob.escape(pattern)}", glob.escape(os.path.abspath(pattern)))
+        spellings = ((name, f"/{name}", os.path.abspath(name)) for name in names)
+        if not any(found := [any(fnmatch.filter(own, form) for form in forms) for own in spellings]):
+            raise DataError(f"None of this corpus's files is {pattern!r}. They are {listing(dict.fromkeys(names), 5)}.")
+        is_wanted |= found
+    return is_wanted[corpus.files_of(np.arange(corpus.num_documents))[0]]
 
 
 def sides_of(records: np.ndarray, sides: int) -> np.ndarray:
@@ -147,6 +164,9 @@ class View(Documents):
     def part_starts(self) -> np.ndarray:
         return self.whole.part_starts()
 
+    def read_masks(self, documents: np.ndarray) -> LossMasks:
+        return self.whole.read_masks(self.owners(documents))
+
     def column(self, name: str, documents: np.ndarray) -> np.ndarray:
         return self.whole.column(name, self.owners(documents))
 
@@ -185,9 +205,9 @@ class Chunks(View):
         return self._first_chunks.searchsorted(documents, "right") - 1
 
     def locate(self, documents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        owners = self.owners(documents)
-        addresses, lengths = self.whole.locate(owners)
-        tokens_before = (documents - self._first_chunks[owners]) * self.size
+        outer = self.owners(documents)
+        addresses, lengths = self.whole.locate(outer)
+        tokens_before = (documents - self._first_chunks[outer]) * self.size
         return addresses + tokens_before, np.minimum(lengths - tokens_before, self.size)
 
     def record_keys(self) -> np.ndarray:
@@ -195,6 +215,41 @@ class Chunks(View):
 
     def part_starts(self) -> np.ndarray:
         return self._first_chunks[self.whole.part_starts()]
+
+
+class Stretches(View):
+    """For each of `outer`, a document of `whole`, so many `lengths` of its tokens from `starts` on. `outer` rises."""
+
+    cuts = True
+
+    def __init__(self, whole: Documents, outer: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> None:
+        super().__init__(whole)
+        self._outer, self._starts, self._lengths = outer, starts, lengths
+        self.num_documents, self.num_tokens = len(outer), int(lengths.sum())
+        self.fingerprint = digest(whole.fingerprint, "stretches", outer, starts, lengths)
+
+    def owners(self, documents: np.ndarray) -> np.ndarray:
+        return self._outer[documents]
+
+    def locate(self, documents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return self.whole.locate(self._outer[documents])[0] + self._starts[documents], self._lengths[documents]
+
+    def lengths(self, start: int, stop: int) -> np.ndarray:
+        return self._lengths[start:stop].copy()
+
+    def part_starts(self) -> np.ndarray:
+        return self._outer.searchsorted(self.whole.part_starts())
+
+    def read_masks(self, documents: np.ndarray) -> LossMasks:
+        conditions, counts, spans = super().read_masks(documents)
+        starts, lengths, own = self._starts[documents], self._lengths[documents], owners(counts)
+        clipped = np.clip(spans - starts[own, None], 0, lengths[own, None])
+        # An empty span at the very end says that EOS is learned.
+        kept = (clipped[:, 1] > clipped[:, 0]) | (
+            (spans[:, 0] == spans[:, 1]) & (spans[:, 0] == (starts + lengths)[own])
+        )
+        conditions = np.where(conditions == PLAIN, PLAIN, np.clip(conditions - starts, 0, lengths))
+        return LossMasks(conditions, np.bincount(own[kept], minlength=len(documents)), clipped[kept])
 
 
 class Share(View):

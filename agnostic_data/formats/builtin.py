@@ -85,10 +85,7 @@ class TransformersFormat(Format):
             formatted["shift_labels"] = targets
         if self.structure.packed:
             # The model finds documents by their positions only if it gets no attention_mask.
-            # So the padding is numbered from 0, as if it were one more document.
-            columns = np.arange(is_token.shape[1], dtype=np.int32)
-            padding_positions = columns - is_token.sum(axis=1, keepdims=True, dtype=np.int32)
-            formatted["position_ids"] = np.where(is_token, batch["positions"], padding_positions)
+            formatted["position_ids"] = _counting_positions(batch, self.structure.multiple_of)
             return formatted
         formatted["attention_mask"] = padding_mask(is_token)
         if self.structure.left:
@@ -109,11 +106,24 @@ class TransformersFormat(Format):
         is_start = positions == positions[..., :1]  # A transform's may not count from 0.
         # Convolutions and state-space layers find documents by this, and not by their positions.
         formatted = {**formatted, "seq_idx": is_start.cumsum(axis=-1, dtype=np.int32) - 1}
-        if not in_micro_batches:
-            return {**formatted, **_packing_arguments(is_start)}
-        per_micro_batch = [_packing_arguments(starts) for starts in is_start]
-        as_lists = {name: [arguments[name] for arguments in per_micro_batch] for name in per_micro_batch[0]}
-        return {**formatted, **as_lists}
+        return {**formatted, **_for_each_pass(_packing_arguments, is_start, in_micro_batches)}
+
+
+def _counting_positions(batch: BatchView, multiple: int) -> np.ndarray:
+    """Positions that go on through the padding between documents. That at a row's end is one more document."""
+    is_token, columns = batch["segment_ids"] > 0, np.arange(batch["segment_ids"].shape[1], dtype=np.int32)
+    num_used = is_token[:, ::multiple].sum(axis=1, keepdims=True, dtype=np.int32) * multiple
+    positions = batch["positions"]
+    if multiple > 1:
+        positions = np.where(is_token, positions, positions[:, ::multiple].repeat(multiple, 1) + columns % multiple)
+    return np.where(is_token if multiple == 1 else columns < num_used, positions, columns - num_used)
+
+
+def _for_each_pass(arguments: Callable[[np.ndarray], dict[str, Any]], is_start: np.ndarray, several: bool) -> Any:
+    """The arguments for a forward pass, from its documents' edges. For `several` micro-batches, each is a list."""
+    passes = is_start if several else is_start[None]
+    found = [arguments(np.append(np.flatnonzero(one), one.size).astype(np.int32)) for one in passes]
+    return {name: [one[name] for one in found] for name in found[0]} if several else found[0]
 
 
 def _shifted_right(field: np.ndarray, first: int) -> np.ndarray:
@@ -133,9 +143,8 @@ def _encoder_packing(batch: BatchView) -> dict[str, np.ndarray]:
     return {"attention_mask": mask[:, None], "position_ids": batch["positions"]}
 
 
-def _packing_arguments(is_start: np.ndarray) -> dict[str, Any]:
+def _packing_arguments(edges: np.ndarray) -> dict[str, Any]:
     """The arguments that keep packed documents apart in one forward pass of a transformers model."""
-    edges = np.append(np.flatnonzero(is_start), is_start.size).astype(np.int32)
     longest = int(np.diff(edges).max())
     return {
         "cu_seq_lens_q": edges,
@@ -161,6 +170,43 @@ class MaxTextFormat(Format):
             "targets_position": batch["positions"].copy(),
             "targets_segmentation": batch["segment_ids"] * (batch["loss_weights"] != 0),
         }
+
+
+class MegatronFormat(Format):
+    """What Megatron's GPT step takes from an external loader. Padding counts with the document before it."""
+
+    model_arguments = False
+    keeps_weights = True
+    loses_from_noise = "that its targets are not shifted"
+    own_keys = ("tokens", "labels", "loss_mask", "position_ids", "cu_seqlens", "cu_seqlens_padded", "max_seqlen")
+
+    def __init__(self, structure: RowStructure) -> None:
+        super().__init__(structure)
+        self.fixed_shapes = not structure.packed
+
+    def check_layout(self, layout: Layout) -> None:
+        if layout.left or layout.sequences_per_row == 2:
+            raise DataError(
+                f"{advise(format='megatron')} has no mask for padding on the left, and no place for two sides. Use "
+                f"{advise('ad.pack')}."
+            )
+
+    def make(self, batch: BatchView, documents: DocumentNumbers) -> dict[str, np.ndarray]:
+        return {
+            "tokens": batch["input_ids"].astype(np.int64, copy=False),
+            "labels": batch["targets"].astype(np.int64, copy=False),
+            "loss_mask": batch["loss_weights"],
+            "position_ids": _counting_positions(batch, self.structure.multiple_of).astype(np.int64),
+        }
+
+    def complete(self, formatted: Any, in_micro_batches: bool) -> Any:
+        def arguments(edges: np.ndarray) -> dict[str, np.ndarray]:
+            longest = np.diff(edges).max(keepdims=True)
+            return {"cu_seqlens": edges[None], "cu_seqlens_padded": edges[None].copy(), "max_seqlen": longest}
+
+        if not self.structure.packed:
+            return formatted
+        return {**formatted, **_for_each_pass(arguments, formatted["position_ids"] == 0, in_micro_batches)}
 
 
 class ConditionalFlatFormat(Format):
@@ -386,6 +432,7 @@ FORMATS: dict[str | None, type[Format]] = {
     "xy": XYFormat,
     "transformers": TransformersFormat,
     "maxtext": MaxTextFormat,
+    "megatron": MegatronFormat,
     "conditional": ConditionalFormat,
     "conditional_flat": ConditionalFlatFormat,
     "encoder_decoder": EncoderDecoderFormat,

@@ -34,6 +34,7 @@ class RowStructure(NamedTuple):
     left: bool  # The padding is on the left.
     max_response: int | None = None  # The longest response, if every layout caps them.
     has_context: bool = False  # Rows overlap, and the tokens that they share are learned only once.
+    multiple_of: int = 1  # Each segment starts at a multiple of this column.
 
     @classmethod
     def of(cls, layouts: list[Layout], is_cut: bool = False) -> "RowStructure":
@@ -41,7 +42,8 @@ class RowStructure(NamedTuple):
         continues = is_cut or any(layout.continues for layout in layouts)
         caps = [layout.trim.max_response or 0 for layout in layouts]
         has_context = any(layout.context for layout in layouts)
-        return cls(layouts[0].frame, packed, continues, layouts[0].left, max(caps) if all(caps) else None, has_context)
+        longest, multiple = max(caps) if all(caps) else None, max(layout.multiple_of for layout in layouts)
+        return cls(layouts[0].frame, packed, continues, layouts[0].left, longest, has_context, multiple)
 
 
 class Changes(NamedTuple):

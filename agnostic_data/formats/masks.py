@@ -4,6 +4,7 @@ A *rule* says whether a query may attend to a key. Rules use only operators, so 
 under jax.jit and in FlexAttention.
 """
 
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
@@ -30,6 +31,7 @@ _CONDITIONS = ("condition_mask", "cond_seq_mask")
 _POSITIONS = ("positions", "inputs_position")
 
 _QUERIES_AT_ONCE = 512
+_QUERIES_IN_CACHE = 128
 
 
 class Cells:
@@ -184,12 +186,29 @@ def attention_mask(
     columns = arange(segments, segments.shape[-1])
     queries = Cells(fields, columns[:, None], lambda field: field[..., :, None])
     keys = Cells(fields, columns[None, :], lambda field: on_every_device(field)[..., None, :])
-    mask = allowed(queries, keys)
+    is_long = library is np and segments.shape[-1] > _QUERIES_AT_ONCE and not callable(kind)
+    mask = _near_the_diagonal(allowed, fields, kind == "causal") if is_long else allowed(queries, keys)
     if callable(kind):  # A softmax over no keys gives NaN or, with an additive mask, attends to every document.
         mask = mask | (~mask.any(-1)[..., None] & (queries.column == keys.column))
     if padding_sees_tokens:
         mask = _let_padding_see_tokens(mask, queries["segment_ids"], keys["segment_ids"])
     return mask if lowest is None else library.where(mask, library.zeros_like(lowest), lowest)
+
+
+def _near_the_diagonal(allowed: Predicate, fields: dict[str, Any], is_causal: bool) -> np.ndarray:
+    """The same mask in numpy, worked out only where a few queries at a time can have keys in their segments."""
+    *leading, length = fields["segment_ids"].shape
+    mask, columns = np.zeros((*leading, length, length), bool), np.arange(length, dtype=np.min_scalar_type(-length))
+    for row in np.ndindex(*leading):
+        _, firsts, numbers = np.unique(fields["segment_ids"][row], return_index=True, return_inverse=True)
+        stops = length - np.unique(numbers[::-1], return_index=True)[1]
+        own = {name: field[row] for name, field in fields.items()} | {"segment_ids": numbers.astype(columns.dtype)}
+        for start in range(0, length, _QUERIES_IN_CACHE):
+            down = slice(start, start + _QUERIES_IN_CACHE)
+            across = slice(firsts[numbers[down]].min(), down.stop if is_causal else stops[numbers[down]].max())
+            queries = Cells(own, columns[down, None], operator.itemgetter((down, None)))
+            mask[(*row, down, across)] = allowed(queries, Cells(own, columns[across], operator.itemgetter(across)))
+    return mask
 
 
 def mask_rule(

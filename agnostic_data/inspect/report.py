@@ -7,7 +7,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from msgspec import Struct, field
 
-from agnostic_data.batches.tracing import Trace, Usage
+from agnostic_data.batches.progress import Usage
+from agnostic_data.batches.tracing import Trace
 from agnostic_data.formats.masks import Kind
 from agnostic_data.layouts.layout import Cause, Stats
 from agnostic_data.store.origins import Origin, Skipped

@@ -9,8 +9,9 @@ import numpy as np
 
 from agnostic_data.batches.fields import Extras
 from agnostic_data.batches.pipeline import Pipeline
+from agnostic_data.batches.progress import usage
 from agnostic_data.batches.token_values import blank_of
-from agnostic_data.batches.tracing import traces_of, usage
+from agnostic_data.batches.tracing import traces_of
 from agnostic_data.formats.masks import Kind
 from agnostic_data.inspect.report import (
     CONTEXT,
@@ -84,7 +85,7 @@ def steps_report(
 
 def _sources(pipeline: Pipeline, step: int) -> Iterator[tuple[Source, Plan | None]]:
     """Each source as it stands once this step is taken, and the plan that its figures are from."""
-    drawn = usage(pipeline, pipeline.schedule.cursor_before(step + 1))
+    drawn = usage(pipeline.schedule, pipeline.schedule.cursor_before(step + 1))
     places = pipeline.schedule.places_of(step)
     own = pipeline.own_places(places)
     selection = pipeline.rows.take(places.epoch, own[own < places.stop])

@@ -189,11 +189,11 @@ class Fit:
 
     def _after_overflow(self, sizes: np.ndarray) -> np.ndarray:
         """How many of these slots are kept under the rule for overflow."""
-        length = self.layout.length
+        length, rounded = self.layout.length, self.layout.rounded
         if self.layout.overflow == "split":
             return sizes
         sides_share_row = self.layout.packed and self._sides == 2
-        needed = np.repeat(sizes[::2] + sizes[1::2], 2) if sides_share_row else sizes
+        needed = np.repeat(rounded(sizes[::2]) + sizes[1::2], 2) if sides_share_row else sizes
         too_long = needed > length
         if not too_long.any():
             return sizes
@@ -210,8 +210,9 @@ class Fit:
         if not sides_share_row:
             return np.minimum(sizes, length)
         # Each side may take half of the row, and also whatever the other side doesn't need.
-        chosen = np.minimum(sizes[::2], np.maximum(length // 2, length - sizes[1::2]))
-        rejected = np.minimum(sizes[1::2], length - chosen)
+        half = length // 2 - length // 2 % self.layout.multiple_of
+        chosen = np.minimum(sizes[::2], np.maximum(half, length - rounded(sizes[1::2])))
+        rejected = np.minimum(sizes[1::2], length - rounded(chosen))
         return np.stack([chosen, rejected], axis=1).reshape(-1)
 
     def _has_a_target(self, framed: Framed, sizes: np.ndarray) -> np.ndarray:
@@ -232,7 +233,7 @@ class Fit:
         # Two options may cut one prompt. `length` is blamed for what it would cut alone, and `max_prompt` for the rest.
         frame = self.layout.frame._replace(max_prompt=None)
         for_length = layout.trim.framed(
-            self.documents, frame, self._numbers, lengths, layout.length, layout.packed, self._held
+            self.documents, frame, self._numbers, lengths, layout.room, layout.packed, self._held
         ).cut
         num_kept, num_capped = (np.clip(slots - framed.num_bos, 0, lengths - cut) for slots in (sizes, capped))
 
@@ -254,7 +255,7 @@ class Fit:
             return {}
         prompts = uncut.prompt_lengths()
         responses = (uncut.lengths - prompts + uncut.num_eos) * (uncut.masks.conditions != PLAIN)
-        slots = self._over_sides(np.add if self.layout.packed else np.maximum, uncut.sizes)
+        slots = self._over_sides(np.add if self.layout.packed else np.maximum, self.layout.rounded(uncut.sizes))
         length_cuts = self.layout.overflow != "split" or self.layout.trim.cut == "start"
         wanted = {
             "length": (slots, self.layout.length if length_cuts else None),

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from functools import cached_property
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -104,6 +105,8 @@ class Layout(ABC):
     reshuffle: bool = False  # Whether each epoch joins the documents in an order of its own.
     left: bool = False  # Whether the padding is on the left.
     train_on_padding: bool = False  # Whether the padding is attended to and learned.
+    multiple_of: int = 1  # Each piece starts at a multiple of this column, with padding before it where needed.
+    max_segments: int | None = None
     sequences_per_row: int = 1  # Two where a row is a preference, with each side on a sequence of its own.
 
     # These allow for any documents. In `plan.layout` they are exact for the plan's documents.
@@ -115,7 +118,9 @@ class Layout(ABC):
     def description(self) -> str:
         """The layout's name and options. Saved state holds this text, so its form can't change."""
         frame = {name: getattr(self.frame, name) for name in ("bos", "eos", "pad", "max_prompt")}
-        frame |= {"separator": self.frame.pair.separator} if self.frame.pair.separator else {}
+        rare = {"separator": self.frame.pair.separator, "max_segments": self.max_segments}
+        rare["multiple_of"] = self.multiple_of > 1 and self.multiple_of
+        frame |= {name: value for name, value in rare.items() if value}
         trim = [] if self.trim == NO_TRIM else [self.trim[:3]]
         options = msgspec.json.encode([*self.saved_options(), *trim, frame]).decode()
         return f"{self.name} {self.length} {options}{self.own_specials}"
@@ -128,6 +133,15 @@ class Layout(ABC):
     def for_classifier(self) -> "Layout":
         """The layout for a model that needs each text in one row, and a separator in each pair. It may be `self`."""
         return self
+
+    def rounded(self, sizes: np.ndarray) -> np.ndarray:
+        """The columns that pieces of these sizes take up, with the padding after them."""
+        return sizes if self.multiple_of == 1 else sizes + -sizes % self.multiple_of
+
+    @property
+    def room(self) -> int:
+        """How many slots of one record are sure to fit in a row. Two sides may need padding between them."""
+        return self.length - (self.multiple_of - 1) * (self.info.corpus_type.sides - 1)
 
     def sequences_of(self, rows: np.ndarray) -> np.ndarray:
         """The numbers of these rows' sequences, ``[rows * sequences_per_row]``."""
@@ -169,10 +183,16 @@ class Plan(ABC):
         """For saved state: what the plan holds, beyond the options of its layout."""
         return self.documents.fingerprint + self.layout.own_specials
 
+    @property
+    def tokens_per_row(self) -> Fraction:
+        """The mean number that are not padding. It is exact, so every machine gets the same order from it."""
+        num_slots = self.num_rows * self.layout.length * self.layout.sequences_per_row
+        return Fraction(round(self.stats.fill * num_slots), self.num_rows)
+
     def framed(self, numbers: np.ndarray, lengths: np.ndarray) -> Framed:
         """These documents as the rows hold them. `lengths` are those that are stored."""
         layout, held = self.layout, self.held.flags
-        return layout.trim.framed(self.documents, layout.frame, numbers, lengths, layout.length, layout.packed, held)
+        return layout.trim.framed(self.documents, layout.frame, numbers, lengths, layout.room, layout.packed, held)
 
     @abstractmethod
     def pieces(self, sequences: np.ndarray) -> Pieces:
@@ -223,7 +243,7 @@ class Contents:
         self._numbering = numbering
         self._sequences = sequences
         self.pieces = plan.pieces(sequences)
-        piece_offsets = offsets_of(self.pieces.sizes)
+        piece_offsets = offsets_of(layout.rounded(self.pieces.sizes))
         pieces_per_sequence = np.bincount(self.pieces.sequences, minlength=len(sequences))
         sequence_offsets = piece_offsets[offsets_of(pieces_per_sequence)]
         # The column at which each piece starts, and how many columns of each sequence hold tokens.
@@ -258,14 +278,14 @@ class Contents:
         return Intervals(self.pieces.sequences, self.columns, stops)
 
     def first_tokens(self, num_passed: np.ndarray | int = 0) -> np.ndarray:
-        """The index of each piece's first token in its stored document. BOS and EOS count as the token beside them.
+        """The index of each piece's first token in its stored document. BOS counts as the token after it.
 
         With `num_passed`, it is that of the token which comes so many columns later.
         """
         framed = self._framed
         firsts = self.pieces.starts + num_passed - framed.num_bos
         after_cut = firsts >= (0 if framed.seam is None else framed.seam)
-        return np.clip(firsts + after_cut * framed.cut, 0, framed.lengths - 1)
+        return np.clip(firsts + after_cut * framed.cut, 0, framed.lengths)
 
     def conditions(self, widths: np.ndarray) -> Intervals:
         """The columns that hold a condition, such as a pair's prompt."""

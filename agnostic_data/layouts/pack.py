@@ -29,12 +29,20 @@ def pack_layout(
     eos: Auto,
     pad_id: int | None,
     window: int,
+    multiple_of: int,
+    max_segments: int | None,
 ) -> "Pack":
     """Check the options of `ad.pack` for this corpus, and settle their defaults. `first_token` is for `trim_for`."""
     length = check_int("length", length, 1, MAX_LENGTH)
     if info.corpus_type.kind == "prompt":
         raise DataError(f"Generation needs a row for each prompt. Use {advise('ad.pad')}.")
+    if length % check_int("multiple_of", multiple_of):
+        raise DataError(f"length is {length:,}, which multiple_of={multiple_of} does not divide. Pass a multiple.")
+    if max_segments is not None:
+        max_segments = check_int("max_segments", max_segments, info.corpus_type.sides)
     return Pack(
+        multiple_of=int(multiple_of),
+        max_segments=max_segments,
         info=info,
         length=length,
         window=check_int("window", window, 2, WINDOW) // 2 * 2,  # Even, so that a preference's sides share a window.
@@ -79,9 +87,11 @@ class PackPlan(WholePlan):
             fit = Fit(self, *window)
             documents, starts, sizes = fit.pieces()
             # An item is what best-fit places: one piece, or both sides of a preference.
-            item_sizes = sizes if sides == 1 else sizes[::2] + sizes[1::2]
+            taken = self.layout.rounded(np.minimum(sizes, self.layout.length))
+            item_sizes = taken if sides == 1 else taken[::2] + taken[1::2]
+            most = self.layout.max_segments and self.layout.max_segments // sides
             key = random_key("pack", "rows", number)
-            items, items_per_row = _arrange(item_sizes, documents[::sides], self.layout.length, key)
+            items, items_per_row = _arrange(item_sizes, documents[::sides], self.layout.length, most, key)
             order = items if sides == 1 else np.stack([2 * items, 2 * items + 1], axis=1).reshape(-1)
             offsets = offsets_of(items_per_row * sides) + num_pieces
             if number > 0:  # The window before this one ended with our first offset.
@@ -122,7 +132,9 @@ class PackPlan(WholePlan):
         return offsets_of(self._arrays["window_rows"][:]), 1
 
 
-def _arrange(sizes: np.ndarray, documents: np.ndarray, length: int, key: int) -> tuple[np.ndarray, np.ndarray]:
+def _arrange(
+    sizes: np.ndarray, documents: np.ndarray, length: int, most: int | None, key: int
+) -> tuple[np.ndarray, np.ndarray]:
     """Put the items in rows. Returns their indices row by row, ``[items]``, and how many each row has, ``[rows]``.
 
     Each sort packs its columns into one 64-bit number, since numpy sorts those several times faster than it argsorts.
@@ -136,7 +148,7 @@ def _arrange(sizes: np.ndarray, documents: np.ndarray, length: int, key: int) ->
     sort_keys = ((length - sizes[short]).view(np.uint64) << np.uint64(40)) | (tie_breakers << np.uint64(20))
     sort_keys |= np.arange(len(short), dtype=np.uint64)
     sort_keys.sort()
-    bins = best_fit(length - (sort_keys >> np.uint64(40)).view(np.int64), length)
+    bins = best_fit(length - (sort_keys >> np.uint64(40)).view(np.int64), length, most)
     items = np.concatenate([full, short[sort_keys.view(np.int64) & (WINDOW - 1)]])
     bins = np.concatenate([np.arange(len(full)), bins + len(full)])
 

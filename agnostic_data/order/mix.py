@@ -1,7 +1,8 @@
 """Several sources' rows, interleaved in exact shares."""
 
 import bisect
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +13,7 @@ from agnostic_data.layouts.layout import Plan
 from agnostic_data.order.description import State
 from agnostic_data.order.interleaving import Interleaving
 from agnostic_data.order.ramp import Cursor
-from agnostic_data.order.source import Description, RowSource, Selection, Source
+from agnostic_data.order.source import Description, RowSource, Selection, Source, Taken
 from agnostic_data.order.stream import StreamPlan
 from agnostic_data.ragged import groups
 from agnostic_data.store.documents import Documents
@@ -102,6 +103,22 @@ class MixedRows(RowSource):
             found.append(np.stack([indices, places + (start - earlier)])[:, is_drawn])
         indices, draws = np.concatenate(found, axis=1)
         return epoch, indices, self._interleaving.rows_of(number, draws)
+
+    def current_epochs(self, taken: Taken) -> Iterator[tuple[Source, int, np.ndarray]]:
+        end, at_holes = taken.end, functools.cache(lambda epoch: self._interleaving.at(taken.holes(epoch)))
+        for number, (source, count) in enumerate(zip(self.sources, self.counts(end.row), strict=True)):
+            num_rows, per_epoch = source.num_rows or 0, self._draws_per_epoch[number]
+            earliest = 0 if self._mixture.repeats else end.epoch * per_epoch
+            stop, drawn = end.epoch * per_epoch + count, np.zeros(0, np.int64)
+            first = earliest
+            while stop > earliest and not len(drawn):  # Its current epoch is the last from which a row was taken.
+                first = (stop - 1) // num_rows * num_rows
+                drawn = np.arange(first, stop)
+                for epoch in range(first // per_epoch, (stop - 1) // per_epoch + 1) if per_epoch else [0]:
+                    numbers, draws = at_holes(epoch)
+                    drawn = np.setdiff1d(drawn, draws[numbers == number] + epoch * per_epoch, assume_unique=True)
+                stop = first
+            yield source, first // num_rows, drawn - first
 
     def ready_until(self, cursor: Cursor) -> int | None:
         if not self._open_ended:

@@ -6,6 +6,8 @@ from collections import deque
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from agnostic_data.errors import DataError
 from agnostic_data.order.ramp import Cursor, Ramp, StepPlaces, check_fills_a_batch
 from agnostic_data.order.skips import Gap, Skips, Steps, gaps_of, rows_of
@@ -86,6 +88,25 @@ class Schedule:
         if self.rows.num_rows is None:
             return itertools.takewhile(lambda step: self.places_of(step).epoch < epochs, itertools.count(first))
         return range(first, self.first_step(epochs))
+
+    def holes(self, end: Cursor, epoch: int) -> np.ndarray:
+        """The places of an epoch that lie before `end` and that no step takes: skipped, or in a dropped batch."""
+        known = self._known_at(end)
+        stop = end.row if epoch == end.epoch else known.ramp.num_rows or 0
+        holes = [
+            (start.row * (start.epoch == epoch), min(after.row if after.epoch == epoch else stop, stop))
+            for start, after in gaps_of(known.skips, known.ramp)
+            if start.epoch <= epoch <= after.epoch
+        ]
+        if epoch < end.epoch:
+            last = known.first_step(epoch + 1) - 1
+            holes.append((known.places_of(last).stop if last >= known.first_step(epoch) else 0, stop))
+        return np.unique(np.concatenate([np.arange(*hole) for hole in [(0, 0), *holes]]))
+
+    def changing_epochs(self) -> set[int]:
+        """The first epoch, and those in which the batch size changes or a skip starts or stops."""
+        edges = itertools.chain.from_iterable(self.skips.values())
+        return {*(self.ramp.places_of(step).epoch for step in self.sizes), *(cursor.epoch for cursor in edges)}
 
     def as_seen_from(self, cursor: Cursor) -> "Schedule":
         """The schedule whose ramp and skips belong in a state at `cursor`, however far the rows have been read."""

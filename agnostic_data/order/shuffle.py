@@ -13,7 +13,7 @@ ORDER_VERSION = 1
 _SORTED_UP_TO = 4096  # A permutation up to this size is simply built, by sorting hashes.
 _ROUNDS = 8  # Of the Feistel network. With only four, the order is measurably biased.
 
-_small_order = functools.lru_cache(64)(random_order)
+_small_order = functools.lru_cache(1024)(random_order)
 
 
 def permute(places: np.ndarray, count: int, key: int) -> np.ndarray:

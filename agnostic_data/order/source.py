@@ -1,7 +1,7 @@
 """The interface of everything that puts rows in an order."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -86,6 +86,24 @@ class Selection(NamedTuple):
             sizes[indices] = edition.contents(rows).used.reshape(len(rows), -1).max(axis=1)
         return sizes
 
+    def costs(self) -> np.ndarray:
+        """Each row's attention cost, ``[places]``: the sum of its segments' squared lengths."""
+        costs = np.empty_like(self.rows)
+        for edition, indices, rows in self.groups():
+            contents = edition.contents(rows)
+            sequences, starts, stops = contents.segments(np.full_like(contents.used, contents.layout.length))
+            costs[indices] = np.bincount(
+                sequences // contents.layout.sequences_per_row, (stops - starts) ** 2, len(rows)
+            )
+        return costs
+
+
+class Taken(NamedTuple):
+    """The places that a run has taken: all those before `end`, less each epoch's `holes`."""
+
+    end: Cursor
+    holes: Callable[[int], np.ndarray]
+
 
 class Description(NamedTuple):
     """All that decided an order up to some cursor. What has not begun by then is left out, so that it may change."""
@@ -103,6 +121,7 @@ class RowSource(ABC):
     sources: list["Source"]  # The leaves of the tree, in the order of their names.
     open_ended = False  # Whether an epoch's length is learned only by reading to its end.
     resizable = False  # Whether a state from the first epoch still holds once the epochs have another length.
+    dealing: str | None = None  # The options by which rows are dealt to steps, if they are.
 
     @property
     @abstractmethod
@@ -136,6 +155,19 @@ class RowSource(ABC):
     def ready_until(self, cursor: Cursor) -> int | None:
         """The place up to which the epoch can be taken without a wait, once all before `cursor` is. None for any."""
         return None
+
+    def unpooled(self, taken: Taken) -> tuple["RowSource", Taken]:
+        """The mixture or source under any pools, and the same rows as places of that."""
+        return self, taken
+
+    def current_epochs(self, taken: Taken) -> Iterator[tuple["Source", int, np.ndarray]]:
+        """Each source, the epoch of its own that it is in, and the places taken there. Ask only `unpooled` rows."""
+        (epoch, row), holes = taken
+        yield self.sources[0], epoch, np.delete(np.arange(row), holes(epoch))
+
+    def holding(self, state: State) -> "RowSource":
+        """The rows for a run that goes on from `state`, if the order from there depends on it."""
+        return self
 
     def check_reach(self, cursor: Cursor) -> None:
         """Refuse a position that is too far to be worked out."""

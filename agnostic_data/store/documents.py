@@ -142,18 +142,20 @@ class Documents(ABC):
         """The files that the stores were made from. A view may hold nothing of some of them."""
         return [name for lineage in self.lineages for name, _ in lineage.file_starts()]
 
+    def files_of(self, documents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Which of `source_files` each document came from, and the number of its record within that file."""
+        starts = [lineage.file_starts() for lineage in self.lineages]
+        firsts = np.array(
+            [member * RECORDS_PER_MEMBER + first for member, own in enumerate(starts) for _, first in own]
+        )
+        records, _ = self.records_and_lines(documents)
+        files = firsts.searchsorted(records, "right") - 1
+        return files, records - firsts[files]
+
     def records_by_file(self) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
-        """Each source file's name, the documents that came from it, and the numbers of their records within it."""
-        firsts = [
-            member * RECORDS_PER_MEMBER + first
-            for member, lineage in enumerate(self.lineages)
-            for _, first in lineage.file_starts()
-        ]
-        records, _ = self.records_and_lines(np.arange(self.num_documents))
-        order = np.argsort(records, kind="stable")
-        by_file = np.split(order, records[order].searchsorted(firsts[1:]))
-        for name, first, documents in zip(self.source_files(), firsts, by_file, strict=True):
-            yield name, documents, records[documents] - first
+        """The name of each source file that has documents here, those documents, and their records' numbers in it."""
+        names, (files, records) = self.source_files(), self.files_of(np.arange(self.num_documents))
+        return ((names[file], documents, records[documents]) for file, documents in groups(files))
 
     def left_out(self) -> Counter[tuple[str, str]]:
         """What the views that led here left out, by their method ("select" or "unique") and "documents" or "tokens"."""
@@ -171,7 +173,11 @@ class Documents(ABC):
         if self.info.corpus_type.kind == "prompt":  # It may be the start of a stored chat, whose masks are not its own.
             _, lengths = self.locate(documents)
             return LossMasks(lengths, np.zeros_like(lengths), np.zeros((0, 2), np.int64))
-        return self.parts.read_masks(self.roots(documents))
+        return self.read_masks(documents)
+
+    @abstractmethod
+    def read_masks(self, documents: np.ndarray) -> LossMasks:
+        """The masks that are stored for these documents, whatever kind they are shown as."""
 
     def column(self, name: str, documents: np.ndarray) -> np.ndarray:
         """These documents' values in one of `info.column_types`, as a new array of that type."""
@@ -336,22 +342,15 @@ class Parts(Documents):
         return addresses, ends - addresses
 
     def read_masks(self, documents: np.ndarray) -> LossMasks:
-        """Read the loss masks of these documents from their parts' indexes."""
-        conditions, span_counts = np.empty((2, len(documents)), np.int64)
-        spans_by_part = []
+        found = []
         for part, places, numbers in self.by_part(documents):
             index = self.index(part)
             first_spans, stop_spans = index.span_offsets[numbers + _OWN_AND_NEXT]
             counts = stop_spans - first_spans
-            conditions[places] = index.conditions[numbers]
-            span_counts[places] = counts
-            spans_by_part.append((places, index.spans[ranges(first_spans, counts)]))
-        # Now that every count is known, the spans can be put in the order of `documents`.
-        offsets = offsets_of(span_counts)
-        spans = np.empty((offsets[-1], 2), np.int64)
-        for places, part_spans in spans_by_part:
-            spans[ranges(offsets[places], span_counts[places])] = part_spans
-        return LossMasks(conditions, span_counts, spans)
+            found.append(
+                (places, LossMasks(index.conditions[numbers], counts, index.spans[ranges(first_spans, counts)]))
+            )
+        return LossMasks.merged(len(documents), found)
 
     def gather(
         self,

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from agnostic_data.errors import RecordError, excerpt
-from agnostic_data.ragged import offsets_of
+from agnostic_data.ragged import offsets_of, ranges
 
 MAX_ID = 2**31 - 1
 """The highest token id that a batch can hold, since batches hold int32."""
@@ -93,6 +93,18 @@ class LossMasks(NamedTuple):
         """For documents in which everything after the condition is learned."""
         spans = np.stack([np.maximum(conditions, 0), lengths], axis=1)
         return cls(conditions, np.ones(len(lengths), np.int64), spans)
+
+    @classmethod
+    def merged(cls, count: int, parts: Sequence[tuple[np.ndarray, "LossMasks"]]) -> "LossMasks":
+        """The masks of `count` documents, from several that each come after the indices of their documents."""
+        conditions, span_counts = np.empty((2, count), np.int64)
+        for indices, part in parts:
+            conditions[indices], span_counts[indices] = part.conditions, part.span_counts
+        offsets = offsets_of(span_counts)
+        spans = np.empty((offsets[-1], 2), np.int64)
+        for indices, part in parts:
+            spans[ranges(offsets[indices], part.span_counts)] = part.spans
+        return cls(conditions, span_counts, spans)
 
     @classmethod
     def of(cls, conditions: Sequence[int], spans: Sequence[Sequence[tuple[int, int]]]) -> "LossMasks":
