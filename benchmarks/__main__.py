@@ -18,6 +18,7 @@ GROUPS = (
     "serving",
     "token_columns",
     "packing",
+    "pretraining",
     "fine_tuning",
     "chats",
     "shaping",
