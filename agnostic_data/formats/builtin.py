@@ -120,9 +120,8 @@ def _counting_positions(batch: BatchView, multiple: int) -> np.ndarray:
 
 
 def _for_each_pass(arguments: Callable[[np.ndarray], dict[str, Any]], is_start: np.ndarray, several: bool) -> Any:
-    """The arguments for a forward pass, from its documents' edges. For `several` micro-batches, each is a list."""
-    passes = is_start if several else is_start[None]
-    found = [arguments(np.append(np.flatnonzero(one), one.size).astype(np.int32)) for one in passes]
+    """The arguments for a forward pass, from its documents' starts. For `several` micro-batches, each is a list."""
+    found = [arguments(one) for one in (is_start if several else [is_start])]
     return {name: [one[name] for one in found] for name in found[0]} if several else found[0]
 
 
@@ -143,8 +142,9 @@ def _encoder_packing(batch: BatchView) -> dict[str, np.ndarray]:
     return {"attention_mask": mask[:, None], "position_ids": batch["positions"]}
 
 
-def _packing_arguments(edges: np.ndarray) -> dict[str, Any]:
+def _packing_arguments(is_start: np.ndarray) -> dict[str, Any]:
     """The arguments that keep packed documents apart in one forward pass of a transformers model."""
+    edges = np.append(np.flatnonzero(is_start), is_start.size).astype(np.int32)
     longest = int(np.diff(edges).max())
     return {
         "cu_seq_lens_q": edges,
@@ -200,9 +200,12 @@ class MegatronFormat(Format):
         }
 
     def complete(self, formatted: Any, in_micro_batches: bool) -> Any:
-        def arguments(edges: np.ndarray) -> dict[str, np.ndarray]:
-            longest = np.diff(edges).max(keepdims=True)
-            return {"cu_seqlens": edges[None], "cu_seqlens_padded": edges[None].copy(), "max_seqlen": longest}
+        def arguments(is_start: np.ndarray) -> dict[str, np.ndarray]:
+            # Megatron joins the rows itself. It takes each row's own edges, filled up with copies of the last.
+            counts = is_start.sum(axis=1, keepdims=True)
+            edges = np.full((len(counts), counts.max(initial=1) + 1), is_start.shape[1], np.int32)
+            edges[np.arange(edges.shape[1]) < counts] = np.nonzero(is_start)[1]
+            return {"cu_seqlens": edges, "cu_seqlens_padded": edges.copy(), "max_seqlen": np.diff(edges).max(axis=1)}
 
         if not self.structure.packed:
             return formatted
