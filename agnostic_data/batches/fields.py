@@ -150,8 +150,11 @@ class FieldReader:
         """How many targets the plans have in each step. No token is read."""
         if self.weighted:  # A learned token may have the weight 0.
             return [int(np.count_nonzero(fields[WEIGHTS])) for fields in self.steps(np.int32)]
-        _, starts, stops = self.cells(Contents.learned)
-        return np.diff(offsets_of(stops - starts)[starts.searchsorted(self.step_starts)]).tolist()
+        counts = np.zeros_like(self.widths)
+        for contents, sequences in self.sources:
+            owners, starts, stops = contents.learned(self.widths[sequences])
+            counts[sequences] = np.bincount(owners, stops - starts, len(sequences))
+        return np.diff(offsets_of(counts)[self.sequence_starts.searchsorted(self.step_starts)]).tolist()
 
     @cached_property
     def extra_slots(self) -> int:

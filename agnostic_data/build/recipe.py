@@ -205,7 +205,7 @@ def _weighed(documents: Tokenized, batch: list[Examples]) -> Tokenized:
             [np.ones(len(some), np.float32) if some.weights is None else some.weights for some in batch]
         )
         values[WEIGHTS] = weights.repeat(np.diff(documents.tokens.offsets) + 1) * values.get(WEIGHTS, 1)
-    if WEIGHTS in values and np.isin(values[WEIGHTS], (0, 1)).all():
+    if WEIGHTS in values and (values[WEIGHTS] == 1).all():
         del values[WEIGHTS]
     return documents._replace(values=values)
 

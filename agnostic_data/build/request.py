@@ -18,9 +18,6 @@ from agnostic_data.sources.types import ReadOptions
 from agnostic_data.storage.folder import Folder
 from agnostic_data.storage.locations import Location, cache_locations
 from agnostic_data.store.origins import SourceFile
-from agnostic_data.store.token_columns import (
-    WEIGHTS,
-)
 
 
 class Request(NamedTuple):
@@ -84,20 +81,18 @@ def check_request(
     _check_options(schema, options, limit)
     names, conditions = check_columns(columns), parse_filters(filters)
     if by_token := check_columns(token_columns, "token_columns"):
-        schema = _schema_for_token_columns(schema, by_token)
+        schema = _schema_for_token_columns(schema)
     options = with_filtered_columns(reading_columns(_without_default_encoding(options), names + by_token), conditions)
     mapper, max_unknown = mapper_for(map, map_version), check_number("max_unknown", max_unknown, maximum=1)
     return Request(schema, options, limit, conditions, names, mapper, on_error == "skip", max_unknown, by_token)
 
 
-def _schema_for_token_columns(schema: Schema | None, names: tuple[str, ...]) -> Schema:
+def _schema_for_token_columns(schema: Schema | None) -> Schema:
     if not isinstance(schema, Tokens | None):
         raise DataError(
             "token_columns has a value for each id, so it is for records of ids. Make those with "
             f"{advise('map=')}, or add the values afterwards with {advise('corpus.with_token_column')}."
         )
-    if WEIGHTS in names:
-        raise DataError(f"Weights are read as a mask. Pass {advise(f'schema=ad.Tokens(mask={WEIGHTS!r})')} instead.")
     return schema or Tokens()
 
 

@@ -60,10 +60,15 @@ def _route(indices: np.ndarray, rows: np.ndarray, weights: Weights) -> Iterator[
         yield weights[0][0], indices, rows
     elif len(indices):
         left_weights, right_weights = _halves(weights)
-        left_before = _to_left(rows, weights)
-        goes_left = _to_left(rows + 1, weights) > left_before
-        yield from _route(indices[goes_left], left_before[goes_left], left_weights)
-        yield from _route(indices[~goes_left], (rows - left_before)[~goes_left], right_weights)
+        left, total = (sum(weight for _, weight in node) for node in (left_weights, weights))
+        # This is `_to_left`, with the remainder kept, which says whether one more row would raise it.
+        rounds, rest = np.divmod(rows, total)
+        left_before, rest = np.divmod(rest * left + total // 2, total)
+        left_before += rounds * left
+        goes_left = rest + left >= total
+        lefts, rights = np.flatnonzero(goes_left), np.flatnonzero(~goes_left)
+        yield from _route(indices[lefts], left_before[lefts], left_weights)
+        yield from _route(indices[rights], (rows - left_before)[rights], right_weights)
 
 
 def _rows_of(source: int, draws: np.ndarray, weights: Weights) -> np.ndarray:

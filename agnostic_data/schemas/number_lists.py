@@ -187,12 +187,17 @@ def checked_rows(value: Any, field: Field, shape: tuple[int, ...] | None = None)
     except ValueError:
         raise RecordError(f"the rows of the field {field!r} differ in length. Give each the same.") from None
     if array.dtype.kind not in "biuf" or array.ndim not in (1, 2) or 0 in array.shape[1:]:
-        raise RecordError(f"the field {field!r} is {excerpt(value)}, not a list of numbers. Fix the record.")
+        remedy = f"Fix the record, or put a number in place of each null with {advise('map=')}."
+        raise RecordError(f"the field {field!r} is {excerpt(value)}, not a list of numbers. {remedy}")
     if not len(array):
-        return np.zeros((0, *(shape or ())), bool)
+        if shape is None:
+            raise RecordError(f"the field {field!r} is empty, and the first record must show its shape. Move it down.")
+        return np.zeros((0, *shape), bool)
     if shape is not None and array.shape[1:] != shape:
-        found, wanted = (f"a row of {one[0]:,} numbers" if one else "a number" for one in (array.shape[1:], shape))
-        raise RecordError(f"the field {field!r} has {found} for each id, and must have {wanted}. Fix the record.")
+        found, wanted = (
+            f"a row of {counted(one[0], 'number')}" if one else "a number" for one in (array.shape[1:], shape)
+        )
+        raise RecordError(f"the field {field!r} has {found} for each id, and the first record's has {wanted}. Fix one.")
     if isinstance(value, list) and array.dtype == np.float64:  # They have no type of their own, so take a batch's.
         if (np.isfinite(array) & (abs(array) > np.finfo(np.float32).max)).any():
             raise RecordError(f"the field {field!r} holds a number that is too large for float32. Scale it down.")

@@ -290,9 +290,12 @@ class TokensEncoder(Encoder, frozen=True):
             if not is_named or fields(one).required().counts() is None
         }
         learned = self._named_learned(fields, ids, masks, attention) if is_named else self._learned(fields, ids, masks)
-        values = {name: self._token_column(fields(name), ids, condition) for name in self.token_columns}
-        if any(((mask != 0) & (mask != 1)).any() for mask in masks.values()):
-            values[WEIGHTS] = 1, np.prod(list(masks.values()), axis=0, dtype=np.float32)
+        values = {
+            name: self._token_column(fields(name), ids, condition) for name in self.token_columns if name != WEIGHTS
+        }
+        weights = [mask for mask in masks.values() if ((mask != 0) & (mask != 1)).any()]
+        if weights := weights + ([fields(WEIGHTS).as_weights(ids)] if WEIGHTS in self.token_columns else []):
+            values[WEIGHTS] = 1, np.prod(weights, axis=0, dtype=np.float32)
         numbers = self._document_numbers(fields, ids)
         if not self.fields_were_named:
             self._check_unused(block, fields, ids, condition, learned)
@@ -446,7 +449,7 @@ class TokensEncoder(Encoder, frozen=True):
                 remedy = f" Add labels that are -100 in the prompt, in the records or with {advise('map=')}."
             elif agreed(suspects) and not _says_nothing_new(fields(key).numbers, ids, learned):
                 found, remedy = "may bear on what is learned, but nothing reads it", self._how_to_use(fields, key, ids)
-                if fit.all() and key != WEIGHTS:
+                if fit.all():
                     remedy += f" To keep it for your loss, pass {advise(token_columns=[*self.token_columns, key])}."
             else:
                 continue

@@ -73,6 +73,7 @@ _YES, _NO = ("true", "yes", "1", "1.0"), ("false", "no", "0", "0.0")
 _BAD = (*_NO, "-1", "-1.0", "bad", "rejected", "undesirable", "incorrect", "wrong")
 _SCALARS = {str, int, float, bool, type(None), type(MISSING)}
 _NUMBER = re.compile(r"-?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?")
+_MISSPELT_NUMBER = re.compile(r"[-+]?([\d.,]*\d[\d.,]*\s*%?|nan|inf)")
 _MOST_WEIGHT = 1e30
 Verdict = Notice | float  # Why a record is left out, or else its weight.
 
@@ -153,7 +154,7 @@ class _Judge:
         weight = 1.0
         # A preference's loss is no sum over tokens, and an advantage is no weight.
         for key in filter(is_a_weight, list(doubts)) if self._encoder.corpus_type.sides == 1 else ():
-            if 0 <= float(record[key]) <= _MOST_WEIGHT:
+            if _NUMBER.fullmatch(_spelled(record[key])) and 0 <= float(record[key]) <= _MOST_WEIGHT:
                 weight *= float(record[key])
                 del doubts[key]
         if doubts := doubts | dict.fromkeys(unread_media, Bearing.MEDIA):
@@ -209,6 +210,8 @@ class _Judge:
                 + f". {as_column}"
             )
         if bearing is Bearing.WEIGHT:
+            if is_a_weight(key) and self._encoder.corpus_type.sides == 1:
+                return f"{field} is {excerpt(value)}, and a weight is a number from 0 up, such as 0.5. {as_column}"
             return f"{field} is {excerpt(value)}, but every record would count the same. {as_column}"
         others = f", and so would {listing(list(doubts)[1:])}" * (len(doubts) > 1)
         side = _SIDES.get(bearing)
@@ -248,7 +251,9 @@ def _is_doubtful(value: Any, key: str, bearing: Bearing) -> bool:
     if bearing is Bearing.IS_GOOD:
         return _spelled(value) in _BAD
     if bearing is Bearing.WEIGHT:
-        return _spelled(value) not in _YES and bool(_NUMBER.fullmatch(_spelled(value)))
+        return _spelled(value) not in _YES and any(
+            form.fullmatch(_spelled(value)) for form in (_NUMBER, _MISSPELT_NUMBER)
+        )
     if bearing is Bearing.MASK:  # A list of labels that only classifies the record has neither False nor -100.
         off = -100 if plain_name(key) == "labels" else 0
         return isinstance(value, list) and any(item is False or item == off for item in value)

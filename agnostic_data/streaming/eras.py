@@ -31,6 +31,7 @@ from agnostic_data.store.manifest import MANIFEST, Manifest, token_type
 from agnostic_data.store.origins import Notice, Origins
 from agnostic_data.store.reader import Store
 from agnostic_data.store.token_columns import (
+    WEIGHTS,
     common_type,
     type_of,
 )
@@ -246,7 +247,8 @@ def _stream_info(source: Source, tokenizer: Tokenizer | None) -> CorpusInfo:
 
 def _sampled_token_columns(source: Source) -> dict[str, np.dtype]:
     """The types that a sample of the records has. Weights are left out, since any era may have them or not."""
-    shapes: dict[str, tuple[int, ...]] = getattr(source.recipe.encoder, "token_columns", {})
+    given = getattr(source.recipe.encoder, "token_columns", {})
+    shapes = {name: shape for name, shape in given.items() if name != WEIGHTS}
     types: dict[str, list[np.dtype]] = {name: [] for name in shapes}
     blocks = list(source.sample()) if shapes else []
     while blocks:

@@ -199,6 +199,21 @@ def test_fractions_in_a_loss_mask_are_weights_and_zeros_are_not_counted():
 
 
 @pytest.mark.parametrize("make", [ad.tokenize, ad.stream])
+@pytest.mark.parametrize(("weights", "expected"), [([1, 0.5, 2, 1], [0, 2, 1, 0]), ([1, 1, 0, 1], [0, 0, 1, 0])])
+def test_a_token_column_of_weights_keeps_the_records_mask(tmp_path, make, weights, expected):
+    record = {"input_ids": [5, 6, 7, 8], "loss_mask": [0, 0, 1, 1], "loss_weights": weights}
+    corpus = make(write_jsonl(tmp_path / "a.jsonl", [record]), None, token_columns=["loss_weights"])
+    assert ad.Batches(ad.pad(corpus, 4), 1)[0]["loss_weights"].tolist() == [expected]
+
+
+@pytest.mark.parametrize("weight", ["0,5", "0,0", "50%", "nan", "-1"])
+def test_a_weight_that_is_no_plain_number_is_refused(tmp_path, weight):
+    (tmp_path / "a.csv").write_text(f"text;weight\nab;0.25\ncd;{weight}\n")
+    with pytest.raises(ad.DataError, match="a.csv:3: .*a weight is a number"):
+        ad.tokenize(tmp_path / "a.csv", "bytes")
+
+
+@pytest.mark.parametrize("make", [ad.tokenize, ad.stream])
 def test_whatever_would_lose_the_weights_refuses_them(tmp_path, make):
     corpus = make(write_jsonl(tmp_path / "a.jsonl", [{"text": "ab"}, {"text": "cd", "weight": 0.5}]), "bytes")
     rows = ad.pad(corpus, 4)
