@@ -11,6 +11,7 @@ from typer import Argument, Option
 
 from agnostic_data.api.batches import Batches, pipeline_of
 from agnostic_data.api.corpus import Corpus, documents_of
+from agnostic_data.api.layouts import info_of
 from agnostic_data.api.stream import eras_of
 from agnostic_data.cli.advice import as_settings, respelled
 from agnostic_data.config.checking import Checker
@@ -166,6 +167,7 @@ class Inspected:
 
     def data(self, source: dict[str, Any], split: str) -> Documents | Eras:
         data = self.config.data(source, split)
+        info_of(data)  # It refuses the empty corpus that `unseen` may give.
         return documents_of(data) if isinstance(data, Corpus) else eras_of(data)
 
     def batches(self, split: str) -> Batches:

@@ -4,6 +4,7 @@ import functools
 import importlib
 import inspect
 import os
+import re
 import runpy
 import sys
 import typing
@@ -21,7 +22,7 @@ from agnostic_data.build.filters import COMPARISONS, parse_filters
 from agnostic_data.build.training import train_tokenizer
 from agnostic_data.chat.schema import is_jinja
 from agnostic_data.config.parsing import Section
-from agnostic_data.config.shaping import COLUMN_KEYS, MEMBERSHIPS, STREAM_KEYS
+from agnostic_data.config.shaping import COLUMN_KEYS, FILE_KEYS, MEMBERSHIPS, STREAM_KEYS
 from agnostic_data.errors import DataError, excerpt, listing, marked, suggest
 from agnostic_data.objectives.fill_in_middle import FillInMiddle
 from agnostic_data.objectives.label_drop import LabelDrop
@@ -40,7 +41,7 @@ TRANSFORMS: dict[str, Callable[..., Any]] = {
     "span_corruption": SpanCorruption,
 }
 MAPS: dict[str, Callable[..., Any]] = {"fill_in_middle": FillInMiddle}
-DATA_KEYS = ("source", "corpus", "concat")  # The ways to name data. A section may have only one.
+DATA_KEYS = ("source", "corpus", "concat", "unseen")  # The ways to name data. A section may have only one.
 _PATHS = str | list[str]
 _COUNT = Annotated[int, msgspec.Meta(ge=0)]
 _SCALAR = bool | int | float | str
@@ -66,6 +67,7 @@ _SELECT = {
     "min_length": _COUNT,
     "max_length": _COUNT,
     "where": list[tuple[str, str, _SCALAR | list[_SCALAR]]],
+    **dict.fromkeys(FILE_KEYS, _PATHS),
     "start": int,
     "stop": int,
     "step": Annotated[int, msgspec.Meta(ge=1)],
@@ -117,9 +119,16 @@ def _literal_words(kind: Any) -> list[str]:
 
 
 def _is_schedule(kind: Any) -> bool:
-    """Whether a type is a mapping with integer keys, or a union that has one."""
-    members = (kind, *typing.get_args(kind))
-    return any(typing.get_origin(one) in (dict, Mapping) and typing.get_args(one)[0] is int for one in members)
+    """Whether a type is a mapping with numbers as keys, or a union that has one."""
+    mappings = [one for one in (kind, *typing.get_args(kind)) if typing.get_origin(one) in (dict, Mapping)]
+    return any(typing.get_args(one)[0] in (int, int | float) for one in mappings)
+
+
+def _schedule_key(key: Any) -> Any:
+    """JSON writes its keys as strings. 1.0 stays a float, since it is meant as a share and not as row 1."""
+    if isinstance(key, str) and re.fullmatch(r"\d*\.?\d+([eE][-+]?\d+)?", key):
+        key = int(key) if key.isdecimal() else float(key)
+    return key if key == 1 else _whole(key)
 
 
 def _whole(value: Any) -> Any:
@@ -164,7 +173,7 @@ class Checker:
     def _corpus(self, given: Section, name: str, **more: Any) -> dict[str, Any]:
         """Check the keys that make one corpus. `more` gives the types of any others that may stand here."""
         own = {"source": _PATHS, "tokenizer": Any, "schema": Any, "cache_dir": str | None, "corpus": Any}
-        own |= {"concat": Any, "map": Any}
+        own |= {"concat": Any, "map": Any, "unseen": Any}
         settings = self._section(given, name, {**arguments_of(tokenize, "executor"), **own, **_VIEWS, **more})
         if settings.get("map") is not None:
             several = isinstance(given["map"], list)
@@ -179,6 +188,10 @@ class Checker:
                 settings["corpus"]["tokenizer"] = self._tokenizer(given["corpus"])
         elif "corpus" in given:
             settings["corpus"] = {"path": self._absolute(self._typed(given, "corpus", _PATHS))}
+        elif "unseen" in given:  # From here on it is one more corpus.
+            types = dict.fromkeys(("config", "state", "name"), str)
+            settings["corpus"] = self._section(self._inner(given, "unseen"), "unseen", types, ("config", "state"))
+            del settings["unseen"]
         if given.get("tokenizer") is not None:
             settings["tokenizer"] = self._tokenizer(given)
         if given.get("schema") is not None:
@@ -213,6 +226,9 @@ class Checker:
             return {"indices": self._typed(given, "select", Annotated[list[int], msgspec.Meta(min_length=1)])}
         select = self._inner(given, "select")
         settings = self._section(select, "select", _SELECT)
+        for key in settings.keys() & FILE_KEYS:  # Other patterns match the end of a path.
+            patterns = [settings[key]] if isinstance(settings[key], str) else settings[key]
+            settings[key] = [self._absolute(one) if one.startswith(("./", "../", "~")) else one for one in patterns]
         for _, comparison, value in settings.get("where", ()):
             if comparison not in (MEMBERSHIPS if isinstance(value, list) else COMPARISONS):
                 remedy = f"Use {listing(COMPARISONS)} with one value, and {listing(MEMBERSHIPS)} with a list."
@@ -260,7 +276,7 @@ class Checker:
         }
         if given.get("weights") is not None:
             phased = any(isinstance(value, Section) for value in self._inner(given, "weights").values())
-            weights_type = dict[int, dict[str, float]] if phased else dict[str, float]
+            weights_type = dict[int | float, dict[str, float]] if phased else dict[str, float]
             settings["weights"] = self._typed(given, "weights", weights_type)
         return settings
 
@@ -308,7 +324,7 @@ class Checker:
         settings = {key: self._typed(given, key, types[key]) for key in given}
         for key, value in settings.items():
             is_file = key == "template" and isinstance(value, str) and not is_jinja(value)
-            if is_file or (key in ("source", "path", "cache_dir") and value):
+            if is_file or (key in ("source", "path", "cache_dir", "config", "state") and value):
                 settings[key] = self._absolute(value)
         try:
             parse_filters(settings.get("filters"))
@@ -319,8 +335,8 @@ class Checker:
     def _typed(self, given: Section, key: str, kind: Any) -> Any:
         """The value of a key, converted to the type `kind`."""
         value = given[key]
-        if isinstance(value, dict) and _is_schedule(kind):  # JSON writes its steps as strings.
-            value = {int(step) if str(step).isdecimal() else _whole(step): inner for step, inner in value.items()}
+        if isinstance(value, dict) and _is_schedule(kind):
+            value = {_schedule_key(step): inner for step, inner in value.items()}
         value = _whole(value)
         try:
             return msgspec.convert(value, kind)

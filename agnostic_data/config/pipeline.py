@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import json
 import os
 from collections.abc import Iterator
 from concurrent.futures import Executor
@@ -105,6 +106,8 @@ class Pipeline:
             sources = {key: _with_training_split(own, self.settings) for key, own in settings["mix"]["sources"].items()}
             self.settings = self.settings | {"mix": settings["mix"] | {"sources": sources}}
         self._refuse_idle_keys()
+        self._unseen: dict[tuple[str, str], Any] = {}  # By config and state. One answer serves all the sources.
+        self._later: tuple[str, ...] = ()  # The configs that go on from this one.
 
     def _refuse_idle_keys(self) -> None:
         sources = [source for split in self.splits() for source in self.sources(split).values()]
@@ -148,7 +151,7 @@ class Pipeline:
             source = _without(
                 _layered(self.settings, own), *COLUMN_KEYS * (split != "train")
             )  # They describe one view.
-            sources[name] = _overridden(source, changes)
+            sources[name] = _named(_overridden(source, changes), name)
             if changes.keys() & _KEYS_THAT_CHOOSE_DATA == {"split"} and _has_store(sources[name]):
                 raise DataError(
                     f"{self.name}: validation takes the split {changes['split']!r}, but a corpus has none, and would "
@@ -193,7 +196,7 @@ class Pipeline:
     def corpus(self, source: Settings, split: str, executor: Executor | None = None) -> Corpus:
         """Open, tokenize or join the data of one of the `sources`, and take this split of it."""
         if "corpus" in source:
-            corpus = _opened(source)
+            corpus = self._opened(source)
         elif "concat" in source:
             corpus = concat([self.corpus(item, split, executor) for item in _items(source)])
         elif "source" in source:
@@ -202,6 +205,43 @@ class Pipeline:
         else:
             raise DataError(f"{self.name}: the config names no data. Add source:, corpus:, concat: or mix:.")
         return shaped(corpus, source, split)
+
+    def _opened(self, source: Settings) -> Corpus:
+        if "state" in source["corpus"]:
+            return self._unseen_by(**source["corpus"])
+        inherited = {key: source.get(key) for key in ("cache_dir", "storage_options")}
+        if not any(map(is_remote, _listed(source["corpus"]["path"]))):  # The options may be meant for another source.
+            del inherited["storage_options"]
+        return open_corpus(**inherited | source["corpus"])
+
+    def _unseen_by(self, config: str, state: str, name: str = "") -> Corpus:
+        """What the run of an earlier config had not seen in that state. `name` chooses a source of its mixture."""
+        if (config, state) not in self._unseen:
+            earlier = load_pipeline(config)
+            earlier._later = (*self._later, os.path.realpath(self.name))
+            if os.path.realpath(config) in earlier._later:
+                raise DataError(f"{self.name}: unseen leads back to {config}. Name the earlier run's config.")
+            try:
+                with open(state, "rb") as file:
+                    saved = json.load(file)
+            except (OSError, ValueError) as error:
+                raise DataError(f"{state}: this state can't be read ({error}). Save it as a JSON file.") from None
+            self._unseen[config, state] = earlier.batches("train").unseen(saved)
+        found = self._unseen[config, state]
+        if isinstance(found, dict) and name not in found:
+            remedy = f"Under unseen, give name: as one of {listing(found)}."
+            raise DataError(f"{config} has no source {name!r}.{suggest(name, found)} {remedy}")
+        return found[name] if isinstance(found, dict) else found
+
+    def _files(self, source: Settings, download: bool) -> set[str]:
+        """The files that a source reads, or that its stores were made from."""
+        names = []
+        for leaf in _leaves(source):
+            if "corpus" in leaf:
+                names += documents_of(self._opened(leaf)).source_files()
+            elif "source" in leaf:
+                names += source_files(leaf, download)
+        return set(map(same_file, names))
 
     def batches(self, split: str, only: str | None = None) -> Batches:
         """The batches of a split, or of the one source of it that `only` names."""
@@ -239,7 +279,7 @@ class Pipeline:
             for name, source in self.sources(one).items()
         }
         download = all(stream_options(source) is None for source in sources.values())
-        files = functools.cache(lambda key: _files(sources[key], download))
+        files = functools.cache(lambda key: self._files(sources[key], download))
         corpus = functools.cache(lambda key: self.corpus(sources[key], key[0]))
         for ours, theirs in itertools.product(sources, sources):
             training, held = sources[ours], sources[theirs]
@@ -374,20 +414,11 @@ def _has_store(source: Settings) -> bool:
     return any("corpus" in leaf for leaf in _leaves(source))
 
 
-def _opened(source: Settings) -> Corpus:
-    inherited = {key: source.get(key) for key in ("cache_dir", "storage_options")}
-    if not any(map(is_remote, _listed(source["corpus"]["path"]))):  # The options may be meant for another source.
-        del inherited["storage_options"]
-    return open_corpus(**inherited | source["corpus"])
-
-
-def _files(source: Settings, download: bool) -> set[str]:
-    """The files that a source reads, or that its stores were made from."""
-    names = []
-    for leaf in _leaves(source):
-        if leaf.keys() & DATA_KEYS:
-            names += documents_of(_opened(leaf)).source_files() if "corpus" in leaf else source_files(leaf, download)
-    return set(map(same_file, names))
+def _named(source: Settings, name: str) -> Settings:
+    """In a mixture, each `unseen` takes the earlier source of the same name, unless it names another."""
+    if "concat" in source:
+        return source | {"concat": [_named(item, name) for item in source["concat"]]}
+    return source | {"corpus": {"name": name} | source["corpus"]} if "state" in source.get("corpus", ()) else source
 
 
 def _same_documents(one: Settings, other: Settings) -> bool:

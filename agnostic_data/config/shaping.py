@@ -11,6 +11,7 @@ from agnostic_data.errors import DataError, counted
 COLUMN_KEYS = ("with_column", "with_token_column")  # Each maps names to .npy files, which describe the finished view.
 VIEW_KEYS = ("select", "unique", "chunk", "splits", "split_by", "split_seed", "prompts", "shuffle", *COLUMN_KEYS)
 CONDITIONS = ("min_length", "max_length", "where")  # The keys of `select` that validation keeps for its own data.
+FILE_KEYS = ("in_files", "not_in_files")  # Conditions too, but on files that only the training data has.
 MEMBERSHIPS = ("in", "not in")
 
 
@@ -79,9 +80,9 @@ def _selected(corpus: Corpus, select: dict[str, Any]) -> Corpus:
         if beyond := [index for index in select["indices"] if not -len(corpus) <= index < len(corpus)]:
             raise DataError(f"select has {beyond[0]:,}, but there are {counted(len(corpus), 'document')}. Take it out.")
         return corpus.select(select["indices"])
-    if select.keys() & CONDITIONS:
+    if select.keys() & {*CONDITIONS, *FILE_KEYS}:
         corpus = corpus.select(_passing(corpus, select))
-    if select.keys() - CONDITIONS:
+    if select.keys() & {"start", "stop", "step"}:
         documents = slice(select.get("start"), select.get("stop"), select.get("step"))
         if not range(len(corpus))[documents]:
             raise DataError(f"The range in select holds none of {counted(len(corpus), 'document')}. Widen it.")
@@ -94,6 +95,8 @@ def _passing(corpus: Corpus, select: dict[str, Any]) -> np.ndarray:
     passing = (select.get("min_length", 0) <= corpus.lengths) & (corpus.lengths <= select.get("max_length", np.inf))
     for name, comparison, value in select.get("where", ()):
         passing &= _compared(name, corpus.column(name), comparison, value)
+    for key in select.keys() & FILE_KEYS:
+        passing &= corpus.in_files(select[key]) == (key == "in_files")
     sides = documents_of(corpus).info.corpus_type.sides
     passing = passing.reshape(-1, sides).all(axis=1).repeat(sides)
     if not passing.any():

@@ -7,12 +7,12 @@ from typing import Any
 
 import msgspec
 
-from agnostic_data.inspect.report import GLANCE, Document, FindReport, Row, Source, StepsReport, Trial
+from agnostic_data.inspect.report import GLANCE, Document, FindReport, Row, Source, StatsReport, StepsReport, Trial
 from agnostic_data.inspect.text import name_of
 from agnostic_data.store.origins import Origin
 
 _INLINED = {"sample", "contents", "counts", "amount", "stats"}  # A struct in such a field gives its keys to its owner.
-_ONLY_IF_KNOWN = {Source: ("rows", "fill", "drawn"), Trial: ("error",)}
+_ONLY_IF_KNOWN = {Source: ("rows", "fill", "drawn"), Trial: ("error",), StatsReport: ("mixture",)}
 _NOT_IN_JSON = {StepsReport: ("histogram", "block"), FindReport: ("is_shard",)}
 
 

@@ -411,9 +411,33 @@ class Refusal(Struct):
     sources: list[SourceLosses] = []
 
 
+class Drawn(Struct):
+    """What a source gives. A phase with no end has only the share, and a stream has no tokens or epochs."""
+
+    share: float  # Of the rows.
+    rows: int | None = None
+    tokens: int | None = None
+    epochs: float | None = None
+
+
+class Phase(Struct):
+    first_row: int
+    rows: int | None  # None if it has no end.
+    tokens: int | None  # None also if a stream has a share.
+    sources: dict[str, Drawn]  # Those that have a share.
+
+
+class Recipe(Struct):
+    """One epoch of a mixture as it is planned, whatever `skip` and `last` leave out."""
+
+    phases: list[Phase]
+    total: Phase | None  # None if the mixture is endless.
+
+
 class StatsReport(Struct):
     sources: list[SourceStats]
     run: DroppedReport | Refusal | None  # None if there are no batches.
+    mixture: Recipe | None = None
 
 
 Report = StepsReport | DocumentsReport | FindReport | DroppedReport | StatsReport

@@ -7,17 +7,20 @@ from typing import Any
 import numpy as np
 
 from agnostic_data.batches.pipeline import Pipeline
+from agnostic_data.batches.progress import Usage
 from agnostic_data.errors import DataError, DataWarning, advise
 from agnostic_data.inspect.dropped import Respell, dropped_report
-from agnostic_data.inspect.report import Amount, Refusal, SourceStats, StatsReport, Tally, Trial
+from agnostic_data.inspect.report import Amount, Drawn, Phase, Recipe, Refusal, SourceStats, StatsReport, Tally, Trial
 from agnostic_data.inspect.sources import contents_of, histogram, sample_of, tallies_of
 from agnostic_data.layouts.frame import first_token, frame_for, trim_for
 from agnostic_data.layouts.held import find_held
 from agnostic_data.layouts.layout import Plan
+from agnostic_data.order.mix import Mixture
 from agnostic_data.order.stream import Eras
 from agnostic_data.store.documents import Documents
 
 USUAL_LENGTHS = (512, 2048, 8192)
+_TRIED_WITH = ("bos", "eos", "cut", "multiple_of", "max_segments")  # The options that trials take from a config.
 _PERCENTILES = (0, 25, 50, 75, 90, 99, 100)
 _VIEWS = {"select": "They are not among those selected.", "unique": "They are copies of earlier ones."}
 # Shares below these are usual, and earn no warning.
@@ -79,7 +82,7 @@ def stats_report(sources: list[SourceStats], build: Callable[[], Pipeline] | Non
         return StatsReport(sources, None)
     try:
         with warnings.catch_warnings(action="ignore", category=DataWarning):  # The report gives the same counts.
-            run = dropped_report(build(), max_listed=1, max_ids=0, respell=respell)
+            run = dropped_report(pipeline := build(), max_listed=1, max_ids=0, respell=respell)
     except DataError as error:  # The lengths are of use even so, and may show the remedy.
         return StatsReport(sources, Refusal(respell(error)))
     causes = {source.name: source.causes for source in run.sources}
@@ -88,7 +91,27 @@ def stats_report(sources: list[SourceStats], build: Callable[[], Pipeline] | Non
             _tally(one.cause, one.reason, one.documents, one.tokens_cut + one.tokens_dropped, str(one.listed[0].origin))
             for one in causes.get(source.name, ())
         ]
-    return StatsReport(sources, run)
+    return StatsReport(sources, run, _recipe(pipeline.mixture) if pipeline.mixture else None)
+
+
+def _recipe(mixture: Mixture) -> Recipe:
+    interleaving, end = mixture.interleaving, mixture.num_rows
+
+    def between(start: int, stop: int | None) -> Phase:
+        names, drawn = list(mixture.plans), {}
+        if stop is None:
+            weights = dict(interleaving.phases[-1].weights)
+            drawn = {names[number]: Drawn(weight / sum(weights.values())) for number, weight in weights.items()}
+            return Phase(start, None, None, drawn)
+        for name, before, after in zip(names, interleaving.counts(start), interleaving.counts(stop), strict=True):
+            if rows := after - before:
+                plan = mixture.plans[name]
+                drawn[name] = Drawn(rows / (stop - start), *Usage.of(plan, rows) if isinstance(plan, Plan) else (rows,))
+        tokens = [one.tokens for one in drawn.values()]
+        return Phase(start, stop - start, None if None in tokens else sum(filter(None, tokens)), drawn)
+
+    starts = [phase.first_row for phase in interleaving.phases]
+    return Recipe(list(map(between, starts, [*starts[1:], end])), between(0, end) if end else None)
 
 
 def _tally(cause: str, reason: str, documents: int, tokens: int, first: str | None = None) -> Tally:
@@ -100,7 +123,7 @@ def _trial(
 ) -> Trial:
     try:
         with warnings.catch_warnings(action="ignore", category=DataWarning):  # The table gives the same counts.
-            planned = plan(documents, length, **{key: options[key] for key in ("bos", "eos", "cut") if key in options})
+            planned = plan(documents, length, **{key: options[key] for key in _TRIED_WITH if key in options})
     except DataError as error:
         return Trial(kind, length, error=str(error))
     return Trial(kind, length, planned.num_rows, planned.stats)

@@ -22,9 +22,11 @@ from agnostic_data.inspect.report import (
     Document,
     DocumentLoss,
     DocumentsReport,
+    Drawn,
     DroppedReport,
     Extent,
     FindReport,
+    Recipe,
     Refusal,
     Report,
     Row,
@@ -41,6 +43,7 @@ _MARKS = {LEARNED: "«{}»", CONDITION: "⟦{}⟧", CONTEXT: "{}", PADDING: "‹
 _ROLES_IN_A_ROW = (LEARNED, CONTEXT, PADDING)
 _LOSSES = ("tokens_cut", "tokens_dropped", "documents_split", "documents_dropped")
 _MOST_STEPS = 12  # How many are listed for one document.
+_MOST_SOURCES = 10  # With more, `stats` leaves out each one's tables.
 _LONGEST_BAR = 40
 
 Lines = Iterator[str]
@@ -231,9 +234,9 @@ class Terminal:
                 yield f"    kept whole by {settings}" if loss.keep else "    no length would keep it"
         yield from _not_listed(cause.documents, len(cause.listed))
 
-    def _rows_in_no_step(self, report: DroppedReport) -> Lines:
+    def _rows_in_no_step(self, report: DroppedReport, by_source: bool = True) -> Lines:
         for source in report.sources:
-            if source.rows_not_drawn:
+            if source.rows_not_drawn and by_source:
                 yield (
                     f"The mixture leaves out {source.rows_not_drawn:,} of the {counted(source.rows, 'row')} of "
                     f"{source.name!r}. To draw more of them, raise its weight or make the mixture longer."
@@ -252,21 +255,48 @@ class Terminal:
             yield f"skip leaves out {left_out}, with {counted(skip.rows, 'row')}. To keep them, take skip out."
 
     def _stats(self, report: StatsReport) -> Lines:
+        are_few = len(report.sources) <= _MOST_SOURCES
         for source in report.sources:
-            yield from _source_stats(source)
+            size = f"{source.contents.documents:,} documents, {source.contents.tokens:,} tokens"
+            lines = [*(_source_tables(source) if are_few else ()), *_source_notes(source)]
+            if lines or not report.mixture:
+                yield from (
+                    words.named(source.name, source.sample) + size + words.describe_shaping(source.contents),
+                    *lines,
+                )
+        if not are_few:
+            yield "Each source's lengths and layouts are left out here. To see them, pass --json."
+        if report.mixture:
+            yield from ("", *_recipe(report.mixture), "")
         if isinstance(report.run, Refusal):
             yield f"warning: The batches can't be built. {report.run.error}"
             return
         if report.run:
-            yield from self._rows_in_no_step(report.run)
+            yield from self._rows_in_no_step(report.run, are_few)
         if not any(source.warnings for source in report.sources):
             yield "No likely mistakes found."
 
 
-def _source_stats(source: SourceStats) -> Lines:
-    contents = source.contents
-    size = f"{contents.documents:,} documents, {contents.tokens:,} tokens{words.describe_shaping(contents)}"
-    yield words.named(source.name, source.sample) + size
+def _recipe(recipe: Recipe) -> Lines:
+    """A line for each source. Its columns are for the whole mixture, and then for each phase if there are several."""
+    parts = {"": recipe.total} if recipe.total else {}
+    if len(recipe.phases) > 1 or not parts:
+        parts |= {f"{number}: ": phase for number, phase in enumerate(recipe.phases, 1)}
+    names = sorted({name for phase in recipe.phases for name in phase.sources})
+    table: dict[str, list[Any]] = {"source": names}
+    for label, part in parts.items():
+        sizes = [counted(count, unit) for count, unit in ((part.rows, "row"), (part.tokens, "token")) if count]
+        title = f"Phase {label}from row {part.first_row:,}," if label else "The mixture has"
+        yield f"{title} {' and '.join(sizes) or 'with no end'}."
+        drawn = [part.sources.get(name, Drawn(0)) for name in names]
+        if part.tokens is None:
+            table[f"{label}rows"] = [f"{one.share:.2%}" if one.share else None for one in drawn]
+        table |= {f"{label}{unit}": [getattr(one, unit) for one in drawn] for unit in ("tokens", "epochs")}
+    table = {title: cells for title, cells in table.items() if any(cells)}
+    yield from ("", *table_lines(list(table), zip(*table.values(), strict=True)))
+
+
+def _source_tables(source: SourceStats) -> Lines:
     yield from (
         "",
         *table_lines(["percentile", *map(str, source.percentiles)], [["tokens", *source.percentiles.values()]]),
@@ -288,6 +318,9 @@ def _source_stats(source: SourceStats) -> Lines:
         if error and "gives no rows" not in error:  # The table shows that much.
             yield f"Refused: {error.partition('. ')[0]}."
     yield ""
+
+
+def _source_notes(source: SourceStats) -> Lines:
     if source.notes:
         yield "Left out or handled:"
     for tally in source.notes:

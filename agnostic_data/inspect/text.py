@@ -64,8 +64,9 @@ def table_lines(header: Sequence[str], rows: Iterable[Sequence[Any]], indent: st
     """A table with its numbers to the right. No cell is cut or wrapped, however narrow the terminal."""
     columns = []
     for cells in zip(header, *rows, strict=True):
-        is_numeric = any(isinstance(cell, int) or str(cell).endswith("%") for cell in cells[1:])
-        texts = [f"{cell:,}" if isinstance(cell, int) else visible(str(cell or "")) for cell in cells]
+        is_numeric = any(isinstance(cell, int | float) or str(cell).endswith("%") for cell in cells[1:])
+        shown = (f"{cell:,.3f}" if isinstance(cell, float) else cell for cell in cells)
+        texts = [f"{cell:,}" if isinstance(cell, int) else visible(str(cell or "")) for cell in shown]
         width = max(map(cell_len, texts))
         gaps = {text: " " * (width - cell_len(text)) for text in texts}
         columns.append([gaps[text] + text if is_numeric else text + gaps[text] for text in texts])
