@@ -136,7 +136,7 @@ def scenarios(draw, alone=None):
     }
     if num_rows >= 8:
         optional["last"] = st.just("drop")
-    phases = {0: draw(mixture_weights()), draw(st.integers(1, 20)): draw(mixture_weights())} if mixed else None
+    phases = {row: draw(mixture_weights()) for row in (0, draw(st.integers(0, num_rows - 1)))} if mixed else None
     batch_size = draw(st.sampled_from([4, 8, {0: 4, 2: 8}, {0: 8, 1: 4, 3: 8}]))
     return Scenario(named, batch_size, draw(st.fixed_dictionaries({}, optional=optional)), phases, num_rows)
 

@@ -78,6 +78,7 @@ _WEIGHTED_CHATS = WeightedChats(corpora.with_weights(corpora.chat_records(13)))
 
 _BLOCKS = Source(_TEXT, "blocks", 16)
 _PACKED = Source(_PAIRS_WITH_BOS, "pack", 16)
+_SPACED = Source(_TEXT, "pack", 16, {"multiple_of": 4})
 _PADDED = Source(_PAIRS, "pad", 16)
 _PADDED_PREFERENCES = Source(_PREFERENCES, "pad", 9)
 _PADDED_PROMPTS = Source(_PROMPTS, "pad", 12)
@@ -135,6 +136,10 @@ _ORDERS = {
     "skipped steps": _alone(_PADDED, skip=[(1, 3)]),
     "mixture": _MIXTURE,
     "mixed views, with extras": _MIXED_VIEWS,
+    "balanced": _alone(_PADDED, balance=2, epochs=2, skip=[(1, 2)]),
+    "balanced mixture, in micro-batches": replace(
+        _MIXTURE, batch_size=16, options={**_MIXTURE.options, "balance": 2, "accumulate": 2}
+    ),
     "grouped by length": _alone(_PADDED, width="longest", group_by_length=16),
     "local shuffle of parts": _alone(Source(_TEXT_IN_SEVEN_PARTS, "blocks", 12), shuffle="local", epochs=2),
     "local shuffle of windows": _alone(Source(_PAIRS, "pack", 16, {"window": 10}), shuffle="local", epochs=2),
@@ -154,6 +159,8 @@ _LAYOUTS = {
     "pack, split": _alone(Source(_TEXT, "pack", 8)),
     "pack, ids that hold their BOS or EOS": _alone(Source(_FRAMED_IDS, "pack", 8)),
     "pack, pairs": _alone(_PACKED),
+    "pack, at multiples": _alone(_SPACED, extras=["document", "target_index"], length={0: 8, 1: 16}),
+    "pack, few segments": _alone(Source(_PAIRS, "pack", 48, {"multiple_of": 2, "max_segments": 3})),
     "pack, ids beyond 16 bits": _alone(Source(Ids(corpora.documents(30, largest=2**31 - 1)), "pack", 16)),
     "pack, fill in the middle": _alone(Source(FilledTexts(corpora.string_records(17, text=30)), "pack", 16)),
     "pack, chats": _alone(Source(_CHATS, "pack", 32)),
@@ -189,9 +196,12 @@ _LAYOUTS = {
     "accumulate": _alone(_PACKED, 16, accumulate=2),
 }
 
-# Packed rows in the "transformers" format are left out. Their keys vary in shape, so a correct adapter may refuse them.
+# Packed rows for "transformers" and "megatron" are left out. Their keys vary in shape, so an adapter may refuse them.
 _FORMATS = {
     "maxtext": _alone(_PACKED, format="maxtext"),
+    "maxtext, at multiples": _alone(_SPACED, format="maxtext"),
+    "megatron": _alone(_BLOCKS, format="megatron", accumulate=2),
+    "megatron, padded": _alone(_PADDED, format="megatron"),
     "conditional": _alone(_PACKED, format="conditional"),
     "conditional_flat": _alone(_PADDED, format="conditional_flat"),
     "transformers": _alone(_PADDED, format="transformers"),
@@ -257,11 +267,13 @@ def _all_cases() -> list[Case]:
     for name, scenario in _ORDERS.items():
         add(f"resume: {name}", checks.check_resume, scenario)
     add("resume: another batch size", checks.check_new_batch_size, _alone(_PACKED, epochs=2))
+    add("resume: another batch size in a balanced pool", checks.check_new_batch_size, _alone(_PADDED, 12, balance=3))
     add("resume: a stream on an empty cache", checks.check_resume_elsewhere, _ORDERS["stream"])
     add("resume: other data is refused", checks.check_foreign_state, _alone(_PACKED))
     for name, options in _MASKS.items():
         add(f"mask: {name}", checks.check_mask, _alone(_PACKED), window=None, **options)
         add(f"mask: {name}, sliding", checks.check_mask, _alone(_PACKED), window=3, **options)
+    add("mask: causal, at multiples", checks.check_mask, _alone(_SPACED), window=None, kind="causal")
     for name, scenario in _FORMATS.items():
         add(f"format: {name}", checks.check_shards, scenario, world_sizes=[2])
     return cases

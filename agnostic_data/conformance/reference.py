@@ -1,5 +1,6 @@
 """The layouts and masks, written to be obviously right: one token at a time, in lists."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -21,7 +22,7 @@ class Token(NamedTuple):
     learned: bool
     condition: bool
     document: int
-    number: int  # Within its document. BOS and EOS have their neighbour's number.
+    number: int  # Within its document. BOS has that of the first id, and EOS the one after the last.
     values: Mapping[str, Any] = {}  # Its own in each token column, and its place in the corpus as `target_index`.
 
 
@@ -35,6 +36,7 @@ class Cell(NamedTuple):
 Segment = list[Cell]
 Row = list[Segment]
 Fields = dict[str, Any]  # One sequence's part of a batch: for each field, a list or a single value.
+GAP = Cell(Token(0, learned=False, condition=False, document=-1, number=0), None)  # Padding between two segments.
 
 
 class Frame(NamedTuple):
@@ -78,9 +80,8 @@ def _frame(document: Document, number: int, frame: Frame) -> list[Token]:
             continue
         tokens.append(Token(token, document.learns(index), in_condition, number, index, values[index]))
     if frame.eos is not None and not has_eos:
-        last = len(ids) - 1
-        learned = document.spans is None or document.learns(last)  # Even an empty response learns to stop.
-        tokens.append(Token(frame.eos, learned, condition=False, document=number, number=last, values=values[-1]))
+        learned = document.spans is None or document.learns(len(ids) - 1)  # Even an empty response learns to stop.
+        tokens.append(Token(frame.eos, learned, condition=False, document=number, number=len(ids), values=values[-1]))
     return tokens
 
 
@@ -172,17 +173,19 @@ def preference_pieces(chosen: list[Token], rejected: list[Token], length: int, o
     return sides if all(map(has_something_to_learn, sides)) else []
 
 
-def best_fit_rows(sizes: Sequence[int], length: int) -> int:
-    """How many rows best-fit decreasing needs."""
-    rooms: list[int] = []
+def best_fit_rows(sizes: Sequence[int], length: int, most: int) -> int:
+    """How many rows best-fit decreasing needs, with at `most` so many items in each. A tie goes to the newest."""
+    rows: list[list[int]] = []
     for size in sorted(sizes, reverse=True):
-        tightest = min((room for room in rooms if room >= size), default=None)
-        if tightest is None:
-            rooms.append(length - size)
-        else:
-            rooms.remove(tightest)
-            rooms.append(tightest - size)
-    return len(rooms)
+        able = [at for at, row in enumerate(rows) if sum(row) + size <= length and len(row) < most]
+        fullest = rows.pop(max(able, key=lambda at: (sum(rows[at]), at))) if able else []
+        rows.append([*fullest, size])
+    return len(rows)
+
+
+def spaced(row: Row, multiple: int) -> Row:
+    """Each segment, and then a segment of gaps if it doesn't end at a multiple."""
+    return [one for segment in row for one in (segment, [GAP] * (-len(segment) % multiple)) if one]
 
 
 def num_cells(row: Row) -> int:
@@ -202,15 +205,19 @@ def fields(row: Row, width: int, pad: int, side: str = "right", train_on_padding
         learned_pad = Token(pad, learned=True, condition=False, document=-1, number=0)
         row = [with_targets([cell.token for cell in row[0]] + [learned_pad] * (width - num_cells(row)))]
     cells = [cell for segment in row for cell in segment]
+    numbers = list(itertools.accumulate(int(segment[0] is not GAP) for segment in row))
     real: Fields = {
         "input_ids": [token.id for token, _ in cells],
         "targets": [target.id if target else pad for _, target in cells],
         "loss_weights": [float(_learned(target).get("loss_weights", 0)) for _, target in cells],
-        "segment_ids": [number for number, segment in enumerate(row, 1) for _ in segment],
+        "segment_ids": [number for number, segment in zip(numbers, row, strict=True) for _ in segment],
         "positions": [position for segment in row for position in range(len(segment))],
         "condition_mask": [token.condition for token, _ in cells],
     }
-    return {name: padded(values, width, in_padding(pad)[name], side) for name, values in real.items()}
+    for name, filling in in_padding(pad).items():
+        values = [filling if cell is GAP else value for cell, value in zip(cells, real[name], strict=True)]
+        real[name] = padded(values, width, filling, side)
+    return real
 
 
 def _learned(target: Token | None) -> Mapping[str, Any]:

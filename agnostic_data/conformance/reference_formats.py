@@ -28,6 +28,7 @@ class Context(NamedTuple):
     left: bool  # The padding is on the left.
     packed: bool  # Some layout may put several segments in a row.
     continues: bool  # Some row's last position may have a target.
+    multiple_of: int
 
 
 def _default(fields: Fields, context: Context) -> Fields:
@@ -51,10 +52,11 @@ def _transformers(fields: Fields, context: Context) -> Fields:
     formatted = {"input_ids": ids, "labels": labels}
     if context.continues:
         formatted["shift_labels"] = targets
-    if context.packed:  # Positions start again in each segment, and in the padding.
-        runs = [list(run) for _, run in itertools.groupby(fields["segment_ids"])]
-        formatted["position_ids"] = [position for run in runs for position in range(len(run))]
-        formatted["seq_idx"] = [number for number, run in enumerate(runs) for _ in run]
+    if context.packed:
+        formatted["position_ids"] = _counting_positions(fields, context)
+        formatted["seq_idx"] = [
+            count - 1 for count in itertools.accumulate(at == 0 for at in formatted["position_ids"])
+        ]
     else:
         formatted["attention_mask"] = attention_mask
         if context.left:
@@ -62,9 +64,34 @@ def _transformers(fields: Fields, context: Context) -> Fields:
     return formatted
 
 
+def _counting_positions(fields: Fields, context: Context) -> list[int]:
+    """They go on through the gap after a segment, and start again in the next one and in the padding at the end."""
+    segments = fields["segment_ids"]
+    owners = [segments[column - column % context.multiple_of] for column in range(len(segments))]
+    return [position for _, run in itertools.groupby(owners) for position, _ in enumerate(run)]
+
+
+def _megatron(fields: Fields, context: Context) -> Fields:
+    return {
+        "tokens": fields["input_ids"],
+        "labels": fields["targets"],
+        "loss_mask": fields["loss_weights"],
+        "position_ids": _counting_positions(fields, context),
+    }
+
+
 def beside_labels(name: str, values: list[Any], nothing: Any, context: Context) -> Fields:
     """The values of a sequence's targets, lined up with the `labels` and `shift_labels` of "transformers"."""
     return {name: [nothing, *values[:-1]], **({f"shift_{name}": values} if context.continues else {})}
+
+
+def megatron_keys(position_ids: list[list[int]]) -> Fields:
+    """What packed "megatron" batches add: each sequence's own edges, filled up with copies of its last."""
+    rows = [flash_keys([positions]) for positions in position_ids]
+    width = max(len(row["cu_seq_lens_q"]) for row in rows)
+    edges = stacked([reference.padded(list(row["cu_seq_lens_q"]), width, len(position_ids[0])) for row in rows])
+    longest = stacked([row["max_length_q"] for row in rows])
+    return {"cu_seqlens": edges, "cu_seqlens_padded": edges, "max_seqlen": longest}
 
 
 def flash_keys(position_ids: list[list[int]]) -> Fields:
@@ -188,6 +215,7 @@ FORMATS: dict[str | None, Callable[[Fields, Context], Fields]] = {
     "xy": _xy,
     "transformers": _transformers,
     "maxtext": _maxtext,
+    "megatron": _megatron,
     "conditional": _conditional,
     "conditional_flat": _conditional_flat,
     "encoder_decoder": _encoder_decoder,

@@ -108,6 +108,13 @@ def _source_of(turn: int, names: list[str], weights: Mapping[str, int]) -> str:
     return _source_of(turn - before, names[middle:], weights)
 
 
+def rotated(places: range, num_rows: int, seed: int, epoch: int) -> list[int]:
+    """A shuffled mixture's step starts at a random one of its real rows. Its filler stays at the end."""
+    real = [place for place in places if place < num_rows]
+    turn = random_key(seed, "rotation", epoch, places.start) % len(real)
+    return [*real[turn:], *real[:turn], *places[len(real) :]]
+
+
 def steps(num_rows: int, sizes: Mapping[int, int], epochs: int, last: str) -> Iterator[tuple[int, range]]:
     """Each step's epoch, and its places in that epoch. Places from `num_rows` on are filler."""
     step = 0

@@ -39,7 +39,7 @@ class Scenario:
     @property
     def has_flash_keys(self) -> bool:
         """Whether batches have `cu_seq_lens_q` and the like. Those vary in shape, so an adapter may refuse them."""
-        return self.packed and self.options.get("format") == "transformers"
+        return self.packed and self.options.get("format") in ("transformers", "megatron")
 
     def batches(self, **changes: Any) -> ad.Batches:
         """The library's batches, with `changes` to the arguments of `Batches`."""
@@ -77,7 +77,8 @@ class Scenario:
             array = reference_formats.stacked([[row[name] for row in micro] for micro in micro_batches])
             batch[name] = array if accumulate else array[0]
         if self.has_flash_keys:
-            passes = [reference_formats.flash_keys([row["position_ids"] for row in micro]) for micro in micro_batches]
+            keys_of = reference_formats.megatron_keys if "tokens" in batch else reference_formats.flash_keys
+            passes = [keys_of([row["position_ids"] for row in micro]) for micro in micro_batches]
             for name in passes[0]:
                 batch[name] = [keys[name] for keys in passes] if accumulate else passes[0][name]
         return tuple(batch.values()) if self.options.get("format") == "xy" else batch
@@ -88,19 +89,47 @@ class Scenario:
         epochs = self._rows_in_order()
         num_rows = len(epochs[0])
         sizes = self.batch_size if isinstance(self.batch_size, Mapping) else {0: self.batch_size}
-        schedule = reference_order.steps(num_rows, sizes, len(epochs), self.options.get("last", "pad"))
+        schedule = list(reference_order.steps(num_rows, sizes, len(epochs), self.options.get("last", "pad")))
+        if "balance" in self.options:
+            self._deal_as_the_library_does(epochs, schedule)
+        rotates = len(self.sources) > 1 and self.options.get("shuffle", True) and "balance" not in self.options
         filler = Drawn(next(iter(self.sources)), [])
         steps = []
         for step, (epoch, places) in enumerate(schedule):
             if any(start <= step < stop for start, stop in self.options.get("skip", ())):
                 continue
-            rows = {place: epochs[epoch][place] if place < num_rows else filler for place in places}
+            order = reference_order.rotated(places, num_rows, self.options.get("seed", 0), epoch) if rotates else places
+            rows = {place: epochs[epoch][place] if place < num_rows else filler for place in order}
             width = self._width(max(map(self._size, rows.values())))
             if lengths := self.options.get("length"):
                 width = lengths[max(first for first in lengths if first <= step)]
                 rows = self._cut(rows, width)
             steps.append([self._finished(row, width, epoch, place) for place, row in rows.items()])
         return steps
+
+    def _deal_as_the_library_does(self, epochs: list[list[Drawn]], schedule: list[tuple[int, range]]) -> None:
+        """Many dealings are about as even, so ask the library where each row goes. Each must stay in its pool.
+
+        A pool is `balance` steps of one epoch and one size. A short last step keeps its rows as they are.
+        """
+        batches = self.batches(skip=(), length=None, width="fixed", transform=(), format=None, extras=())
+        count, first = self.options["balance"], self._first
+        for (epoch, _), group in itertools.groupby(enumerate(schedule), lambda step: (step[1][0], len(step[1][1]))):
+            rows = epochs[epoch]
+            whole = [(step, places) for step, (_, places) in group if places.stop <= len(rows)]
+            for pool in (whole[start : start + count] for start in range(0, len(whole), count)):
+                unused = [rows[place] for _, places in pool for place in places]
+                for step, places in pool:
+                    traces, batch = batches.explain(step), batches[step]
+                    for number, place in enumerate(places):
+                        trace = next(trace for trace in traces if trace.row == number)
+                        if not (alike := [drawn for drawn in unused if _starts_as(drawn, trace)]):
+                            raise AssertionError(f"balance gives step {step} a row that its pool lacks: {trace}.")
+                        # `explain` can't tell a BOS from the token after it. The fields can.
+                        found = {name: array.reshape(len(places), -1)[number].tolist() for name, array in batch.items()}
+                        alike.sort(key=lambda drawn: reference.fields(drawn.row, first.length, first.pad) == found)
+                        rows[place] = alike[-1]
+                        unused.remove(alike[-1])
 
     def _cut(self, rows: dict[int, Drawn], length: int) -> dict[int, Drawn]:
         """Cut each row into rows of `length`.
@@ -188,6 +217,7 @@ class Scenario:
             left=first.side == "left",
             packed=self.packed,
             continues="length" in self.options or any(source.continues for source in self.sources.values()),
+            multiple_of=max(source.options.get("multiple_of", 1) for source in self.sources.values()),
         )
 
     def _sequences(self, row: Row) -> dict[str, Row]:
@@ -245,6 +275,11 @@ class Scenario:
         for start in range(0, len(rows), pool):
             grouped += sorted(rows[start : start + pool], key=self._size, reverse=True)
         return grouped
+
+
+def _starts_as(drawn: Drawn, trace: Any) -> bool:
+    token = drawn.row[0][0].token
+    return (drawn.source, token.document, token.number) == (trace.source or "", trace.document, trace.first_token)
 
 
 def _equal_runs(rows: list[Fields], count: int) -> list[list[Fields]]:

@@ -121,7 +121,7 @@ class Source:
         framed = reference.framed(self.corpus.documents(), self.frame)
         if "cut" in options or "max_response" in options:
             framed = self._trimmed(framed)
-        items = self._items(framed)
+        items = [reference.spaced(item, options.get("multiple_of", 1)) for item in self._items(framed)]
         if self.layout == "pad" or not items:
             return items
         rows = self._packed_as_the_library_does(items)
@@ -182,8 +182,12 @@ class Source:
         for item in items:
             sizes[_first_document(item) // self._window].append(reference.num_cells(item))
         expected = []
+        most = self.options.get("max_segments", self.length) // (2 if self.corpus.kind == "preference" else 1)
         for window, own_sizes in enumerate(sizes):
-            expected += [{window}] * reference.best_fit_rows(own_sizes, self.length)
+            expected += [{window}] * reference.best_fit_rows(own_sizes, self.length, most)
+        rows = [[piece for piece in row if piece[0] is not reference.GAP] for row in rows]
+        if max(map(len, rows)) > self.options.get("max_segments", self.length):
+            raise AssertionError("pack has a row with more than max_segments.")
         found = [{piece[0].token.document // self._window for piece in row} for row in rows]
         if found != expected:
             raise AssertionError(f"pack's rows draw on the windows {found}, but best-fit's draw on {expected}.")

@@ -77,6 +77,8 @@ def can_be_expressed(scenario):
     has_noise = any(isinstance(transform, MaskedLM) for transform in scenario.transforms)
     if format == "xy":
         return not scenario.transforms
+    if format == "megatron":
+        return not has_noise and not any(source.side == "left" or source.has_two_sequences for source in sources)
     if format in ("conditional", "conditional_flat", "encoder_decoder"):
         return not has_noise and not any(getattr(source.corpus, "templated", False) for source in sources)
     return not (format == "transformers" and has_noise and any(source.side == "left" for source in sources))
@@ -90,7 +92,7 @@ def test_each_format_matches_the_reference_after_any_transform(format, data):
     if format == "classification":  # Batches would lay out again what is split by default.
         assume(all("overflow" in source.options or not source.continues for source in scenario.sources.values()))
     if not can_be_expressed(scenario):
-        with pytest.raises(ad.DataError, match="Leave format= out|leave format= out|side="):
+        with pytest.raises(ad.DataError, match="Leave format= out|leave format= out|side=|Use ad.pack"):
             scenario.batches()
     elif scenario.has_flash_keys:
         assert_each_rank_has_exactly_the_references_batches(scenario)
@@ -98,20 +100,41 @@ def test_each_format_matches_the_reference_after_any_transform(format, data):
         checks.check_shards(numpy_adapter, scenario, (1, 2))
 
 
+@given(scenarios(), st.integers(1, 3), st.sampled_from([None, 2]))
+def test_any_balanced_pipeline_keeps_its_pools_on_any_shard_and_after_any_resume(scenario, balance, accumulate):
+    scenario = replace(scenario, options={**scenario.options, "balance": balance})
+    checks.check_resume(numpy_adapter, scenario)
+    checks.check_shards(numpy_adapter, replace(scenario, options={**scenario.options, "accumulate": accumulate}), [2])
+
+
+@given(sources(layouts=["pack"]), st.integers(1, 4), st.integers(1, 4), st.data())
+def test_pack_matches_the_reference_at_multiples_and_with_few_segments(source, multiple, most, data):
+    options = {**source.options, "multiple_of": multiple, "max_segments": most}
+    scenario = data.draw(scenarios(st.just(replace(source, length=source.length * multiple, options=options))))
+    scenario.options.update(format=data.draw(st.sampled_from([None, "transformers", "megatron"])))
+    if "width" in scenario.options:
+        scenario.options["width"] = "longest"
+    assert_each_rank_has_exactly_the_references_batches(scenario)
+
+
+@pytest.mark.parametrize("format", ["transformers", "megatron"])
 @pytest.mark.parametrize("accumulate", [None, 2])
 @pytest.mark.parametrize(
     "source",
     [
         Source(Chats(corpora.chat_records(21)), "pack", 32),
         Source(Ids(corpora.documents(41)), "pack", 8),
+        Source(Ids(corpora.documents(41)), "pack", 16, {"multiple_of": 4}),
         Source(Ids(corpora.documents(41)), "blocks", 8, {"isolate": True, "tail": "pad"}),
     ],
-    ids=["chats", "split text", "isolated blocks"],
+    ids=["chats", "split text", "at multiples", "isolated blocks"],
 )
-def test_packed_rows_for_transformers_match_the_reference_with_their_flash_keys(source, accumulate):
-    scenario = Scenario({"": source}, 8, {"format": "transformers", "accumulate": accumulate})
-    assert "cu_seq_lens_q" in scenario.expected()[0]
+def test_packed_rows_match_the_reference_with_their_flash_keys(source, accumulate, format):
+    scenario = Scenario({"": source}, 8, {"format": format, "accumulate": accumulate})
+    assert scenario.expected()[0].keys() & {"cu_seq_lens_q", "cu_seqlens"}
     assert_each_rank_has_exactly_the_references_batches(scenario)
+    if format == "megatron" and not accumulate:
+        checks.check_shards(find_adapter("torch"), scenario, [2])
 
 
 def assert_each_rank_has_exactly_the_references_batches(scenario):

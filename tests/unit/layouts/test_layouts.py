@@ -37,7 +37,7 @@ def test_best_fit_fills_its_bins_as_the_slow_way_does(sizes):
     sizes = np.sort(sizes)[::-1]
     loads = np.bincount(best_fit(sizes, 30), sizes)
     assert 0 < loads.min() <= loads.max() <= 30
-    assert len(loads) == reference.best_fit_rows(sizes.tolist(), 30)
+    assert len(loads) == reference.best_fit_rows(sizes.tolist(), 30, 30)
 
 
 @pytest.mark.parametrize("layout", [ad.blocks, ad.pack, ad.pad])
