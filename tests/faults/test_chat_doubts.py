@@ -34,8 +34,8 @@ def advised_fields(records, says, kind=ad.Chat, **options):
 @pytest.mark.parametrize(
     ("key", "value"),
     [
-        ("weight", 0.1),
-        ("loss_scale", 2),
+        ("weight", -0.1),
+        ("train", 2),
         ("loss_mask", [0, 1]),
         ("train_detail", [{"begin_offset": 0, "end_offset": 1, "train": False}]),
     ],

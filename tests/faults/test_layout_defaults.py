@@ -234,15 +234,14 @@ def test_float_labels_are_never_filler():
     assert batch["labels"].tolist() == [0.5, 0.5]
 
 
-def test_a_classifier_refuses_a_pair_without_its_separator(cache):
+def test_a_classifier_gets_a_pair_with_its_separator(cache):
     def ids(schema):
         records = [{"first": "A dog runs.", "second": "It moves.", "label": 1}]
         rows = ad.pad(ad.tokenize(records, hub(ROBERTA), schema=schema, columns=["label"]), 32)
         return ad.Batches(rows, 1, width="longest", format="classification")[0]["input_ids"][0].tolist()
 
-    with pytest.raises(ad.DataError, match=r'ad.Text\("{first}</s></s>{second}", allow_special=True\)'):
-        ids(ad.Pair("first", "second"))
     own = tokenizers.Tokenizer.from_file(hub_file(ROBERTA))
+    assert ids(ad.Pair("first", "second")) == own.encode("A dog runs.", "It moves.").ids
     assert ids(ad.Text("{first}</s></s>{second}", allow_special=True)) == own.encode("A dog runs.", "It moves.").ids
 
 

@@ -120,9 +120,13 @@ def test_a_record_that_is_turned_off_is_left_out(record, flag):
 
 def test_a_fractional_weight_never_counts_as_one():
     records = [{**PAIR, "weight": 1}, {**PAIR, "weight": 0.5}]
-    message = refusal(records)
-    assert len(ad.tokenize(records, "bytes", filters=advised(message, "filters")[0])) == 1
-    assert ad.tokenize(records, "bytes", columns=advised(message, "columns")[0]).column("weight").tolist() == [1, 0.5]
+
+    def weights(**options):
+        rows = ad.pad(ad.tokenize(records, "bytes", **options), 16)
+        return ad.Batches(rows, 2, shuffle=False)[0]["loss_weights"].max(axis=1).tolist()
+
+    assert weights() == weights(filters=[("weight", ">", 0.1)]) == [1, 0.5]
+    assert weights(columns=["weight"]) == weights(filters=[("weight", "not in", [])]) == [1, 1]
 
 
 def test_an_advantage_for_a_whole_record_is_kept_or_refused():

@@ -69,7 +69,7 @@ CASES = {
         "bytes",
         {"schema": ad.Chat(template=MARKERS)},
         lambda: {"schema": ad.Chat(template=MARKERS), "map": lambda record: chat("a", "b")},
-        "map=",
+        None,
     ),
     "plain": ([PAIR], SMOL, {}, lambda: {"schema": ad.Pair()}, "ad.Pair()"),
     "seam": ([PAIR], MISTRAL, {}, lambda: {"schema": ad.Pair(joined=False)}, "joined=False"),
@@ -87,9 +87,12 @@ def started(folder, case, way, options):
 @pytest.mark.parametrize("case", CASES)
 def test_the_old_state_loads_with_the_step_that_its_refusal_names(tmp_path, case, way):
     saved, (*_, old, step, words) = json.loads(FIXTURE.read_text())[f"{case}, {way}"], CASES[case]
-    with pytest.raises(ad.DataError) as error:
+    if words is None:  # The tokens are the same, so the state needs no step.
         started(tmp_path, case, way, old).set_state(saved["state"])
-    assert words in str(error.value)
+    else:
+        with pytest.raises(ad.DataError) as error:
+            started(tmp_path, case, way, old).set_state(saved["state"])
+        assert words in str(error.value)
     iterator = started(tmp_path, case, way, step())
     iterator.set_state(saved["state"])
     assert next(iterator)["input_ids"].tolist() == saved["next"]

@@ -131,7 +131,7 @@ def test_a_stored_corpus_pickles_as_its_path(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda manifest: manifest.update(version=2, parts="new"), "format version 2.*Upgrade"),
+        (lambda manifest: manifest.update(version=3, parts="new"), "format version 3.*Upgrade"),
         (lambda manifest: manifest["parts"][0]["tokens"].update(name="../secret"), "not a valid manifest"),
         (lambda manifest: manifest["parts"][0]["index"].update(name="/etc/hostname"), "not a valid manifest"),
         (lambda manifest: manifest["parts"][0].update(num_tokens=10**9), "don't fit its size"),

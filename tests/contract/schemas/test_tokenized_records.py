@@ -68,7 +68,7 @@ def test_a_packed_row_gives_a_document_for_each_sequence(packing):
 
 
 @pytest.mark.parametrize(
-    "fields", [{"labels": [-100, 12]}, {"loss_mask": [1]}, {"attention_mask": [1]}, {"loss_mask": [0, 0.5, 1, 1]}]
+    "fields", [{"labels": [-100, 12]}, {"loss_mask": [1]}, {"attention_mask": [1]}, {"loss_mask": [0, -0.5, 1, 1]}]
 )
 def test_a_mask_that_does_not_fit_is_refused(fields):
     with pytest.raises(ad.DataError, match=f":1: the field '{next(iter(fields))}'"):

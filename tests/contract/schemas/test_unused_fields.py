@@ -41,7 +41,7 @@ def write_parquet(path, records):
         (chat("q", "a"), {"label": False}, CHAT),
         (PAIR, {"label": 0}, ad.Pair("prompt", "completion")),
         (PAIR, {"kto_tag": False}, None),
-        (PAIR, {"weight": 0.5}, None),
+        (PAIR, {"weight": -0.5}, None),
         (PAIR, {"chat_template_kwargs": {"enable_thinking": False}}, None),
     ],
     ids=str,
