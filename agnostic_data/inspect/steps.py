@@ -194,7 +194,7 @@ def _values(extras: Extras, fields: Mapping[str, Any], side: _Side) -> dict[str,
     values = {}
     for name in extras.types:
         if name in extras.by_token and (array := np.asarray(fields.get(name, ()))).shape[:2] == side.arrays.ids.shape:
-            if not extras.in_place:
+            if not (extras.in_place or extras.as_labels):
                 array = np.roll(array, 1, axis=1)
                 array[:, 0] = blank_of(name, in_place=False)
             values[name] = array
