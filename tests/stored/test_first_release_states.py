@@ -10,13 +10,13 @@ import agnostic_data as ad
 from agnostic_data.migrations.fingerprints import fingerprint
 from agnostic_data.order.ramp import Cursor
 from first_cut_cases import CALLS, LINES, batches_of, next_batches, tokenized
-from helpers import ROOT
+from helpers import ROOT, unrotated
 
 SAVED = json.loads((ROOT / "tests" / "fixtures" / "first-cuts.json").read_text())
 
 
 def resumed(batches, saved):
-    run = iter(batches)
+    run = iter(unrotated(batches))  # Only a hash of the rows was saved, so they can't be sorted.
     run.set_state(saved["state"])
     return next_batches(run)
 

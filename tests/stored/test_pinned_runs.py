@@ -141,14 +141,20 @@ def pinned_fields(batch):
     return [" | ".join(" ".join(f"{value:.4g}" for value in row) for row in batch[name].tolist()) for name in names]
 
 
+def in_any_order(steps):
+    """Each step's rows, sorted. A row keeps its fields together."""
+    return [sorted(zip(*(field.split(" | ") for field in step), strict=True)) for step in steps]
+
+
 @pytest.mark.parametrize("name", RUNS)
 def test_a_run_keeps_its_batches_and_goes_on_from_its_saved_state(name, tmp_path):
     pinned = json.loads((FIXTURES / "runs.json").read_text())[name]
     batches, step = RUNS[name](tmp_path), pinned["step"]
     resumed = iter(batches)
     resumed.set_state(pinned["state"])
-    assert list(map(pinned_fields, resumed)) == pinned["batches"][step:]
-    assert list(map(pinned_fields, batches)) == pinned["batches"]
+    compared = in_any_order if isinstance(batches.rows, ad.Mix) else list  # A mixture's step may start at any row.
+    assert compared(map(pinned_fields, resumed)) == compared(pinned["batches"][step:])
+    assert compared(map(pinned_fields, batches)) == compared(pinned["batches"])
     resumed.set_state(pinned["state"])
     assert batches.state_at(step) == resumed.get_state()
 

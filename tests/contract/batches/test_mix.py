@@ -4,7 +4,7 @@ from collections import Counter
 import pytest
 
 import agnostic_data as ad
-from helpers import numbers
+from helpers import numbers, unrotated
 
 
 def source(first, count):
@@ -15,7 +15,7 @@ SOURCES = {"small": source(100, 2), "large": source(200, 10)}
 
 
 def drawn(mixture, count, **options):
-    return numbers([ad.Batches(mixture, count, **options)[0]])[0]
+    return numbers([unrotated(ad.Batches(mixture, count, **options))[0]])[0]
 
 
 def test_an_empty_source_is_an_error_that_names_it(tmp_path):

@@ -164,5 +164,5 @@ for call in (
 def test_huge_sizes_work_or_are_refused_under_a_memory_cap():
     done = subprocess.run([sys.executable, "-c", HUGE], capture_output=True, text=True, timeout=60, check=False)
     assert done.returncode == 0, done.stderr
-    limits = ["16,777,216 rows", "268,435,456 tokens", "67,108,864 rows", *["32 GiB, and the limit is 16 GiB"] * 3]
+    limits = ["16,777,216 rows", "268,435,456 tokens", "may have 67,108,864", *["32 GiB, and the limit is 16 GiB"] * 3]
     assert all(limit in line for limit, line in zip(limits, done.stdout.splitlines(), strict=True))

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import agnostic_data as ad
 from agnostic_data.adapting import Run
+from helpers import is_rotation, unrotated
 
 
 def rows_from(first, count):
@@ -140,7 +141,7 @@ def test_no_row_is_lost_or_repeated_across_any_changes(legs, epoch_rows, mixed):
         if mixed and (state is None or state["epoch"] == 0):
             if all(last_epoch == 0 for *_, last_epoch, _ in (state["order"][2] if state else [])):
                 epoch_rows += leg["more_rows"]
-            if leg["new_phase"]:
+            if leg["new_phase"] and position + 1 < epoch_rows:
                 phases = {**phases, position + 1: {"new": 1, "a": 1 + number}}
         sources = {name: SOURCES[name] for phase in phases.values() for name in phase}
         rows = ad.mix(sources, phases, num_rows=epoch_rows) if mixed else plain
@@ -154,7 +155,7 @@ def test_no_row_is_lost_or_repeated_across_any_changes(legs, epoch_rows, mixed):
         epochs = 30 + number
         options = {name: leg[name] for name in ("accumulate", "width", "format", "last")}
         batches = ad.Batches(rows, sizes, epochs=epochs, skip=list(skipped), **options)
-        whole_epochs = ad.Batches(rows, epoch_rows, epochs=epochs)
+        whole_epochs = unrotated(ad.Batches(rows, epoch_rows, epochs=epochs))
         runs = [iter(batches.shard(rank, leg["ranks"])) for rank in range(leg["ranks"])]
         for run in runs if state else ():
             run.set_state(json.loads(json.dumps(state)))
@@ -170,7 +171,8 @@ def test_no_row_is_lost_or_repeated_across_any_changes(legs, epoch_rows, mixed):
                     break
                 position = (epoch + 1) * epoch_rows
             order = whole_epochs[epoch]["input_ids"][:, 0]
-            assert found == [order[at % epoch_rows] for at in due] + [0] * (len(found) - len(due))
+            real, expected = found[: len(due)], [order[at % epoch_rows] for at in due]
+            assert (is_rotation(real, expected) if mixed else real == expected) and not any(found[len(due) :])
             position = due[-1] + 1
         state = runs[0].get_state()
         assert all(run.get_state() == state for run in runs)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import agnostic_data as ad
-from helpers import assert_same, numbered_rows
+from helpers import assert_same, numbered_rows, unrotated
 
 
 def sources():
@@ -19,7 +19,7 @@ def sources():
 
 
 def tokens_in(mixture, start, stop):
-    ids = ad.Batches(mixture, stop)[0]["input_ids"][start:]
+    ids = unrotated(ad.Batches(mixture, stop))[0]["input_ids"][start:]
     return np.count_nonzero(ids == 1), np.count_nonzero(ids == 2)
 
 

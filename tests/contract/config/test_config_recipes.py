@@ -127,7 +127,7 @@ def test_stats_tells_what_each_source_will_give_in_each_phase():
 def test_stats_gives_shares_for_a_stream_and_for_a_phase_with_no_end():
     build(mix={"sources": SOURCES | {"b": {"source": "b", "stream": True}}, "weights": {0: PHASES[0], 8: PHASES[0.9]}})
     lines = [line.split() for line in invoke("stats", "config.json").splitlines()]
-    assert ["b", "50.00%", "80.00%"] in lines and "Phase 2: from row 8, with no end.".split() in lines
+    assert ["b", "50.00%", "80.00%"] in lines and "Phase 2: from row 8, with no end." in map(" ".join, lines)
 
 
 def test_stats_has_one_line_for_each_of_many_sources():

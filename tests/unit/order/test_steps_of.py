@@ -12,7 +12,7 @@ import agnostic_data as ad
 import strategies
 from agnostic_data.batches.tracing import steps_of_each
 from agnostic_data.layouts import cache as plans
-from agnostic_data.order import sorting
+from agnostic_data.order import pools
 from agnostic_data.order.interleaving import Interleaving
 from agnostic_data.order.ramp import Cursor, StepPlaces
 from agnostic_data.order.shuffle import permute, permute_locally, unpermute, unpermute_locally
@@ -134,7 +134,7 @@ def test_the_epochs_of_an_endless_mixtures_source_hold_all_its_steps(drawn, data
     mixture, sources = drawn
     batches, _ = data.draw(runs(mixture))
     found = walked(batches, range(8))
-    usage = batches.usage(11)  # A pool may bring rows forward from later steps.
+    usage = ad.Batches(mixture, 8).usage(18)  # A skip or a pool may bring rows forward from later steps.
     for name, rows in sources.items():
         documents = range(len(rows.corpus))
         by_epoch = [
@@ -206,7 +206,7 @@ def test_a_cached_plan_is_undone_too(layout, options, cache, monkeypatch):
     "layout", [ad.pack, ad.pad, lambda corpus, length: ad.blocks(corpus, length, reshuffle=True, tail="drop")]
 )
 def test_orders_too_large_to_be_built_are_undone(layout, shuffle, monkeypatch):
-    monkeypatch.setattr(sorting, "_PLACES_TO_SORT", 1000)
+    monkeypatch.setattr(pools, "_PLACES_AT_ONCE", 1000)
     corpus = numbered(np.random.default_rng(0).integers(1, 9, 6000))
     batches = ad.Batches(layout(corpus, 4), 256, shuffle=shuffle, group_by_length=300)
     step_of_id = np.full(corpus.num_tokens + 10, -1)
