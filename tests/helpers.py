@@ -1,5 +1,4 @@
 import contextlib
-import dataclasses
 import functools
 import importlib.metadata
 import json
@@ -15,7 +14,6 @@ import pytest
 from packaging.version import Version
 
 import agnostic_data as ad
-from agnostic_data.api.batches import pipeline_of, with_pipeline
 
 ROOT = Path(__file__).parent.parent
 GPT2, T5, ROBERTA = "openai-community/gpt2", "google-t5/t5-small", "FacebookAI/roberta-base"
@@ -181,11 +179,6 @@ def advised(message, name):
                 values.append(eval(rest[: close.end()], {"ad": ad}))
                 break
     return values
-
-
-def unrotated(batches):
-    """The same batches, with the rows of each step in the order in which a mixture's sources take turns."""
-    return with_pipeline(batches, dataclasses.replace(pipeline_of(batches), rotates=False))
 
 
 def is_rotation(found, expected):

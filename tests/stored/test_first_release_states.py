@@ -3,20 +3,23 @@
 import json
 import pickle
 import re
+from dataclasses import replace
 
 import pytest
 
 import agnostic_data as ad
+from agnostic_data.api.batches import pipeline_of, with_pipeline
 from agnostic_data.migrations.fingerprints import fingerprint
 from agnostic_data.order.ramp import Cursor
 from first_cut_cases import CALLS, LINES, batches_of, next_batches, tokenized
-from helpers import ROOT, unrotated
+from helpers import ROOT
 
 SAVED = json.loads((ROOT / "tests" / "fixtures" / "first-cuts.json").read_text())
 
 
 def resumed(batches, saved):
-    run = iter(unrotated(batches))  # Only a hash of the rows was saved, so they can't be sorted.
+    # Only a hash of the rows was saved, so they can't be sorted. A mixture's steps then had no rotation.
+    run = iter(with_pipeline(batches, replace(pipeline_of(batches), rotates=False)))
     run.set_state(saved["state"])
     return next_batches(run)
 

@@ -4,7 +4,7 @@ from collections import Counter
 import pytest
 
 import agnostic_data as ad
-from helpers import numbers, unrotated
+from helpers import numbers
 
 
 def source(first, count):
@@ -15,7 +15,8 @@ SOURCES = {"small": source(100, 2), "large": source(200, 10)}
 
 
 def drawn(mixture, count, **options):
-    return numbers([unrotated(ad.Batches(mixture, count, **options))[0]])[0]
+    """Rows in their turns, which a step of several would start at a random one of."""
+    return [row for step in numbers(itertools.islice(ad.Batches(mixture, 1, **options), count)) for row in step]
 
 
 def test_an_empty_source_is_an_error_that_names_it(tmp_path):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import agnostic_data as ad
 from agnostic_data.adapting import Run
-from helpers import is_rotation, unrotated
+from helpers import is_rotation
 
 
 def rows_from(first, count):
@@ -155,7 +155,7 @@ def test_no_row_is_lost_or_repeated_across_any_changes(legs, epoch_rows, mixed):
         epochs = 30 + number
         options = {name: leg[name] for name in ("accumulate", "width", "format", "last")}
         batches = ad.Batches(rows, sizes, epochs=epochs, skip=list(skipped), **options)
-        whole_epochs = unrotated(ad.Batches(rows, epoch_rows, epochs=epochs))
+        one_by_one = ad.Batches(rows, 1, epochs=epochs)
         runs = [iter(batches.shard(rank, leg["ranks"])) for rank in range(leg["ranks"])]
         for run in runs if state else ():
             run.set_state(json.loads(json.dumps(state)))
@@ -170,8 +170,7 @@ def test_no_row_is_lost_or_repeated_across_any_changes(legs, epoch_rows, mixed):
                 if len(due) == len(found) or (due and not drop):
                     break
                 position = (epoch + 1) * epoch_rows
-            order = whole_epochs[epoch]["input_ids"][:, 0]
-            real, expected = found[: len(due)], [order[at % epoch_rows] for at in due]
+            real, expected = found[: len(due)], [one_by_one[at]["input_ids"][0, 0] for at in due]
             assert (is_rotation(real, expected) if mixed else real == expected) and not any(found[len(due) :])
             position = due[-1] + 1
         state = runs[0].get_state()

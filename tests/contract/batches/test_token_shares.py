@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import agnostic_data as ad
-from helpers import assert_same, numbered_rows, unrotated
+from helpers import assert_same, numbered_rows
 
 
 def sources():
@@ -19,7 +19,7 @@ def sources():
 
 
 def tokens_in(mixture, start, stop):
-    ids = unrotated(ad.Batches(mixture, stop))[0]["input_ids"][start:]
+    ids = np.array([batch["input_ids"] for batch in itertools.islice(ad.Batches(mixture, 1), start, stop)])
     return np.count_nonzero(ids == 1), np.count_nonzero(ids == 2)
 
 

@@ -137,6 +137,8 @@ def test_resuming_on_an_empty_cache_builds_no_earlier_era(source, tmp_path, aske
 
     first = batches(source.parent / "cache", 4)
     expected = joined(taken(itertools.islice(first, step, step + 2)))[:6]
+    if mixed:  # The row at which its steps start depends on their size.
+        expected = joined(taken(itertools.islice(batches(source.parent / "cache", 2), 2 * step, 2 * step + 3)))
     state = first.state_at(step)
     epoch, turns, era, *_ = state["corpus"][-1][-1]
     assert epoch == (step > 10) and turns > 0
@@ -161,7 +163,9 @@ def test_a_mixture_takes_a_stream_through_its_epochs_and_resumes_at_any_step(str
     assert len(steps) == len(batches()) == 16
     assert sum(n < 100 for n in joined(steps)) == 96
     if not options:
-        streamed = [n for n in joined(steps) if n < 100]
+        turns = taken(ad.Batches(mixture(stream, num_rows=64), 1, epochs=2))
+        assert list(map(sorted, steps)) == [sorted(joined(turns[at : at + 8])) for at in range(0, 128, 8)]
+        streamed = [n for n in joined(turns) if n < 100]
         assert sorted(streamed[:NUM_ROWS]) == sorted(streamed[NUM_ROWS : 2 * NUM_ROWS]) == list(range(NUM_ROWS))
     for step in range(0, 17, 2):
         assert taken(resumed(batches(), batches().state_at(step))) == steps[step:]
