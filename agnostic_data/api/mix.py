@@ -2,11 +2,12 @@
 
 import bisect
 import math
-import numbers
 import sys
 from collections.abc import Iterable, Mapping
 from fractions import Fraction
 from typing import Any, Literal
+
+import numpy as np
 
 from agnostic_data.api.layouts import Exportable, Rows, rows_for_classifier, rows_of
 from agnostic_data.api.stream import Stream
@@ -218,7 +219,7 @@ def _checked_phases(weights: Any, names: list[str], temperature: float) -> dict[
     phases = weights if all(isinstance(value, Mapping) for value in weights.values()) else {0: weights}
     keys = {
         key: float(key)
-        if isinstance(key, numbers.Real) and 0 <= float(key) < 1
+        if isinstance(key, float | np.floating) and 0 <= key < 1
         else check_int("A phase's first row", key, 0)
         for key in phases
     }

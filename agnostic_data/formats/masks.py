@@ -187,7 +187,7 @@ def attention_mask(
     queries = Cells(fields, columns[:, None], lambda field: field[..., :, None])
     keys = Cells(fields, columns[None, :], lambda field: on_every_device(field)[..., None, :])
     is_long = library is np and segments.shape[-1] > _QUERIES_AT_ONCE and not callable(kind)
-    mask = _near_the_diagonal(allowed, fields, kind == "causal") if is_long else allowed(queries, keys)
+    mask: Any = _near_the_diagonal(allowed, fields, kind == "causal") if is_long else allowed(queries, keys)
     if callable(kind):  # A softmax over no keys gives NaN or, with an additive mask, attends to every document.
         mask = mask | (~mask.any(-1)[..., None] & (queries.column == keys.column))
     if padding_sees_tokens:
