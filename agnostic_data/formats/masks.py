@@ -31,7 +31,6 @@ _CONDITIONS = ("condition_mask", "cond_seq_mask")
 _POSITIONS = ("positions", "inputs_position")
 
 _QUERIES_AT_ONCE = 512
-_QUERIES_IN_CACHE = 128
 
 
 class Cells:
@@ -186,8 +185,9 @@ def attention_mask(
     columns = arange(segments, segments.shape[-1])
     queries = Cells(fields, columns[:, None], lambda field: field[..., :, None])
     keys = Cells(fields, columns[None, :], lambda field: on_every_device(field)[..., None, :])
-    is_long = library is np and segments.shape[-1] > _QUERIES_AT_ONCE and not callable(kind)
-    mask: Any = _near_the_diagonal(allowed, fields, kind == "causal") if is_long else allowed(queries, keys)
+    is_plain = library is np and window is None and kind in ("causal", "prefix", "condition", "bidirectional")
+    is_long = segments.shape[-1] > _QUERIES_AT_ONCE
+    mask: Any = _by_runs(allowed, fields) if is_plain and is_long else allowed(queries, keys)
     if callable(kind):  # A softmax over no keys gives NaN or, with an additive mask, attends to every document.
         mask = mask | (~mask.any(-1)[..., None] & (queries.column == keys.column))
     if padding_sees_tokens:
@@ -195,19 +195,25 @@ def attention_mask(
     return mask if lowest is None else library.where(mask, library.zeros_like(lowest), lowest)
 
 
-def _near_the_diagonal(allowed: Predicate, fields: dict[str, Any], is_causal: bool) -> np.ndarray:
-    """The same mask in numpy, worked out only where a few queries at a time can have keys in their segments."""
+def _by_runs(allowed: Predicate, fields: dict[str, Any]) -> np.ndarray:
+    """The same mask in numpy, for a rule that asks of columns only whether the key comes after the query.
+
+    Neighbouring queries with equal fields see the same keys, except among themselves. So their row is worked out once.
+    """
     *leading, length = fields["segment_ids"].shape
-    mask, columns = np.zeros((*leading, length, length), bool), np.arange(length, dtype=np.min_scalar_type(-length))
+    mask, columns = np.zeros((*leading, length, length), bool), np.arange(length)
+    # Row i of this view is true up to column i. Copying from it is much quicker than comparing.
+    triangle = np.lib.stride_tricks.sliding_window_view(np.arange(2 * length) < length, length)[length - 1 :: -1]
     for row in np.ndindex(*leading):
-        _, firsts, numbers = np.unique(fields["segment_ids"][row], return_index=True, return_inverse=True)
-        stops = length - np.unique(numbers[::-1], return_index=True)[1]
-        own = {name: field[row] for name, field in fields.items()} | {"segment_ids": numbers.astype(columns.dtype)}
-        for start in range(0, length, _QUERIES_IN_CACHE):
-            down = slice(start, start + _QUERIES_IN_CACHE)
-            across = slice(firsts[numbers[down]].min(), down.stop if is_causal else stops[numbers[down]].max())
-            queries = Cells(own, columns[down, None], operator.itemgetter((down, None)))
-            mask[(*row, down, across)] = allowed(queries, Cells(own, columns[across], operator.itemgetter(across)))
+        own, square = {name: field[row] for name, field in fields.items()}, mask[row]
+        starts = np.flatnonzero(np.any([np.diff(field, prepend=-1) for field in own.values()], axis=0))
+        firsts = Cells(own, starts[:, None], operator.itemgetter((starts, None)))
+        seen = allowed(firsts, Cells(own, columns, lambda field: field))
+        edges = np.stack([starts, np.append(starts[1:], length), seen.argmax(1), length - seen[:, ::-1].argmax(1)], 1)
+        for keys, (start, stop, first_key, stop_key) in zip(seen, edges.tolist(), strict=True):
+            square[start:stop, first_key:stop_key] = keys[first_key:stop_key]
+            if not keys[stop - 1]:
+                square[start:stop, start:stop] = triangle[: stop - start, : stop - start]
     return mask
 
 
