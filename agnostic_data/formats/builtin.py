@@ -283,19 +283,19 @@ class EncoderDecoderFormat(Format):
         encoder_ids = np.where(columns < condition_ends, ids, frame.pad)
         encoder_ids[(columns == condition_ends) & needs_eos] = frame.eos or 0
         attended = columns < condition_ends + needs_eos
-        labels = self._as_labels(batch, ids, np.int64(IGNORED))
+        labels = self._as_labels(batch, ids.astype(np.int64, copy=False), IGNORED)
         return {"input_ids": encoder_ids, "attention_mask": padding_mask(attended), "labels": labels}
 
     def weights(self, batch: BatchView) -> dict[str, np.ndarray]:
         weights = weights_in_place(batch)
         most = weights.max(axis=1, keepdims=True)
         weights[:, : self.structure.frame.num_bos] = np.where(most, most, 1)  # As a label, BOS is learned.
-        return {"loss_weights": self._as_labels(batch, weights, np.float32(0))}
+        return {"loss_weights": self._as_labels(batch, weights, 0)}
 
     def aligned(self, batch: BatchView, name: str, blank: int) -> dict[str, np.ndarray]:
-        return {name: self._as_labels(batch, batch[name], batch[name].dtype.type(blank))}
+        return {name: self._as_labels(batch, batch[name], blank)}
 
-    def _as_labels(self, batch: BatchView, field: np.ndarray, in_padding: np.generic) -> np.ndarray:
+    def _as_labels(self, batch: BatchView, field: np.ndarray, in_padding: int) -> np.ndarray:
         """A field's values for the labels, which keep the row's BOS and then skip over the condition."""
         num_rows, width = field.shape[:2]
         frame, num_labels = self.structure.frame, self.structure.max_response or width

@@ -156,7 +156,7 @@ def test_values_line_up_with_labels_in_other_formats():
     corpus = ad.Corpus.from_tokens([[7, 8, 9]], conditions=[[5]], eos=2).with_token_column("x", [5, 7, 8, 9, 2])
     for format in ("transformers", "encoder_decoder"):
         batch = ad.Batches(ad.pad(corpus, 7), 1, format=format, extras=["x"])[0]
-        assert batch["x"].tolist() == np.maximum(batch["labels"], 0).tolist()
+        assert batch["x"].tolist() == np.maximum(batch["labels"], 0).tolist() and batch["labels"].dtype == np.int64
     row = ad.pack(corpus, 7).to_dataset()[0]
     assert row["x"] == [max(label, 0) for label in row["labels"]]
     batch = ad.Batches(ad.pad(corpus, 5), 1, transform=ad.MaskedLM(3, 10, probability=1.0), extras=["x"])[0]
