@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from agnostic_data.schemas.text import Text
     from agnostic_data.schemas.tokens import Tokens
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Batches",
     "Chat",

@@ -7,10 +7,11 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
+from agnostic_data import __version__
 from agnostic_data.cli import inspect, options, stats, stores
 from agnostic_data.cli.advice import respelled
 from agnostic_data.cli.conformance import conformance
@@ -27,6 +28,13 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+
+
+@app.callback(invoke_without_command=True)
+def _before_any_command(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+    if version:
+        print(f"agnostic-data {__version__}")
+        raise typer.Exit
 
 
 def _with_advice_respelled(command: Callable[..., None]) -> Callable[..., None]:

@@ -309,6 +309,9 @@ class Pipeline:
         ramp = options["batch_size"]
         if isinstance(ramp, dict) and ramp:
             options["batch_size"] = ramp[max(ramp)]
+        added = [_added_columns(self.sources(one)) for one in ("train", split)]
+        if extras := options.get("extras"):  # A column that describes the training view is no part of this one.
+            options["extras"] = [name for name in _listed(extras) if name not in added[0] - added[1]]
         return options | _ONCE_IN_ORDER | _overrides(self.settings, split).get("batches", {})
 
     def _rows(self, name: str, source: Settings, split: str, format: str | None) -> Rows:
@@ -358,6 +361,10 @@ class Pipeline:
 
 def _without(settings: Settings, *keys: str) -> Settings:
     return {key: value for key, value in settings.items() if key not in keys}
+
+
+def _added_columns(sources: dict[str, Settings]) -> set[str]:
+    return {name for source in sources.values() for key in COLUMN_KEYS for name in source.get(key, ())}
 
 
 def _shown(key: str, value: Any) -> Any:

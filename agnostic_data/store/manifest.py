@@ -141,7 +141,7 @@ class Inherited(msgspec.Struct, frozen=True, omit_defaults=True):
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     """Describes a store. It is written last, so a folder that has one holds a finished store."""
 
-    checksum: str | msgspec.UnsetType = msgspec.UNSET  # As it was read. The first release wrote none.
+    checksum: str | msgspec.UnsetType = msgspec.UNSET  # As it was read. In version 1 it is optional.
     format: str = FORMAT
     version: int = 1
     fingerprint: str

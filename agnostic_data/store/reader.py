@@ -37,7 +37,7 @@ class Store(Parts):
         readers: What loads its tokenizer and reads its source again. Without them, the store gives only tokens.
         max_cache_bytes: How much room those copies may take.
         moved_files: Where the source files are now, if they were elsewhere when the store was built.
-        recut: Builds this store as an earlier release cut it. It is kept for `migrations`.
+        recut: Builds this store with the other cuts that a state of version 1 may know. It is for `migrations`.
         tokenizer: The store's tokenizer, if this process has it loaded.
     """
 

@@ -146,8 +146,11 @@ def test_a_config_adds_columns_from_files(tmp_path):
     np.save(tmp_path / "documents.npy", np.array([0.5]))
     (tmp_path / "a.yaml").write_text(
         "{source: a.jsonl, token_columns: [own], with_token_column: {x: tokens.npy}, with_column: {y: documents.npy},"
-        " layout: {kind: pad, length: 2}, batches: {batch_size: 1, extras: [own, x, y]}}"
+        " layout: {kind: pad, length: 2}, batches: {batch_size: 1, extras: [own, x, y]},"
+        " validation: {source: b.jsonl}}"
     )
+    write_jsonl(tmp_path / "b.jsonl", [{"input_ids": [7, 8, 9], "own": [3, 4, 5]}])
+    assert ad.load_config(tmp_path / "a.yaml").build("validation")[0].keys() & {"own", "x", "y"} == {"own"}
     batch = ad.load_config(tmp_path / "a.yaml").build()[0]
     assert [batch[name].tolist() for name in ("own", "x", "y")] == [[[2, 0]], [[60, 0]], [0.5]]
 
