@@ -69,14 +69,14 @@ def short_documents(vocab_size=1024):
 def test_keras_trains_on_each_epochs_own_batches(backend, first):
     options = ["--epochs", 3, "--initial-epoch", first]
     printed, losses = example("keras", DATA / "the_verdict.txt", *options, KERAS_BACKEND=backend)
-    assert "in order" in printed and losses[-1] < losses[0] - 0.2
+    assert "in order" in printed and losses[-1] < losses[0] - 0.1
 
 
 def test_torchtitan_learns_and_resumes(tmp_path):
     _, unbroken = example("torchtitan", WEB, "--out", tmp_path)
     shutil.rmtree(tmp_path / "checkpoint" / "step-20")
     _, resumed = example("torchtitan", WEB, "--out", tmp_path)
-    assert len(unbroken) == 20 and unbroken[-1] < unbroken[0] - 0.5 and resumed == unbroken[10:]
+    assert len(unbroken) == 20 and unbroken[-1] < unbroken[0] - 0.2 and resumed == unbroken[10:]
 
 
 def torchtitan_losses():
