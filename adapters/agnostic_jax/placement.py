@@ -33,8 +33,8 @@ def placement_for(batches: Batches, sharding: Any, pmap: bool) -> "Placement":
 
 def _check_fixed_shapes(batch: Any) -> None:
     """Refuse a causal model's packing arguments. A masked LM's packed rows have a square mask in their place."""
-    if "cu_seq_lens_q" in batch:
-        raise DataError('Packed rows in format="transformers" have keys of varying shape. Use the default format.')
+    if "cu_seq_lens_q" in batch or "cu_seqlens" in batch:
+        raise DataError("Packed rows in this format have keys of varying shape. Use the default format.")
 
 
 def _chosen_placement(batches: Batches, sharding: Any, pmap: bool) -> "Placement":

@@ -1,3 +1,5 @@
+import pytest
+
 """`format="megatron"` on rows that can be checked by eye. `.ci/trainers` holds it to Megatron's own code."""
 
 import numpy as np
@@ -20,3 +22,11 @@ def test_a_micro_batch_of_one_row_repeats_no_edge():
     batch = ad.Batches(ROWS, 4, accumulate=4, shuffle=False, format="megatron")[0]
     edges = {int(tokens[0, 0]): one.tolist() for tokens, one in zip(batch["tokens"], batch["cu_seqlens"], strict=True)}
     assert edges == {1: [[0, 12]], 2: [[0, 8, 12]], 3: [[0, 4, 12]], 4: [[0, 12]]}
+
+
+def test_jax_refuses_packed_rows_whose_shapes_vary():
+    import agnostic_jax
+
+    batches = ad.Batches(ad.pack(ad.Corpus.from_tokens([[5, 6], [7]]), 4), 1, format="megatron")
+    with pytest.raises(ad.DataError, match="varying shape"):
+        agnostic_jax.dataset(batches)
