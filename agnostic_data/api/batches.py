@@ -23,12 +23,14 @@ from agnostic_data.errors import DataError, a_type, advise, check_choice, check_
 from agnostic_data.formats.transforms import Transform
 from agnostic_data.layouts.layout import Layout
 from agnostic_data.order.balancing import BalancedRows
+from agnostic_data.order.mix import Mixture
 from agnostic_data.order.ramp import Cursor, Ramp, StepPlaces, check_fills_a_batch
 from agnostic_data.order.schedule import Schedule
 from agnostic_data.order.skips import checked_skip, rows_of
 from agnostic_data.order.source import Shuffle, UnknownLengthError, needs_whole_corpus
 
 MAX_BATCH_SIZE = 2**24
+_MOST_EPOCHS_LEFT = 1000  # `unseen` makes a view for each.
 
 
 class Batches:
@@ -102,6 +104,11 @@ class Batches:
             )
         self._rows = for_classifier(rows) if format == "classification" else rows
         data = data_of(self._rows)
+        if isinstance(data, Mixture) and data.is_capped and epochs != 1:
+            raise DataError(
+                f"A second epoch of this mixture would go past its max_epochs. Leave {advise('epochs=')} out, and "
+                "make the mixture longer."
+            )
         source = ordered(data, seed, shuffle, pool, epochs)
         sizes = _checked_sizes(batch_size, accumulate or 1)
         by_name = {one.name: one.layout for one in source.sources}
@@ -261,7 +268,7 @@ class Batches:
         steps = check_int("steps", steps, 0, pipeline.num_steps or sys.maxsize)
         return progress.usage(pipeline.schedule, pipeline.schedule.cursor_before(steps))
 
-    def unseen(self, state: Mapping[str, Any]) -> Any:
+    def unseen(self, state: Mapping[str, Any], *, epochs: int | Mapping[str, int] | None = None) -> Any:
         """What a run of these batches has not trained on in its current epoch, as a view. No token is read.
 
         Lay it out anew to go on at another length, or without some files. It is a `Corpus`, or for a mixture a dict
@@ -273,6 +280,8 @@ class Batches:
 
         Args:
             state: A state of that run, from any adapter.
+            epochs: Give what is left of so many whole epochs, in place of the current one, for all sources or for some
+                by name. Pass a recipe's `max_epochs`, and one pass over the result keeps to those caps exactly.
 
         >>> import agnostic_data as ad
         >>> batches = Batches(ad.blocks(ad.Corpus.from_tokens([[1, 2, 3], [4, 5]]), 2), 1, shuffle=False)
@@ -281,8 +290,13 @@ class Batches:
         """
         for source in self._pipeline.rows.sources:
             source.whole_plan("batches.unseen")
+        names = [source.name for source in self._pipeline.rows.sources]
+        given = epochs if isinstance(epochs, Mapping) else {} if epochs is None else dict.fromkeys(names, epochs)
+        for name in given:
+            check_choice("A source in epochs", name, names)
+        counts = {name: check_int("epochs", count, 1, _MOST_EPOCHS_LEFT) for name, count in given.items()}
         cursor, schedule = restored(self._pipeline.schedule, state, _upgraded)
-        views = {name: Corpus(view) for name, view in progress.unseen(schedule, cursor).items()}
+        views = {name: Corpus(view) for name, view in progress.unseen(schedule, cursor, counts).items()}
         return views if self._pipeline.mixture else views[""]
 
     def state_at(self, step: int) -> dict[str, Any]:

@@ -345,10 +345,10 @@ class Corpus:
         ([[4], [1], [4]], 1)
         """
         view = Selection(self._documents, selected(self._documents, documents), "select")
-        if not view.has_tokens():
+        if len(self) and not view.has_tokens():
             raise DataError(
                 f"This selection has no tokens: it takes {view.num_documents:,} of {counted(len(self), 'document')}. "
-                "A corpus can't be empty, so select more."
+                "A corpus can't be empty, so select more, or do without this one."
             )
         return Corpus(view)
 

@@ -93,8 +93,8 @@ def mix(
             ``{0: {name: weight}, 0.9: {name: weight}}``.
         num_rows: How many rows an epoch has. Without it or `num_tokens`, a mixture that repeats its sources is endless.
         num_tokens: That length in tokens, with BOS and EOS but no padding. Each row counts as its source's mean.
-        max_epochs: How often a source may be gone through in one epoch of the mixture, by its name or for all. A source
-            that would exceed it is scaled down alike in every phase, and the others make up for it by their weights.
+        max_epochs: How often a source may be gone through, by its name or for all. A source that would exceed it is
+            scaled down alike in every phase, and the others make up for it by their weights.
         temperature: Weights are raised to the power ``1 / temperature``, so a value above 1 evens them out.
         when_exhausted: What happens when a source runs out. With "repeat" it starts a new epoch of its own, and with
             "stop" the mixture ends.
@@ -139,7 +139,9 @@ def mix(
         if interleaving.phases[-1].first_row >= num_rows:
             raise never_starts(max(phases), num_rows)
     plans = {name: rows_of(rows) for name, rows in sorted_sources.items()}
-    return Mix(sorted_sources, Mixture(plans, interleaving, num_rows, when_exhausted == "repeat"), options)
+    return Mix(
+        sorted_sources, Mixture(plans, interleaving, num_rows, when_exhausted == "repeat", bool(max_epochs)), options
+    )
 
 
 def data_of(rows: Rows | Mix) -> Data:
@@ -173,6 +175,8 @@ def _budget(
     for name, epochs in max_epochs.items():
         if name not in sources:
             raise DataError(f"There is no source {name!r} to cap.{suggest(name, sources)} They are {listing(sources)}.")
+        if epochs == math.inf:
+            continue
         if (size := rows_of(sources[name]).num_rows) is None:
             raise DataError(f"The source {name!r} is a stream. {needs_whole_corpus('max_epochs')}")
         caps[name] = int(Fraction(str(check_number(f"max_epochs of {name!r}", epochs))) * size)

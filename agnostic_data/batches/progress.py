@@ -2,10 +2,12 @@
 
 import functools
 import itertools
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
+from agnostic_data.corpus.concat import join
 from agnostic_data.corpus.views import Stretches
 from agnostic_data.layouts.layout import Contents, Plan
 from agnostic_data.order.ramp import Cursor
@@ -48,13 +50,16 @@ def usage(schedule: Schedule, cursor: Cursor) -> dict[str, Usage]:
     return {source.name: Usage.of(source.plan, counts[source.name]) for source in rows.sources if source.plan}
 
 
-def unseen(schedule: Schedule, cursor: Cursor) -> dict[str, Documents]:
-    """For each source, a view of what the steps before `cursor` have not held in the source's current epoch."""
+def unseen(schedule: Schedule, cursor: Cursor, epochs: Mapping[str, int]) -> dict[str, Documents]:
+    """For each source, what the steps before `cursor` have not held in its current epoch, or in its first `epochs`."""
     rows, taken = _taken(schedule, cursor)
     found = {}
-    for source, epoch, places in rows.current_epochs(taken):
-        selection = source.take(epoch, places)
-        found[source.name] = _outside(selection.editions[0].plan, np.sort(selection.rows))
+    for source, last, places_in in rows.by_source(taken):
+        views = []
+        for epoch in range(epochs[source.name]) if source.name in epochs else [last]:
+            selection = source.take(min(epoch, last), places_in(epoch) if epoch <= last else np.arange(0))
+            views.append(_outside(selection.editions[0].plan, np.sort(selection.rows)))
+        found[source.name] = join([view for view in views if view.num_documents] or views[:1])
     return found
 
 

@@ -31,6 +31,14 @@ from agnostic_data.order.source import RowSource
 _DEALING = "dealing"  # A note of what decided which rows the skipped steps had.
 _MOST_LISTED_STREAMS = 16  # With more, a state only counts each one's files.
 
+_ADVICE = [  # By the words of a difference.
+    ("the pool of balance", " A pool that has begun must be finished, and balance=1 is enough for that."),
+    (
+        "the mixture's phase",
+        " To change a phase that has begun, as a cap does with any other, start on batches.unseen.",
+    ),
+]
+
 # A state that belongs to some rows, and by stream what to advise if its era turns out to have other documents.
 Checked = tuple[State, dict[str, str]]
 Upgrade = Callable[[Schedule, Mapping[str, Any]], Checked]
@@ -132,7 +140,7 @@ def _checked(schedule: Schedule, state: Mapping[str, Any], upgrade: Upgrade) -> 
     for source in rows.describe(saved.cursor).sources:
         source.check_files(saved)
     if found := differences_of(saved, now):
-        raise other_data(found)
+        raise other_data(found, "".join(advice for words, advice in _ADVICE if any(words in one for one in found)))
     # Some of a stream's options are allowed to change, and may yet have changed its documents.
     old, new = ({one.name: one.options for one in side.corpus if isinstance(one, Streamed)} for side in (saved, now))
     changed = {name: changed_options(options, new[name]) for name, options in old.items()}

@@ -189,7 +189,7 @@ class Checker:
         elif "corpus" in given:
             settings["corpus"] = {"path": self._absolute(self._typed(given, "corpus", _PATHS))}
         elif "unseen" in given:  # From here on it is one more corpus.
-            types = dict.fromkeys(("config", "state", "name"), str)
+            types = {"config": str, "state": str, "name": str, "epochs": int}
             settings["corpus"] = self._section(self._inner(given, "unseen"), "unseen", types, ("config", "state"))
             del settings["unseen"]
         if given.get("tokenizer") is not None:

@@ -106,7 +106,7 @@ class Pipeline:
             sources = {key: _with_training_split(own, self.settings) for key, own in settings["mix"]["sources"].items()}
             self.settings = self.settings | {"mix": settings["mix"] | {"sources": sources}}
         self._refuse_idle_keys()
-        self._unseen: dict[tuple[str, str], Any] = {}  # By config and state. One answer serves all the sources.
+        self._unseen: dict[tuple[Any, ...], Any] = {}  # By its arguments. One answer serves all the sources.
         self._later: tuple[str, ...] = ()  # The configs that go on from this one.
 
     def _refuse_idle_keys(self) -> None:
@@ -214,9 +214,9 @@ class Pipeline:
             del inherited["storage_options"]
         return open_corpus(**inherited | source["corpus"])
 
-    def _unseen_by(self, config: str, state: str, name: str = "") -> Corpus:
+    def _unseen_by(self, config: str, state: str, name: str = "", epochs: int | None = None) -> Corpus:
         """What the run of an earlier config had not seen in that state. `name` chooses a source of its mixture."""
-        if (config, state) not in self._unseen:
+        if (config, state, epochs) not in self._unseen:
             earlier = load_pipeline(config)
             earlier._later = (*self._later, os.path.realpath(self.name))
             if os.path.realpath(config) in earlier._later:
@@ -226,8 +226,8 @@ class Pipeline:
                     saved = json.load(file)
             except (OSError, ValueError) as error:
                 raise DataError(f"{state}: this state can't be read ({error}). Save it as a JSON file.") from None
-            self._unseen[config, state] = earlier.batches("train").unseen(saved)
-        found = self._unseen[config, state]
+            self._unseen[config, state, epochs] = earlier.batches("train").unseen(saved, epochs=epochs)
+        found = self._unseen[config, state, epochs]
         if isinstance(found, dict) and name not in found:
             remedy = f"Under unseen, give name: as one of {listing(found)}."
             raise DataError(f"{config} has no source {name!r}.{suggest(name, found)} {remedy}")

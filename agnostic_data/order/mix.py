@@ -2,7 +2,7 @@
 
 import bisect
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -33,6 +33,7 @@ class Mixture:
     interleaving: Interleaving
     num_rows: int | None  # In an epoch. None if the mixture is endless.
     repeats: bool  # Whether a source that runs out starts again.
+    is_capped: bool = False  # Whether the user has limited how often some source is gone through.
 
     @property
     def names(self) -> list[str]:
@@ -104,21 +105,27 @@ class MixedRows(RowSource):
         indices, draws = np.concatenate(found, axis=1)
         return epoch, indices, self._interleaving.rows_of(number, draws)
 
-    def current_epochs(self, taken: Taken) -> Iterator[tuple[Source, int, np.ndarray]]:
+    def by_source(self, taken: Taken) -> Iterator[tuple[Source, int, Callable[[int], np.ndarray]]]:
         end, at_holes = taken.end, functools.cache(lambda epoch: self._interleaving.at(taken.holes(epoch)))
+        in_whole_epoch = self.counts(self.num_rows or 0)
+
+        def places_in(number: int, num_draws: int, own_epoch: int) -> np.ndarray:
+            num_rows, per_epoch = self.sources[number].num_rows or 0, self._draws_per_epoch[number]
+            first = own_epoch * num_rows
+            stop = min(first + (num_rows if self._mixture.repeats else in_whole_epoch[number]), num_draws)
+            drawn = np.arange(first, stop)
+            for epoch in range(first // per_epoch, (stop - 1) // per_epoch + 1) if per_epoch else [0]:
+                numbers, draws = at_holes(epoch)
+                drawn = np.setdiff1d(drawn, draws[numbers == number] + epoch * per_epoch, assume_unique=True)
+            return drawn - first
+
         for number, (source, count) in enumerate(zip(self.sources, self.counts(end.row), strict=True)):
-            num_rows, per_epoch = source.num_rows or 0, self._draws_per_epoch[number]
-            earliest = 0 if self._mixture.repeats else end.epoch * per_epoch
-            stop, drawn = end.epoch * per_epoch + count, np.zeros(0, np.int64)
-            first = earliest
-            while stop > earliest and not len(drawn):  # Its current epoch is the last from which a row was taken.
-                first = (stop - 1) // num_rows * num_rows
-                drawn = np.arange(first, stop)
-                for epoch in range(first // per_epoch, (stop - 1) // per_epoch + 1) if per_epoch else [0]:
-                    numbers, draws = at_holes(epoch)
-                    drawn = np.setdiff1d(drawn, draws[numbers == number] + epoch * per_epoch, assume_unique=True)
-                stop = first
-            yield source, first // num_rows, drawn - first
+            num_draws = end.epoch * self._draws_per_epoch[number] + count
+            own = functools.partial(places_in, number, num_draws)
+            last = max(num_draws - 1, 0) // (source.num_rows or 1) if self._mixture.repeats else end.epoch
+            while self._mixture.repeats and last and not len(own(last)):  # All its rows so far may be holes.
+                last -= 1
+            yield source, last, own
 
     def ready_until(self, cursor: Cursor) -> int | None:
         if not self._open_ended:

@@ -160,10 +160,17 @@ class RowSource(ABC):
         """The mixture or source under any pools, and the same rows as places of that."""
         return self, taken
 
-    def current_epochs(self, taken: Taken) -> Iterator[tuple["Source", int, np.ndarray]]:
-        """Each source, the epoch of its own that it is in, and the places taken there. Ask only `unpooled` rows."""
-        (epoch, row), holes = taken
-        yield self.sources[0], epoch, np.delete(np.arange(row), holes(epoch))
+    def by_source(self, taken: Taken) -> Iterator[tuple["Source", int, Callable[[int], np.ndarray]]]:
+        """Each source, the last epoch of its own that is reached, and what gives the places taken in any such epoch.
+
+        Ask only `unpooled` rows.
+        """
+        (last, row), holes = taken
+
+        def places_in(epoch: int) -> np.ndarray:
+            return np.delete(np.arange(row if epoch == last else self.num_rows or 0), holes(epoch))
+
+        yield self.sources[0], last, places_in
 
     def holding(self, state: State) -> "RowSource":
         """The rows for a run that goes on from `state`, if the order from there depends on it."""

@@ -73,12 +73,14 @@ def ids_in(batches):
     return Counter(np.concatenate([batch["input_ids"][batch["segment_ids"] > 0] for batch in batches]).tolist())
 
 
-@pytest.mark.parametrize("layout", [LAYOUT, {"kind": "pad", "length": 64}])
-def test_each_source_goes_on_with_what_its_namesake_has_not_seen(layout):
+@pytest.mark.parametrize(("layout", "epochs"), [(LAYOUT, 1), ({"kind": "pad", "length": 64}, 2)])
+def test_each_source_goes_on_with_what_its_namesake_has_not_seen(layout, epochs):
     seen = first_run(mix={"sources": SOURCES})
-    sources = {"a": {}, "other": {"unseen": UNSEEN | {"name": "b"}}}
-    rest = build(tokenizer=None, unseen=UNSEEN, layout=layout, mix={"sources": sources, "when_exhausted": "stop"})
-    assert seen + ids_in(rest) == Counter("".join(map("".join, FILES.values())).encode()) + Counter({256: 80})
+    unseen = UNSEEN | ({"epochs": epochs} if epochs > 1 else {})
+    sources = {"a": {}, "other": {"unseen": unseen | {"name": "b"}}}
+    rest = build(tokenizer=None, unseen=unseen, layout=layout, mix={"sources": sources, "when_exhausted": "stop"})
+    whole = Counter("".join(map("".join, FILES.values())).encode() * epochs) + Counter({256: 80 * epochs})
+    assert seen + ids_in(rest) == whole
 
 
 def test_what_is_unseen_can_lose_a_file_and_be_joined():

@@ -1,8 +1,7 @@
-import pytest
-
 """`format="megatron"` on rows that can be checked by eye. `.ci/trainers` holds it to Megatron's own code."""
 
 import numpy as np
+import pytest
 
 import agnostic_data as ad
 

@@ -64,6 +64,11 @@ def test_a_recipe_that_cannot_be_followed_is_refused(options, cause):
         ad.mix({"a": source(1, 10)}, **options)
 
 
+def test_a_capped_mixture_has_one_epoch():
+    with pytest.raises(ad.DataError, match="past its max_epochs"):
+        ad.Batches(ad.mix({"a": source(1, 10)}, num_rows=10, max_epochs=1), 2, epochs=2)
+
+
 def test_no_rank_is_tied_to_a_source_and_each_step_keeps_its_rows():
     mixture = ad.mix({"a": source(1, 50), "b": source(2, 50)}, {"a": 1, "b": 7}, num_rows=8 * 400 + 3)
     batches = ad.Batches(mixture, 8)

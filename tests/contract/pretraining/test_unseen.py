@@ -71,6 +71,16 @@ def test_each_source_of_a_mixture_has_an_epoch_of_its_own(options, step, end):
             assert left == {token for token in own if counts[token] < epochs}
 
 
+@given(OPTIONS, st.integers(0, 24), st.sampled_from(["repeat", "stop"]))
+def test_what_is_left_of_some_epochs_brings_each_token_to_that_many(options, step, ending):
+    corpora = {"a": counting(10)[:6], "b": counting(1000)}
+    rows = {name: ad.pack(corpus, 6) for name, corpus in corpora.items()}
+    batches = ad.Batches(ad.mix(rows, {"a": 2, "b": 1}, num_rows=13, when_exhausted=ending), 2, epochs=None, **options)
+    rest = batches.unseen(batches.state_at(step), epochs=40)
+    counts = collections.Counter(ids([*(batches[at]["input_ids"] for at in range(step)), *rest["a"], *rest["b"]]))
+    assert counts == dict.fromkeys(ids([*corpora["a"], *corpora["b"]]), 40)
+
+
 def test_the_view_keeps_origins_columns_and_values(tmp_path):
     records = [{"input_ids": [n * 10, n * 10 + 1, n * 10 + 2], "v": [1, 2, 3], "n": n} for n in (1, 2)]
     corpus = ad.tokenize(write_jsonl(tmp_path / "a.jsonl", records), None, columns=["n"], token_columns=["v"])
@@ -152,10 +162,8 @@ def test_a_run_from_its_recipe_to_an_incident_and_on(tmp_path):
     state, spent = train(first, 4, len(first) // 3)
     before = trained["web"].copy()
 
-    rest = first.unseen(state)
+    rest = first.unseen(state, epochs=caps)
     rest["web"] = rest["web"].select(~rest["web"].in_files("web-2.jsonl"))
-    assert first.usage(len(first) // 3)["math"].epochs < 1
-    rest["math"] = ad.concat([rest["math"], corpora["math"]])  # Its second epoch is still to come.
     second = recipe(rest, 256, 0.85, num_tokens=budget - int(spent), max_epochs=1)
     spent += train(second, 2, len(second))[1]
 
