@@ -77,7 +77,8 @@ def tokenize(
             With a list of such lists, a record is kept if it meets any one list. By default all are kept.
         map: A function that takes a record and returns a record, a list of records, or None to drop it. It runs after
             `filters`. A list of functions is applied in order. Without `map_version` it runs on every call, and cached
-            tokens are used only if it returns the same as before, so editing it never leaves stale tokens.
+            tokens are used only if it returns the same as before, so editing it never leaves stale tokens. That
+            check runs on a copy of the function, so with one that can't be pickled every call tokenizes again.
         map_version: A label for the current version of `map`. With one, a cached result is used without calling `map`,
             so you must change the label whenever you change what the function returns.
         cache_dir: The folder or URL of the cache. By default it is ``$AGNOSTIC_DATA_CACHE``, or else ``agnostic-data``

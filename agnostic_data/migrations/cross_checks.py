@@ -1,4 +1,9 @@
-"""A manifest of the first release has no checksum, so compare what it says with the rest of its store."""
+"""A manifest of the first release has no checksum, so compare what it says with the rest of its store.
+
+Such a store has no sums either. Its small files are hashed as they are opened, `verify` hashes the rest, and `save`
+writes a copy that has every check. If it is a saved view it lacks `inherited`, so it splits by its records' numbers and
+shuffles locally by its own parts.
+"""
 
 import contextlib
 from typing import Any

@@ -1,4 +1,8 @@
-"""Check a state of version 1 against its hashes, and turn it into one of the present version."""
+"""Check a state of version 1 against its hashes, and turn it into one of the present version.
+
+It has the same nine keys, but one hash or text for all the sources in each of `corpus`, `layout` and `mixture`. A run
+that needs them adds `skip`, `epoch_rows` and `streams`, which torch.distributed.checkpoint.load leaves out.
+"""
 
 import contextlib
 import itertools
