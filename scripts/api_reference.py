@@ -34,7 +34,7 @@ OPENING = """\
 # API reference
 
 This page lists every public name and argument. [Concepts](concepts.md) explains how they fit together, and the
-[command line](cli.md) has a page of its own. The examples assume these imports, of which you need only those you use.
+[command line](inspecting.md) has a page of its own. The examples assume these imports.
 
 ```python
 import numpy as np

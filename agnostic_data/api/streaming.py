@@ -62,57 +62,21 @@ def stream(
     which are put in a random order and grouped into *eras*. Each era is tokenized in the background while the one
     before it is in use. Rows are shuffled only within an era.
 
+    The arguments that are not listed here are as for `tokenize`.
+
     Args:
         source: A path, glob, folder, URL or ``hf://owner/name``, or a list of those. Records in memory can't be
-            streamed.
-        tokenizer: A name on the Hugging Face hub, a folder, a ``tokenizer.json`` or SentencePiece file, or an object
-            from transformers, tokenizers, tiktoken or sentencepiece. "bytes" is built in, and makes each byte a token.
-            Pass None if the records already hold token ids.
-        seed: Decides the order of the slices, and so what each era holds. The default is 0.
-        era_bytes: About how many bytes of source a full era has. The default is 1 GiB. So that training starts soon,
-            the first era has at most about 16 MiB, and each next one is twice as large until this size is reached.
+            streamed. A source on the hub stays at the commit that it has now.
+        seed: Decides the order of the slices, and so what each era holds. The seed of `Batches` orders an era's rows.
+        era_bytes: About how many bytes of source a full era has, as they lie on disk. The default is 1 GiB. So that
+            training starts soon, the first era has at most about 16 MiB, and each next one is twice as large.
         max_cache_bytes: How much disk this stream's eras may take. The default is 32 GiB. Eras that are not in use are
-            removed to stay within it. It must hold at least two.
-        schema: Which fields of a record to use and what they mean, such as ``ad.Text("body")`` or ``ad.Chat()``.
-            By default it is detected from the first record.
-        columns: Fields to keep beside the tokens, as keys or dotted paths: ``["label", "meta.score"]``. They must hold
-            numbers, booleans or strings. Put them in batches with ``extras=``.
-        token_columns: For records of ids, fields that hold a number, or a row of k numbers, for each id. They keep a
-            Parquet or Arrow file's type, and other fractions are float32. Put them in batches with ``extras=``.
-        split: Which split to read, such as "train". By default the source must have only one.
-        subset: Which subset to read, of a hub repository or of a folder whose README declares subsets.
-        revision: The branch, tag or commit of a source on the hub. By default it is the one in the URL, as in
-            ``hf://owner/name@v1``, or else the main branch. The stream stays at the commit that it first lists.
-        storage_options: Options for fsspec, such as the keys and endpoint of an object store. They are sent to the
-            workers, but never saved.
-        limit: Must be None, since a stream does not read its source from the start. Use `tokenize` for a limit.
-        filters: Keep only the records that meet all these conditions, in pyarrow's notation: ``[("score", ">=", 3)]``.
-            With a list of such lists, a record is kept if it meets any one list. By default all are kept.
-        map: A function that takes a record and returns a record, a list of records, or None to drop it. It runs after
-            `filters`, and must return the same each time. A list of functions is applied in order. Without
-            `map_version` it runs again over each cached era, so editing it never leaves stale tokens.
-        map_version: A label for the current version of `map`. With one, a cached era is used without calling `map` on
-            it, so you must change the label whenever you change what the function returns.
-        cache_dir: The local folder to keep eras in. By default it is ``$AGNOSTIC_DATA_CACHE``, or else
-            ``agnostic-data`` in ``$XDG_CACHE_HOME`` or ``~/.cache``.
-        on_error: What to do with a record that can't be used. "raise", the default, stops at the first step that needs
-            its era. "skip" leaves it out, and lists it in `Stream.skipped`.
-        max_unknown: The largest share of tokens that may be the tokenizer's unknown token, in the whole source and in
-            any long stretch of it. The default is 0.1.
-        executor: A `concurrent.futures.Executor` to do the work on. A copy of the stream that is sent to another
-            process uses threads instead. By default the work is done on this machine. With "processes", worker
-            processes on this machine do all of it, however small the source.
-        threads: How many threads to use when there is no executor, in all processes together. The default is the number
-            of cores plus one. A large source is shared among worker processes; with 1, none is started.
-        format: The files' format: "text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "tfrecord" or
-            "array_record". By default each file's is detected from its content and its name.
-        encoding: The files' text encoding, such as "cp1252". By default it is UTF-8, or what a byte-order mark says.
-        delimiter: The character between the cells of a CSV or TSV file. By default it is detected.
-        header: Whether the first row of a CSV or TSV file names its columns. By default it is detected.
-        quotes: Whether quote marks in a CSV or TSV file enclose cells (True) or are part of the text (False).
-            By default it is detected.
-        max_record_bytes: A record that is larger than this counts as a bad record. The default is 64 MiB.
-        trust_remote_code: Whether to run the Python code that some tokenizers come with. The default is False.
+            removed to stay within it. It must hold at least two, and never changes the batches.
+        limit: Must be None, since a stream does not read its source from the start.
+        map: As for `tokenize`, but it must return the same each time, since an era may be built again.
+        cache_dir: The local folder to keep eras in, with the same default as for `tokenize`.
+        on_error: "raise" stops at the first step that needs a bad record's era. "skip" lists it in `Stream.skipped`.
+        executor: As for `tokenize`, but a copy of the stream that is sent to another process uses threads instead.
 
     >>> import pathlib, tempfile
     >>> import agnostic_data as ad

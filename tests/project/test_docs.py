@@ -90,6 +90,10 @@ def test_the_reference_is_current(reference):
         pytest.fail("docs/api.md differs from the docstrings. Run `make docs`.")
 
 
+def arguments_in(entry):
+    return set(re.findall(r"^- `\**(\w+)`: \S", entry.split("**Attributes**")[0], re.M))
+
+
 def test_the_reference_describes_every_public_name_and_argument(reference):
     entries = {}
     for level, title, text in re.findall(r"^(#{3,4}) `(.*?)`\n(.*?)(?=^##|\Z)", reference, re.M | re.S):
@@ -103,6 +107,8 @@ def test_the_reference_describes_every_public_name_and_argument(reference):
         if name not in entries and f"- `{member}`: " not in entries.get(owner, ""):
             missing.append(name)
         wanted = set(re.findall(r"(?:\(|, )\**(\w+)", arguments)) - {"self"}
-        listed = set(re.findall(r"^- `\**(\w+)`: \S", entries.get(name, "").split("**Attributes**")[0], re.M))
+        listed = arguments_in(entries.get(name, ""))
+        if other := re.search(r"arguments that are not listed here are as for `(\w+)`", entries.get(name, "")):
+            listed |= arguments_in(entries[f"{owner}.{other[1]}"])
         missing += [f"{name}({argument})" for argument in sorted(wanted ^ listed)]
     assert not missing, "Add each name to SECTIONS in scripts/api_reference.py, and make Args match the signature."
