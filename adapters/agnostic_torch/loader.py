@@ -46,7 +46,8 @@ def dataloader(
         rank: This process's data-parallel rank. By default Lightning's, or else torch.distributed's, read when
             iteration starts.
         world_size: The number of data-parallel ranks. Pass it with `rank`.
-        group: A process group or a `DeviceMesh` to take the data-parallel rank from.
+        group: A process group or a `DeviceMesh` to take the data-parallel rank from. Of a mesh's several dimensions,
+            those count whose names start with dp, data, ddp, fsdp, batch or replica.
         num_workers: How many processes build batches. They help only when a transform or the disk is slow.
 
     >>> import agnostic_data as ad

@@ -41,7 +41,8 @@ def check_packing(model: Any, batches: ad.Batches | None = None) -> None:
     Args:
         model: The model. Its weights, gradients, buffers and mode are left as they were, and so is the random state.
         batches: For a masked LM, your packed batches in ``format="transformers"``. The documents of their first rows
-            must then get the logits that they get alone.
+            must then get the logits that they get alone. `TrainerMixin` checks one document, unless your own
+            `attention_mask` is a dict or hides part of it.
 
     >>> import transformers
     >>> config = transformers.LlamaConfig(vocab_size=64, hidden_size=64, intermediate_size=8, num_hidden_layers=1)

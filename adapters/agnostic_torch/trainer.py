@@ -32,7 +32,8 @@ class TrainerMixin(TRLMixin):
     """Lets a Trainer take `Batches` as its data sets: ``class MyTrainer(TrainerMixin, transformers.Trainer)``.
 
     `batch_size` is then the global size of a micro-batch, and Trainer's own batch sizes and seed don't affect the data.
-    Each checkpoint holds the position in the data, so a run may resume at another batch size.
+    Each checkpoint holds the position in the data, so a run may resume at another batch size. One that holds none is
+    resumed by counting steps, so keep the data, `batch_size` and accumulation for that resume.
     Your own `compute_loss` gets the extras. The model gets only those that its `forward` names.
 
     It also works with TRL's `SFTTrainer`, `DPOTrainer` and `RewardTrainer`. Its methods override Trainer's own.

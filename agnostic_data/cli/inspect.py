@@ -50,7 +50,7 @@ def inspect(
     split: options.ConfigSplit = "train",
     step: Annotated[int, Option(help="The first step to show. -1 is the last.")] = 0,
     num_samples: Annotated[int, Option(min=1, help="How many steps to show, or documents for --find.")] = 10,
-    max_rows: Annotated[int, Option(min=0, help="How many rows of each step to show.")] = 3,
+    max_rows: Annotated[int, Option(min=0, help="How many rows of each step to show, or documents for --dropped.")] = 3,
     max_display: Annotated[
         int | None, Option(min=1, help="How many tokens to show. By default 20 of a row, or 1,024 of a document.")
     ] = None,
@@ -65,9 +65,9 @@ def inspect(
         str | None, Option(metavar="KIND", help="For --html: the attention mask to draw, such as prefix.")
     ] = None,
     block: Annotated[int | None, Option(min=1, help="For --mask block_causal: the tokens in a block.")] = None,
-    document: Annotated[int | None, Option(metavar="N", help="Show this document, and no steps.")] = None,
+    document: Annotated[int | None, Option(metavar="N", help="Show only this document. -1 is the last.")] = None,
     source: Annotated[str | None, Option(metavar="NAME", help="For --document: which source of a mixture.")] = None,
-    first_token: Annotated[int, Option(help="For --document: the token to start at.")] = 0,
+    first_token: Annotated[int, Option(help="For --document: the token to start at. -1 is the last.")] = 0,
     find: Annotated[
         str | None, Option(metavar="TEXT", help="List the documents and steps that hold this text.")
     ] = None,

@@ -63,7 +63,10 @@ def prepare(
     settings: options.Settings = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Tokenize data into a store."""
+    """Tokenize data into a store.
+
+    The cache holds the whole corpus, so --min-length, --max-length, --unique and --shuffle need --out.
+    """
     started = time.perf_counter()
     given = {
         "source": source,
@@ -137,7 +140,10 @@ def cache(
     cache_dir: options.CacheDir = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """List the cache's stores, or remove some."""
+    """List the cache's stores, or remove some.
+
+    It removes only files that this library wrote, and none that a running program is using.
+    """
     folder = Folder(cache_location(cache_dir))
     expected_action = "remove" if names or everything else "list"
     if action != expected_action:

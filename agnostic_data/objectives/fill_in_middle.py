@@ -13,6 +13,9 @@ from agnostic_data.adapting import DataError, MapFacts, check_int, check_number
 class FillInMiddle:
     """A `map` that cuts each text into documents that fit a row, and moves the middle of some of them to the end.
 
+    Texts are cut at line ends where possible. A document's prefix p, middle m and suffix s, which meet at random
+    characters, become ``PRE p SUF s MID m``, or for SPM ``PRE SUF s MID p m``. A text that spells a marker is refused.
+
     Args:
         prefix: The text of the token that marks the prefix, such as "<fim_prefix>".
         middle: The text of the token that marks the middle.

@@ -18,7 +18,7 @@ class MaskedDiffusion:
     weighted loss by `Batches.num_targets`, which counts the tokens that could have been masked.
 
     Conditions, BOS, padding and whatever a chat does not learn stay clean. EOS is masked like any other token, and so
-    is padding under `train_on_padding`.
+    is padding under `train_on_padding`. Where chats are split across rows, a segment's first token stays clean.
 
     Args:
         mask_id: The id of the mask token. It may lie beyond the tokenizer's ids.

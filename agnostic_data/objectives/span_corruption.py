@@ -27,15 +27,17 @@ class SpanCorruption:
     """T5's noise, for `blocks`. The batch becomes a model's `input_ids`, `attention_mask` and `labels`.
 
     In the inputs, a sentinel stands for each span. The labels are each sentinel and its span. Both end with EOS.
-    Spans keep clear of the corpus's special tokens, unless a row's spans don't fit between them.
+    Spans keep clear of the corpus's special tokens, unless a row's spans don't fit between them. Extras stay
+    lined up with the inputs, where a sentinel has the value of its span's first token.
 
     Args:
-        sentinel_ids: The sentinels, in the order of use. T5's are ``range(32099, 31999, -1)``.
+        sentinel_ids: The sentinels, in the order of use. T5's are ``range(32099, 31999, -1)``. Nothing checks that
+            your text lacks them.
         eos_id: The id that ends the inputs and the labels.
         density: The share of a row's tokens that are in spans.
         mean_span: The mean length of a span. None gives one span at the row's end, as for a prefix LM.
         settings: Dicts, of which each row draws one by its `weight`. Each may have its own `density` and `mean_span`,
-            and a `mode_id` that starts the inputs.
+            and a `mode_id` that starts the inputs. Every batch is as wide as the widest of them needs.
 
     >>> import agnostic_data as ad
     >>> rows = ad.blocks(ad.Corpus.from_tokens([[5, 6, 7, 8, 9]]), 4)
