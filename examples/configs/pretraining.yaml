@@ -1,7 +1,7 @@
 # Two sources in a mixture whose shares change, with a tokenizer trained on both.
 tokenizer:
   train: {source: [../../docs/*.md, ../../agnostic_data/**/*.py], vocab_size: 2048}
-schema: {kind: text, per: paragraph}
+schema: {kind: text, per: paragraph, allow_special: false}  # These files mention special tokens.
 splits: {train: 0.95, validation: 0.05}
 layout: {kind: blocks, length: 128}  # Validation pads its last row, and so scores every token.
 mix:
