@@ -251,7 +251,8 @@ class ConditionalFormat(ConditionalFlatFormat):
 class EncoderDecoderFormat(Format):
     """A pair's condition as `input_ids` and its response as `labels`, from which the model makes its decoder's inputs.
 
-    Each side has the BOS and EOS that the tokenizer would give it alone. `labels` is `max_response` wide, if set.
+    Each side has the BOS and EOS that the tokenizer would give it alone. With `max_response`, `labels` is just wide
+    enough for a BOS and the longest response.
     """
 
     changes_targets = needs_whole_rows = values_in_place = True
@@ -298,7 +299,8 @@ class EncoderDecoderFormat(Format):
     def _as_labels(self, batch: BatchView, field: np.ndarray, in_padding: int) -> np.ndarray:
         """A field's values for the labels, which keep the row's BOS and then skip over the condition."""
         num_rows, width = field.shape[:2]
-        frame, num_labels = self.structure.frame, self.structure.max_response or width
+        frame, max_response = self.structure.frame, self.structure.max_response
+        num_labels = max_response + frame.num_bos if max_response else width
         check_fits(field, "labels", (num_rows, num_labels), 8, "Lower max_response.")
         condition_ends = np.count_nonzero(batch["condition_mask"], axis=1, keepdims=True)
         row_ends = np.count_nonzero(batch["segment_ids"], axis=1, keepdims=True)

@@ -240,10 +240,10 @@ def test_noise_is_refused_on_windows_that_score_each_token_once(noise):
     assert ad.Batches(ad.blocks(corpus, 8, stride=4, overlap="learn"), 4, transform=noise).num_targets(0) > 0
 
 
-def test_max_response_is_the_width_of_the_labels_with_their_bos():
-    rows = ad.pad(T([[7], [7, 8, 9, 9]], conditions=[[5], [6]], bos=1, eos=2), 8, max_response=3)
+def test_the_bos_of_the_labels_displaces_no_token_of_a_response():
+    rows = ad.pad(T([[7, 8], [7, 8, 9, 9]], conditions=[[5], [6]], bos=1, eos=2), 8, max_response=3)
     batch = ad.Batches(rows, 2, shuffle=False, format="encoder_decoder", extras=["loss_weights"])[0]
-    assert batch["labels"].tolist() == [[1, 7, 2], [1, 7, 8]] and batch["loss_weights"].all()
+    assert batch["labels"].tolist() == [[1, 7, 8, 2], [1, 7, 8, 9]] and batch["loss_weights"].all()
 
 
 @pytest.mark.parametrize(("bos", "start"), [(None, []), (1, [1])])
