@@ -30,7 +30,6 @@ GROUPS = (
     "steps_of",
     "hub",
     "templates",
-    "release",
     "gpu",
 )
 
