@@ -89,12 +89,12 @@ def test_a_config_takes_the_same_options(tmp_path):
     assert segments(ad.load_config(tmp_path / "run.yaml").build()[0]) == [list(b"efghxy")]
 
 
-def test_max_response_is_the_width_of_the_labels():
+def test_max_response_is_the_width_of_the_labels_after_their_bos():
     corpus = ad.Corpus.from_tokens([[7], [7, 8, 9, 9]], conditions=[[5], [6]], bos=1, eos=2)
     batch = whole(ad.pad(corpus, 8, max_response=3, bos=False), format="encoder_decoder")
     assert batch["labels"].tolist() == [[7, 2, -100], [7, 8, 9]]
     rows = ad.pad(corpus, 8, max_response=3)
-    assert whole(rows, format="encoder_decoder")["labels"].tolist() == [[1, 7, 2], [1, 7, 8]]
+    assert whole(rows, format="encoder_decoder")["labels"].tolist() == [[1, 7, 2, -100], [1, 7, 8, 9]]
 
 
 @pytest.mark.parametrize("layout", [ad.pad, ad.pack])
