@@ -73,7 +73,7 @@ _YES, _NO = ("true", "yes", "1", "1.0"), ("false", "no", "0", "0.0")
 _BAD = (*_NO, "-1", "-1.0", "bad", "rejected", "undesirable", "incorrect", "wrong")
 _SCALARS = {str, int, float, bool, type(None), type(MISSING)}
 _NUMBER = re.compile(r"-?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?")
-_MISSPELT_NUMBER = re.compile(r"[-+]?([\d.,]*\d[\d.,]*\s*%?|nan|inf)")
+_MISSPELT_NUMBER = re.compile(r"\W*\d[\W\d]*|[-+]?(nan|inf)|#\S+")  # The last is a spreadsheet's error.
 _MOST_WEIGHT = 1e30
 Verdict = Notice | float  # Why a record is left out, or else its weight.
 

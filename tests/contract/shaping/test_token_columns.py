@@ -209,7 +209,7 @@ def test_a_token_column_of_weights_keeps_the_records_mask(tmp_path, make, weight
     assert ad.Batches(ad.pad(corpus, 4), 1)[0]["loss_weights"].tolist() == [expected]
 
 
-@pytest.mark.parametrize("weight", ["0,5", "0,0", "50%", "nan", "-1"])
+@pytest.mark.parametrize("weight", ["0,5", "0,0", "50%", "nan", "-1", "#DIV/0!", "1/2", "\uff10\uff0e\uff15"])
 def test_a_weight_that_is_no_plain_number_is_refused(tmp_path, weight):
     (tmp_path / "a.csv").write_text(f"text;weight\nab;0.25\ncd;{weight}\n")
     with pytest.raises(ad.DataError, match="a.csv:3: .*a weight is a number"):
