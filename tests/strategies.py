@@ -1,15 +1,81 @@
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from hypothesis import assume
 from hypothesis import strategies as st
 
-from agnostic_data.conformance.corpora import Chats, Ids, Preferences, Prompts, PromptsOf, ReasoningChats, Texts
+import agnostic_data as ad
+from agnostic_data.conformance.corpora import Chats, Described, Ids, Preferences, Prompts, Records, Texts, rendered
 from agnostic_data.conformance.reference import Document
 from agnostic_data.conformance.reference_transforms import LabelDrop, MaskedLM
 from agnostic_data.conformance.scenarios import Scenario
 from agnostic_data.conformance.sources import Source
 
 WORDS = st.text("abé😀", min_size=1, max_size=4)
+# The suite's markers, with reasoning in brackets. Like Qwen3's template, it hides that before the last user turn.
+REWRITES_HISTORY = (
+    "{% for message in messages %}{{ message.role[0] | upper }}:"
+    "{% if message.reasoning_content and 'user' not in messages[loop.index:] | map(attribute='role') | list %}"
+    "({{ message.reasoning_content }}){% endif %}{{ message.content }}"
+    "{% if message.role == 'assistant' %}{{ eos_token }}{% endif %}{% endfor %}"
+    "{% if add_generation_prompt %}A:{% endif %}"
+)
+
+
+@dataclass(frozen=True)
+class ReasoningChats(Records):
+    """Chats that end with a reply, under a template that rewrites history. One may become several documents."""
+
+    kind = "chat"
+    templated: bool = True
+
+    def schema(self):
+        return ad.Chat(field="messages", template=REWRITES_HISTORY)
+
+    def documents_of(self, record):
+        """Each reply is rendered as inference would see and write it. If that extends a document, it joins it."""
+        messages = record["messages"]
+        documents = []
+        for turn, message in enumerate(messages):
+            if message["role"] != "assistant" or message.get("weight") == 0:
+                continue
+            ids, replies = rendered(with_recent_reasoning(messages[: turn + 1]))
+            spans = replies[-1:]
+            if documents and ids[: len(documents[-1].ids)] == documents[-1].ids:
+                spans = [*(documents.pop().spans or ()), *spans]
+            documents.append(Document(ids, condition=spans[0][0], spans=spans))
+        return documents
+
+
+def with_recent_reasoning(messages):
+    """The messages with the reasoning since the last user turn written into their content."""
+    return [
+        {**one, "content": f"({one['reasoning_content']}){one['content']}"}
+        if "reasoning_content" in one and all(later["role"] != "user" for later in messages[turn:])
+        else one
+        for turn, one in enumerate(messages)
+    ]
+
+
+@dataclass(frozen=True)
+class PromptsOf(Described):
+    """The prompt of each learned reply of some chats."""
+
+    chats: Records
+    kind = "prompt"
+    templated = True
+
+    @property
+    def special(self):
+        return self.chats.special
+
+    def parts(self):
+        return [
+            [Document(one.ids[:start], condition=start, spans=[]) for one in part for start, _ in one.spans or ()]
+            for part in self.chats.parts()
+        ]
+
+    def build(self):
+        return self.chats.build().prompts()
 
 
 @st.composite

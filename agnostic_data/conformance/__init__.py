@@ -20,7 +20,7 @@ To cover something new, describe it, give it a reference, and add a case to `cas
 =======================================  =====================  =========================
 What is new                              Its description        Its reference
 =======================================  =====================  =========================
-A kind of record, or a view              `corpora.py`           the same class
+A kind of record                         `corpora.py`           the same class
 A stream and its eras                    `sources.py`           the same class
 A layout or one of its options           `sources.py`           `reference.py`
 A shuffle, a mixture or a schedule       `scenarios.py`         `reference_order.py`

@@ -6,24 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from agnostic_data.conformance import checks, corpora
-from agnostic_data.conformance.corpora import (
-    Chats,
-    FilledTexts,
-    Ids,
-    Joined,
-    Preferences,
-    Prompts,
-    PromptsOf,
-    ReasoningChats,
-    Rollouts,
-    Selected,
-    Shuffled,
-    Sliced,
-    Texts,
-    Unique,
-    WeightedChats,
-    WithValues,
-)
+from agnostic_data.conformance.corpora import Chats, Ids, Preferences, Prompts, Texts, WithValues
 from agnostic_data.conformance.reference import Document
 from agnostic_data.conformance.reference_transforms import (
     LabelDrop,
@@ -58,7 +41,6 @@ _PAIRS = Ids(corpora.documents(43, pairs=True))
 _PAIRS_WITH_BOS = Ids(corpora.documents(43, pairs=True), bos=1)
 _FRAMED_IDS = Ids([Document(ids) for ids in ([1, 5, 2], [1, 6], [7, 2], [8], [1], [2], [1, 2])], bos=1)
 _CHATS = Chats(corpora.chat_records(21))
-_REASONING_CHATS = ReasoningChats(corpora.reasoning_records(21))
 _PREFERENCES = Preferences(corpora.string_records(27, prompt=9, chosen=9, rejected=9))
 _PROMPTS = Prompts(corpora.string_records(23, prompt=14))
 
@@ -66,15 +48,11 @@ _COLUMNS = ("label", "score", "checked")
 _EXTRAS = ["document", "source", *_COLUMNS]
 _LABELLED = Texts(corpora.with_columns(corpora.string_records(29, text=14)), columns=_COLUMNS)
 _FEW_LABELLED = Texts(_LABELLED.records[::-3], columns=_COLUMNS)
-_LABELLED_PREFERENCES = Preferences(corpora.with_columns(list(_PREFERENCES.records) * 2), columns=_COLUMNS)
-_SELECTED = Selected(_LABELLED, [20, 3, 3, 28, 0, 11, 12, 13])
-_VIEW_OF_VIEWS = Shuffled(Unique(Joined([_SELECTED, _FEW_LABELLED, Sliced(_LABELLED, 5, -4)])), seed=7)
+_LABELLED_PREFERENCES = Preferences(corpora.with_columns(list(_PREFERENCES.records)), columns=_COLUMNS)
 
 _VALUES = ["advantage", "top", "target_index"]
-_VALUED_TEXT = Shuffled(WithValues(_TEXT_WITH_BOS, weighted=True), seed=2)
+_VALUED_TEXT = WithValues(_TEXT_WITH_BOS, weighted=True)
 _VALUED_PAIRS = WithValues(_PAIRS_WITH_BOS)
-_ROLLOUTS = Rollouts(corpora.rollout_records(19), token_columns=("advantage", "top"))
-_WEIGHTED_CHATS = WeightedChats(corpora.with_weights(corpora.chat_records(13)))
 
 _BLOCKS = Source(_TEXT, "blocks", 16)
 _PACKED = Source(_PAIRS_WITH_BOS, "pack", 16)
@@ -97,8 +75,8 @@ _MIXTURE = Scenario(
     num_rows=45,
 )
 
-_MIXED_VIEWS = Scenario(
-    {"packed": Source(_VIEW_OF_VIEWS, "pack", 12), "blocks": Source(Joined([_FEW_LABELLED, _SELECTED]), "blocks", 12)},
+_MIXED_COLUMNS = Scenario(
+    {"packed": Source(_LABELLED, "pack", 12), "blocks": Source(_FEW_LABELLED, "blocks", 12)},
     batch_size=8,
     options={"extras": _EXTRAS},
     phases={0: {"packed": 2, "blocks": 1}},
@@ -135,7 +113,7 @@ _ORDERS = {
     ),
     "skipped steps": _alone(_PADDED, skip=[(1, 3)]),
     "mixture": _MIXTURE,
-    "mixed views, with extras": _MIXED_VIEWS,
+    "mixture, with extras": _MIXED_COLUMNS,
     "balanced": _alone(_PADDED, balance=2, epochs=2, skip=[(1, 2)]),
     "balanced mixture, in micro-batches": replace(
         _MIXTURE, batch_size=16, options={**_MIXTURE.options, "balance": 2, "accumulate": 2}
@@ -162,9 +140,7 @@ _LAYOUTS = {
     "pack, at multiples": _alone(_SPACED, extras=["document", "target_index"], length={0: 8, 1: 16}),
     "pack, few segments": _alone(Source(_PAIRS, "pack", 48, {"multiple_of": 2, "max_segments": 3})),
     "pack, ids beyond 16 bits": _alone(Source(Ids(corpora.documents(30, largest=2**31 - 1)), "pack", 16)),
-    "pack, fill in the middle": _alone(Source(FilledTexts(corpora.string_records(17, text=30)), "pack", 16)),
     "pack, chats": _alone(Source(_CHATS, "pack", 32)),
-    "pack, chats that become several documents": _alone(Source(_REASONING_CHATS, "pack", 64)),
     "pack, preferences": _alone(Source(_PREFERENCES, "pack", 21)),
     "pad, dropping": _alone(Source(_TEXT, "pad", 12, {"overflow": "drop", "pad_id": 70_000})),
     "pad, capped prompts": _alone(Source(_PAIRS_WITH_BOS, "pad", 12, {"max_prompt": 3})),
@@ -177,9 +153,7 @@ _LAYOUTS = {
     "pad, preferences": _alone(_PADDED_PREFERENCES),
     "pad, prompts": _alone(_PADDED_PROMPTS, width="longest"),
     "pad, parts shuffled locally": _alone(Source(_TEXT_IN_SEVEN_PARTS, "pad", 16), shuffle="local"),
-    "pad, a view of preferences, with extras": _alone(
-        Source(Shuffled(Unique(_LABELLED_PREFERENCES), seed=1), "pad", 9), 16, accumulate=2, extras=_EXTRAS
-    ),
+    "pad, preferences with extras": _alone(Source(_LABELLED_PREFERENCES, "pad", 9), 16, accumulate=2, extras=_EXTRAS),
     "pack, a stream of chats in order": _alone(_STREAMED_CHATS, shuffle=False),
     "token values, in overlapping blocks": _alone(
         Source(_VALUED_TEXT, "blocks", 16, {"stride": 11, "overlap": "context", "tail": "pad"}), extras=_VALUES
@@ -190,8 +164,6 @@ _LAYOUTS = {
     ),
     "token values, of preferences": _alone(Source(WithValues(_PREFERENCES, True), "pad", 9), extras=_VALUES),
     "token values, in a mixture": _MIXED_VALUES,
-    "token values, from a stream": _alone(StreamSource(_ROLLOUTS, "pack", 16), extras=_ROLLOUTS.token_columns),
-    "weights of messages": _alone(Source(_WEIGHTED_CHATS, "pack", 32)),
     "one row": _alone(Source(Ids([Document([5, 6])]), "pad", 4)),
     "accumulate": _alone(_PACKED, 16, accumulate=2),
 }
@@ -229,10 +201,9 @@ _FORMATS = {
         Source(Prompts(corpora.chat_records(21, "prompt"), templated=True), "pad", 28, {"side": "left"}),
         format="generation",
     ),
-    "generation, the prompts of replies": _alone(Source(PromptsOf(_REASONING_CHATS), "pad", 48), format="generation"),
-    "classification": _alone(Source(_VIEW_OF_VIEWS, "pad", 9, {"overflow": "truncate"}), format="classification"),
+    "classification": _alone(Source(_LABELLED, "pad", 9, {"overflow": "truncate"}), format="classification"),
     "transformers, with extras": _alone(
-        Source(_SELECTED, "pad", 9, {"side": "left"}), format="transformers", extras=_EXTRAS
+        Source(_FEW_LABELLED, "pad", 9, {"side": "left"}), format="transformers", extras=_EXTRAS
     ),
     "masked diffusion": _alone(_PACKED, transforms=[MaskedDiffusion(70)]),
     "masked diffusion, in a mixture": replace(_MIXTURE, transforms=[MaskedDiffusion(70, bos=1)]),

@@ -15,14 +15,10 @@ from agnostic_data.conformance.scenarios import Scenario
 Adapter = Callable[[ad.Batches, int, int, Any], Any]
 
 
-def to_numpy(array: Any) -> np.ndarray:
-    return np.asarray(array.cpu() if hasattr(array, "cpu") else array)
-
-
 def _arrays(batch: Any) -> dict[Any, np.ndarray]:
     """A dict's arrays by name, or a tuple's by position."""
     entries = batch.items() if isinstance(batch, Mapping) else enumerate(batch)
-    return {key: to_numpy(value) for key, value in entries}
+    return {key: np.asarray(value.cpu() if hasattr(value, "cpu") else value) for key, value in entries}
 
 
 def compare(found: Iterable[Any], expected: list[Any], what: str) -> None:

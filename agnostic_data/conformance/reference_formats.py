@@ -1,5 +1,7 @@
 """Each built-in format, for one sequence at a time, in lists.
 
+The keys that packed rows get for a whole forward pass, such as `cu_seqlens`, are left out, as no case has them.
+
 A value's Python type gives its array's type: an int becomes int32, a float float32, and a bool stays bool.
 A token column's values are numpy's, and keep their type.
 """
@@ -83,32 +85,6 @@ def _megatron(fields: Fields, context: Context) -> Fields:
 def beside_labels(name: str, values: list[Any], nothing: Any, context: Context) -> Fields:
     """The values of a sequence's targets, lined up with the `labels` and `shift_labels` of "transformers"."""
     return {name: [nothing, *values[:-1]], **({f"shift_{name}": values} if context.continues else {})}
-
-
-def megatron_keys(position_ids: list[list[int]]) -> Fields:
-    """What packed "megatron" batches add: each sequence's own edges, filled up with copies of its last."""
-    rows = [flash_keys([positions]) for positions in position_ids]
-    width = max(len(row["cu_seq_lens_q"]) for row in rows)
-    edges = stacked([reference.padded(list(row["cu_seq_lens_q"]), width, len(position_ids[0])) for row in rows])
-    longest = stacked([row["max_length_q"] for row in rows])
-    return {"cu_seqlens": edges, "cu_seqlens_padded": edges, "max_seqlen": longest}
-
-
-def flash_keys(position_ids: list[list[int]]) -> Fields:
-    """What packed "transformers" batches add for one forward pass, whose sequences count as laid end to end."""
-    sizes: list[int] = []
-    for position in itertools.chain.from_iterable(position_ids):
-        if position == 0:
-            sizes.append(0)
-        sizes[-1] += 1
-    edges = np.array([0, *itertools.accumulate(sizes)], np.int32)
-    return {
-        "cu_seq_lens_q": edges,
-        "cu_seq_lens_k": edges,
-        "max_length_q": max(sizes),
-        "max_length_k": max(sizes),
-        "use_cache": False,
-    }
 
 
 def _maxtext(fields: Fields, context: Context) -> Fields:

@@ -54,12 +54,6 @@ def shuffled_by_era(sizes: list[int], seed: int, epoch: int, source: str) -> lis
     return order
 
 
-def shuffled_corpus(count: int, seed: int) -> list[int]:
-    """The order of `Corpus.shuffle`. It sorts by a hash, less the lowest `count.bit_length()` bits."""
-    key = random_key(seed, "shuffle documents")
-    return sorted(range(count), key=lambda number: splitmix(key, number) >> count.bit_length())
-
-
 def _sorted_by_hash(count: int, key: int) -> list[int]:
     return sorted(range(count), key=lambda number: splitmix(key, number))
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,12 +24,6 @@ class Draws(NamedTuple):
         purpose_key = random_key(self.seed, "transform", self.epoch, self.side, purpose)
         bits = splitmix(splitmix(purpose_key, self.place), column)
         return (bits >> 11) / 2**53
-
-
-class Transform(Protocol):
-    def build(self) -> Any: ...
-
-    def apply(self, fields: Fields, draws: Draws) -> Fields: ...
 
 
 class LabelDrop(NamedTuple):
@@ -166,6 +160,9 @@ class SpanCorruption(NamedTuple):
                 span = range(span.start - 1, span.stop - 1)
             moved[number], limit = span, span.start - 1
         return moved if moved[0].start >= 0 else spans
+
+
+Transform = LabelDrop | MaskedLM | MaskedDiffusion | SpanCorruption
 
 
 def _edges(total: int, count: int, draws: Draws, purpose: str) -> list[int]:

@@ -36,11 +36,6 @@ class Scenario:
     def packed(self) -> bool:
         return any(source.packed for source in self.sources.values())
 
-    @property
-    def has_flash_keys(self) -> bool:
-        """Whether batches have `cu_seq_lens_q` and the like. Those vary in shape, so an adapter may refuse them."""
-        return self.packed and self.options.get("format") in ("transformers", "megatron")
-
     def batches(self, **changes: Any) -> ad.Batches:
         """The library's batches, with `changes` to the arguments of `Batches`."""
         rows = {name: source.rows() for name, source in self.sources.items()}
@@ -76,11 +71,6 @@ class Scenario:
         for name in rows[0]:
             array = reference_formats.stacked([[row[name] for row in micro] for micro in micro_batches])
             batch[name] = array if accumulate else array[0]
-        if self.has_flash_keys:
-            keys_of = reference_formats.megatron_keys if "tokens" in batch else reference_formats.flash_keys
-            passes = [keys_of([row["position_ids"] for row in micro]) for micro in micro_batches]
-            for name in passes[0]:
-                batch[name] = [keys[name] for keys in passes] if accumulate else passes[0][name]
         return tuple(batch.values()) if self.options.get("format") == "xy" else batch
 
     @cached_property
@@ -259,7 +249,7 @@ class Scenario:
                 num_documents = len(source.corpus.documents())
                 rows = source.blocks_in_order(reference_order.reshuffled(num_documents, seed, epoch, name))
             if shuffle and isinstance(source, StreamSource):
-                order = reference_order.shuffled_by_era(list(map(len, source.rows_by_era())), seed, epoch, name)
+                order = reference_order.shuffled_by_era(list(map(len, source.rows_by_era)), seed, epoch, name)
             elif shuffle == "local":
                 runs, together = source.local_runs()
                 order = reference_order.shuffled_locally(runs, together, seed, epoch, name)

@@ -33,21 +33,11 @@ class Source:
     options: Mapping[str, Any] = field(default_factory=dict)  # The layout's keyword arguments.
 
     @property
-    def bos(self) -> int | None:
-        special = self.corpus.special
-        return special.bos if self.options.get("bos", special.adds_bos) else None
-
-    @property
-    def eos(self) -> int | None:
-        special = self.corpus.special
-        return special.eos if self.options.get("eos", special.adds_eos) else None
-
-    @property
     def frame(self) -> reference.Frame:
-        options = self.options
-        return reference.Frame(
-            self.bos, self.eos, "bos" not in options, "eos" not in options, options.get("max_prompt")
-        )
+        options, special = self.options, self.corpus.special
+        bos = special.bos if options.get("bos", special.adds_bos) else None
+        eos = special.eos if options.get("eos", special.adds_eos) else None
+        return reference.Frame(bos, eos, "bos" not in options, "eos" not in options, options.get("max_prompt"))
 
     @property
     def side(self) -> str:
@@ -132,7 +122,8 @@ class Source:
         """The documents after the options `cut` and `max_response`."""
         count = 2 if self.corpus.kind == "preference" else 1
         records = [framed[start : start + count] for start in range(0, len(framed), count)]
-        how = (int(self.bos is not None), self.packed, self.options.get("cut", "end"), self.options.get("max_response"))
+        num_bos = int(self.frame.bos is not None)
+        how = (num_bos, self.packed, self.options.get("cut", "end"), self.options.get("max_response"))
         return [tokens for sides in records for tokens in reference.trimmed(sides, self.length, *how)]
 
     def _items(self, framed: list[list[reference.Token]]) -> list[Row]:
@@ -215,15 +206,12 @@ class StreamSource(Source):
     era_bytes: int = 200
     seed: int = 0
 
-    def rows_by_era(self) -> list[list[Row]]:
-        """The reference's rows. An era may have none."""
-        return self._rows_by_era
-
     def expected_rows(self) -> list[Row]:
-        return [row for rows in self._rows_by_era for row in rows]
+        return [row for rows in self.rows_by_era for row in rows]
 
     @cached_property
-    def _rows_by_era(self) -> list[list[Row]]:
+    def rows_by_era(self) -> list[list[Row]]:
+        """The reference's rows. An era may have none."""
         corpora = [replace(self.corpus, records=records) for records in self._records_by_era()]
         return [
             Source(corpus, self.layout, self.length, self.options).expected_rows() if corpus.records else []
@@ -273,7 +261,6 @@ class StreamSource(Source):
             era_bytes=self.era_bytes,
             schema=self.corpus.schema(),
             columns=self.corpus.columns,
-            token_columns=self.corpus.token_columns,
             cache_dir=folder / "cache",
             threads=1,
         )

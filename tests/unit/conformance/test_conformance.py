@@ -9,15 +9,15 @@ from hypothesis import strategies as st
 
 import agnostic_data as ad
 from agnostic_data import conformance
-from agnostic_data.conformance import checks, corpora
+from agnostic_data.conformance import checks, corpora, reference
 from agnostic_data.conformance.adapters import _Stateful, find_adapter, numpy_adapter
-from agnostic_data.conformance.corpora import Chats, Ids, Texts, WithValues
+from agnostic_data.conformance.corpora import Chats, Ids, Preferences, Texts, WithValues
 from agnostic_data.conformance.reference import Document
-from agnostic_data.conformance.reference_formats import FORMATS
+from agnostic_data.conformance.reference_formats import FORMATS, stacked
 from agnostic_data.conformance.reference_transforms import LabelDrop, MaskedLM
 from agnostic_data.conformance.scenarios import Scenario
 from agnostic_data.conformance.sources import Source
-from helpers import ROOT, cli, run_python
+from helpers import ROOT, assert_same, cli, run_python
 from strategies import (
     chat_corpora,
     formatted_scenarios,
@@ -94,7 +94,7 @@ def test_each_format_matches_the_reference_after_any_transform(format, data):
     if not can_be_expressed(scenario):
         with pytest.raises(ad.DataError, match="Leave format= out|leave format= out|side=|Use ad.pack"):
             scenario.batches()
-    elif scenario.has_flash_keys:
+    elif has_flash_keys(scenario):
         assert_each_rank_has_exactly_the_references_batches(scenario)
     else:
         checks.check_shards(numpy_adapter, scenario, (1, 2))
@@ -131,17 +131,74 @@ def test_pack_matches_the_reference_at_multiples_and_with_few_segments(source, m
 )
 def test_packed_rows_match_the_reference_with_their_flash_keys(source, accumulate, format):
     scenario = Scenario({"": source}, 8, {"format": format, "accumulate": accumulate})
-    assert scenario.expected()[0].keys() & {"cu_seq_lens_q", "cu_seqlens"}
+    assert expected_with_flash_keys(scenario, 0, 1)[0].keys() & {"cu_seq_lens_q", "cu_seqlens"}
     assert_each_rank_has_exactly_the_references_batches(scenario)
     if format == "megatron" and not accumulate:
-        checks.check_shards(find_adapter("torch"), scenario, [2])
+        for rank in range(2):
+            found = find_adapter("torch")(scenario.batches(), rank, 2, None)
+            checks.compare(found, expected_with_flash_keys(scenario, rank, 2), f"rank {rank}")
 
 
 def assert_each_rank_has_exactly_the_references_batches(scenario):
     """Unlike the suite's own comparison, this goes into the lists that `accumulate` makes of the flash keys."""
     for rank, world_size in [(0, 1), (0, 2), (1, 2)]:
         found = list(scenario.batches().shard(rank, world_size))
-        np.testing.assert_equal(found, scenario.expected(rank, world_size))
+        np.testing.assert_equal(found, expected_with_flash_keys(scenario, rank, world_size))
+
+
+def has_flash_keys(scenario):
+    """Whether batches have `cu_seq_lens_q` and the like. Those vary in shape, so the suite's cases avoid them."""
+    return scenario.packed and scenario.options.get("format") in ("transformers", "megatron")
+
+
+def expected_with_flash_keys(scenario, rank, world_size):
+    batches = scenario.expected(rank, world_size)
+    for batch in batches if has_flash_keys(scenario) else ():
+        keys_of, positions = megatron_keys if "tokens" in batch else flash_keys, batch["position_ids"].tolist()
+        if scenario.options.get("accumulate"):
+            passes = list(map(keys_of, positions))
+            batch.update({name: [keys[name] for keys in passes] for name in passes[0]})
+        else:
+            batch.update(keys_of(positions))
+    return batches
+
+
+def megatron_keys(position_ids):
+    """What packed "megatron" batches add: each sequence's own edges, filled up with copies of its last."""
+    rows = [flash_keys([positions]) for positions in position_ids]
+    width = max(len(row["cu_seq_lens_q"]) for row in rows)
+    edges = stacked([reference.padded(list(row["cu_seq_lens_q"]), width, len(position_ids[0])) for row in rows])
+    longest = stacked([row["max_length_q"] for row in rows])
+    return {"cu_seqlens": edges, "cu_seqlens_padded": edges, "max_seqlen": longest}
+
+
+def flash_keys(position_ids):
+    """What packed "transformers" batches add for one forward pass, whose sequences count as laid end to end."""
+    sizes = []
+    for position in itertools.chain.from_iterable(position_ids):
+        if position == 0:
+            sizes.append(0)
+        sizes[-1] += 1
+    edges = np.array([0, *itertools.accumulate(sizes)], np.int32)
+    return {
+        "cu_seq_lens_q": edges,
+        "cu_seq_lens_k": edges,
+        "max_length_q": max(sizes),
+        "max_length_k": max(sizes),
+        "use_cache": False,
+    }
+
+
+@pytest.mark.parametrize(("kind", "layout"), [(Texts, ad.blocks), (Texts, ad.pack), (Preferences, ad.pad)])
+def test_a_view_of_views_gives_the_batches_and_extras_of_its_own_records(kind, layout):
+    sizes = {"text": 14} if kind is Texts else {"prompt": 9, "chosen": 9, "rejected": 9}
+    records, columns = corpora.with_columns(corpora.string_records(20, **sizes)), ["label", "score", "checked"]
+    few, many = (kind(some, columns=columns).build() for some in (records[::-3], records))
+    view = ad.concat([few, many[4:]]).unique().shuffle(7)
+    kept = [view.record(number) for number in range(0, len(view), len(many) // len(records))]
+    options = {"tail": "pad"} if layout is ad.blocks else {}
+    copy = kind(kept, columns=columns).build()
+    assert_same(*(ad.Batches(layout(one, 32, **options), 4, extras=["document", *columns]) for one in (view, copy)))
 
 
 def test_the_reference_learns_the_replies_of_a_chat_as_worked_out_by_hand():
