@@ -11,9 +11,7 @@ from agnostic_data.errors import RecordError, advise, counted, excerpt
 from agnostic_data.ragged import offsets_of, ranges
 from agnostic_data.schemas.fields import Field, are_missing, each, key_of, lengths_of, required, suspecting, values_at
 from agnostic_data.sources.blocks import MISSING, Block
-from agnostic_data.store.token_columns import (
-    joined_values,
-)
+from agnostic_data.store.token_columns import joined_values
 from agnostic_data.store.tokenized import checked_ids
 
 

@@ -108,10 +108,6 @@ class Sides(msgspec.Struct, frozen=True):
         prompts = [] if self.prompt is None else [self.prompt]
         return [*prompts, *(AFTER_INSTRUCTION if self.alpaca else ()), *self.responses]
 
-    def named_responses(self) -> dict[str, Field]:
-        """Each response's field, by the name of the schema's argument for it."""
-        return dict(zip(SIDES if len(self.responses) == 2 else ("response",), self.responses, strict=False))
-
     def spelled_out(self, record: Any, added: dict[str, str]) -> str | None:
         """See `Encoder.spelled_out`."""
         if added and (self.are_messages(record) or ("response" in added.values() and len(self.responses) != 1)):
@@ -122,7 +118,8 @@ class Sides(msgspec.Struct, frozen=True):
         if self.alpaca:
             prompt += [name for name in AFTER_INSTRUCTION if isinstance(find(record, name), str)]
         arguments = {"prompt" if self.responses else "field": prompt}
-        arguments.update({name: [field] for name, field in self.named_responses().items()})
+        names = SIDES if len(self.responses) == 2 else ("response",)
+        arguments.update({name: [field] for name, field in zip(names, self.responses, strict=False)})
         for key, side in reversed(added.items()):
             arguments[side if self.responses else "field"].insert(0, key)
         spelled = [

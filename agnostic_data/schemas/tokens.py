@@ -1,20 +1,17 @@
-"""Records that already hold token ids."""
+"""Read records that already hold token ids. token_doubts.py judges the lists that the user did not name."""
 
 import functools
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 import numpy as np
 from msgspec.structs import force_setattr, replace
 
-from agnostic_data.errors import Doubt, RecordError, advise
+from agnostic_data.errors import RecordError, advise
 from agnostic_data.ragged import offsets_of, owners
 from agnostic_data.schemas.fields import (
     Field,
-    are_given,
-    each,
     first_present,
     has_field,
     optional,
@@ -33,38 +30,28 @@ from agnostic_data.schemas.number_lists import (
     whole_numbers,
 )
 from agnostic_data.schemas.schema import Encoder, Examples, Schema
-from agnostic_data.sources.blocks import Block
-from agnostic_data.sources.types import NUMBER_LISTS, TOKENIZER_LISTS, ReadOptions, fold, plain_name
-from agnostic_data.store.token_columns import (
-    LABELS,
-    WEIGHTS,
-    joined_values,
-    with_eos_places,
+from agnostic_data.schemas.token_doubts import (
+    COMPANION_KEYS,
+    CONDITION_KEY,
+    INPUT_IDS,
+    MASK_KEYS,
+    PROMPT_SIZES,
+    Fields,
+    Masks,
+    UsualLists,
+    unused_keys,
 )
+from agnostic_data.sources.blocks import Block
+from agnostic_data.sources.types import NUMBER_LISTS, ReadOptions, plain_name
+from agnostic_data.store.token_columns import LABELS, WEIGHTS, joined_values, with_eos_places
 from agnostic_data.store.tokenized import IGNORED, PLAIN, CorpusType, Encoded, LossMasks, Tokenized
 from agnostic_data.tokenizers.tokenizer import Tokenizer
 
-MASK_KEYS = ("completion_mask", "assistant_masks", "loss_mask")
-# A companion is a list that describes a record's ids.
-COMPANION_KEYS = ("labels", *MASK_KEYS, "attention_mask", "seq_lengths", "position_ids")
-
-_INPUT_IDS = "input_ids"
-_ID_KEYS = (_INPUT_IDS, "ids", "tokens")
-_CONDITION_KEY = "condition_input_ids"
+_ID_KEYS = (INPUT_IDS, "ids", "tokens")
 # TRL and verl keep these masks beside a response's own ids, where 1 marks what the model wrote. Beside any other ids
 # they are someone else's convention, in which 1 may as well mark the tool.
 _RESPONSE_KEYS = ("completion_ids", "response_ids")
 _ROLLOUT_MASKS = ("tool_mask", "env_mask", "response_mask")
-
-# The names below are as `plain_name` spells them. These lists bear on the loss whatever their length, which in a
-# rollout is the response's.
-_SIGNALS = re.compile(r".*(mask|label|labelid|target|targetid|weight|advantage|logprob|logp|logit|seqlen|doclen)s?")
-# These tell the prompt from the response, which matters unless a mask does too.
-_PROMPT_SIZES = (
-    *(f"{side}{size}" for side in ("prompt", "promptids", "prefix", "source") for size in ("len", "length")),
-    *("responsestart", "completionstart"),
-)
-_SIDES = re.compile(r"(prompt|completion|response)(s|ids|inputids|tokenids)")
 
 
 class Tokens(Schema, frozen=True):
@@ -101,19 +88,19 @@ class Tokens(Schema, frozen=True):
     mask: Field | Sequence[Field] | None = None
 
     _field_arguments = ("ids", "condition", "labels", "mask")
-    _usual_keys = (*_ID_KEYS, _CONDITION_KEY)
+    _usual_keys = (*_ID_KEYS, CONDITION_KEY)
     _extra_keys = (*COMPANION_KEYS, "condition_attention_mask")
 
     @classmethod
     def _detects(cls, record: Any) -> bool:
-        return has_field(record, _INPUT_IDS)
+        return has_field(record, INPUT_IDS)
 
     @classmethod
     def _claims(cls, record: Any) -> bool:
-        ids = optional(record, _INPUT_IDS)
+        ids = optional(record, INPUT_IDS)
         if not isinstance(ids, list):
             return cls._detects(record) and has_a_mask(record)
-        others = (record[key] for key, _ in _unused_keys(tuple(record), (_INPUT_IDS, *COMPANION_KEYS)))
+        others = (record[key] for key, _ in unused_keys(tuple(record), (INPUT_IDS, *COMPANION_KEYS)))
         return has_a_mask(record) or any(is_number_list(one) and len(one) == len(ids) for one in others)
 
     def _check_argument(self, name: str, value: Any, annotation: Any) -> None:
@@ -126,7 +113,7 @@ class Tokens(Schema, frozen=True):
         options = Schema._read_options(replace(self, mask=None), options)
         fields = [key for ids in (self.ids, self.condition) for key in _companions_by_name(ids).values()]
         names = [name for field in (*fields, *_listed(self.mask)) for name in top_level_names(field)]
-        checked = map(plain_name, _ROLLOUT_MASKS) if self._names_fields else (NUMBER_LISTS, *_PROMPT_SIZES)
+        checked = map(plain_name, _ROLLOUT_MASKS) if self._names_fields else (NUMBER_LISTS, *PROMPT_SIZES)
         return replace(
             options,
             columns=tuple(sorted({*options.columns, *(name for name in names if isinstance(name, str))})),
@@ -139,7 +126,7 @@ class Tokens(Schema, frozen=True):
         if ids is None:
             raise unclear(record, advise("ad.Tokens", ids=...))
         companions = _companions_by_name(ids)
-        if not companions and not has_field(record, _INPUT_IDS):  # Plain `labels` would describe `input_ids`.
+        if not companions and not has_field(record, INPUT_IDS):  # Plain `labels` would describe `input_ids`.
             companions = {key: key for key in COMPANION_KEYS if key not in (ids, self.condition)}
         mask = self.mask
         if ids in _RESPONSE_KEYS and mask is None and self.labels is None and optional(record, *_ROLLOUT_MASKS):
@@ -147,7 +134,7 @@ class Tokens(Schema, frozen=True):
         encoder = TokensEncoder(ids, self.condition, self.labels, mask, companions, _is_masked(record, companions))
         if self._names_fields or not isinstance(first := optional(record, str(ids)), list):
             return encoder
-        condition = optional(record, _CONDITION_KEY)
+        condition = optional(record, CONDITION_KEY)
         sizes = (len(first), len(first) + (len(condition) if isinstance(condition, list) else 0))
         unrelated = [key for key, value in record.items() if is_number_list(value) and len(value) not in sizes]
         return replace(encoder, unrelated=tuple(sorted(unrelated, key=str)))
@@ -171,20 +158,11 @@ def _listed(masks: Field | Sequence[Field] | None) -> Sequence[Field]:
     return () if masks is None else (masks,) if isinstance(masks, str | int) else masks
 
 
-@functools.lru_cache(1024)
-def _unused_keys(keys: tuple[str, ...], used: tuple[Field, ...]) -> list[tuple[str, str]]:
-    """Each key that is neither used nor a tokenizer's, with its plain name. Most records have the same keys."""
-    folded = set(map(fold, used))
-    return [
-        (key, plain_name(key)) for key in keys if fold(key) not in folded and plain_name(key) not in TOKENIZER_LISTS
-    ]
-
-
 def _companions_by_name(ids: Field | None) -> dict[str, str]:
     """The fields that are named after a field of ids, as `chosen_labels` is after `chosen_input_ids`."""
-    if not isinstance(ids, str) or _INPUT_IDS not in ids:
+    if not isinstance(ids, str) or INPUT_IDS not in ids:
         return {}
-    return {key: ids.replace(_INPUT_IDS, key) for key in COMPANION_KEYS}
+    return {key: ids.replace(INPUT_IDS, key) for key in COMPANION_KEYS}
 
 
 class _Documents(msgspec.Struct):
@@ -231,21 +209,7 @@ class _Documents(msgspec.Struct):
         return cls(ids, spans, conditions, np.ones(len(given), bool))
 
 
-_Fields = Callable[[Field], FieldValues]
-_Masks = dict[Field, np.ndarray]  # Each id's weight, by the field that gives it.
-
-
-class TokensEncoder(Encoder, frozen=True):
-    ids: Field
-    condition: Field | None
-    labels: Field | None
-    mask: Field | Sequence[Field] | None
-    companions: dict[str, str]  # Maps each of `COMPANION_KEYS` to the field that plays that part for these ids.
-    first_is_masked: bool  # Whether the source's first record has labels or a mask.
-    # Lists that are not as long as the first record's ids. If one is later, as an embedding will be, that is chance.
-    unrelated: tuple[str, ...] = ()
-    token_columns: dict[str, tuple[int, ...]] = msgspec.field(default_factory=dict)  # The shape of each one's rows.
-
+class TokensEncoder(UsualLists, frozen=True):
     needs_tokenizer = False
 
     def keeping(self, names: Sequence[str], first: Any) -> "TokensEncoder":
@@ -260,7 +224,7 @@ class TokensEncoder(Encoder, frozen=True):
 
     @property
     def _condition_field(self) -> Field:
-        return _CONDITION_KEY if self.condition is None else self.condition
+        return CONDITION_KEY if self.condition is None else self.condition
 
     def read(self, block: Block, tokenizer: Tokenizer | None) -> Examples:
         if not len(block):
@@ -277,7 +241,7 @@ class TokensEncoder(Encoder, frozen=True):
 
     def _read_alike(self, block: Block, tokenizer: Tokenizer | None) -> tuple[_Documents, np.ndarray]:
         """The documents, and the record of each. Raises `Disagreement` unless all records can be read in one way."""
-        fields: _Fields = functools.cache(functools.partial(FieldValues, block))
+        fields: Fields = functools.cache(functools.partial(FieldValues, block))
         condition = self._condition_ids(fields, tokenizer)
         is_response = condition is not None and self.ids == "labels"  # A collator pads these with -100.
         ids = _known_ids(fields(self.ids), tokenizer, IGNORED if is_response else None)
@@ -289,7 +253,9 @@ class TokensEncoder(Encoder, frozen=True):
             for one in mask_fields
             if not is_named or fields(one).required().counts() is None
         }
-        learned = self._named_learned(fields, ids, masks, attention) if is_named else self._learned(fields, ids, masks)
+        learned = (
+            self._named_learned(fields, ids, masks, attention) if is_named else self._usual_learned(fields, ids, masks)
+        )
         values = {
             name: self._token_column(fields(name), ids, condition) for name in self.token_columns if name != WEIGHTS
         }
@@ -331,11 +297,7 @@ class TokensEncoder(Encoder, frozen=True):
         own = found.checked(rows, ids)
         return (IGNORED, own if own.dtype.kind in "if" else own.astype(np.int64)) if found.field in LABELS else (0, own)
 
-    def _companion(self, fields: _Fields, key: str) -> FieldValues | None:
-        """The field that plays this part for the ids, if the records have it."""
-        return found if key in self.companions and (found := fields(self.companions[key])).is_given else None
-
-    def _condition_ids(self, fields: _Fields, tokenizer: Tokenizer | None) -> Lists | None:
+    def _condition_ids(self, fields: Fields, tokenizer: Tokenizer | None) -> Lists | None:
         condition = fields(self._condition_field)
         if not (condition if self.condition is None else condition.required()).is_given:
             return None
@@ -343,7 +305,7 @@ class TokensEncoder(Encoder, frozen=True):
         key = _companions_by_name(condition.field).get("attention_mask")
         return ids.where(fields(key).one_for_each(ids) != 0) if key and fields(key).is_given else ids
 
-    def _named_learned(self, fields: _Fields, ids: Lists, masks: _Masks, attention: np.ndarray | None) -> np.ndarray:
+    def _named_learned(self, fields: Fields, ids: Lists, masks: Masks, attention: np.ndarray | None) -> np.ndarray:
         """For each id, whether all the fields that the user named mark it as learned."""
         learned = np.ones(len(ids.flat), bool)
         if self.labels is not None:
@@ -355,132 +317,6 @@ class TokensEncoder(Encoder, frozen=True):
                 before = np.arange(len(learned) + 1) if attention is None else offsets_of(attention != 0)
                 learned &= before[1:] > np.repeat(before[ids.offsets[:-1]] + counts, ids.lengths)
         return learned
-
-    def _learned(self, fields: _Fields, ids: Lists, weights: _Masks) -> np.ndarray | None:
-        """For each id, whether the records' usual fields mark it as learned. None if they have none."""
-        masks = {str(field): mask != 0 for field, mask in weights.items()}
-        learned = self._detected_labels(fields, ids)
-        if learned is None and masks:
-            learned = np.logical_and.reduce(list(masks.values()))
-        for field, mask in masks.items():
-            if (learned & ~mask).any():
-                raise Doubt(
-                    f"the field {field!r} leaves out ids that the labels mark as learned. To choose, pass "
-                    + advise(f"schema={self._naming(labels=self.companions['labels'])}")
-                    + f" or {self._naming(mask=[*masks])}."
-                )
-        labels = self._companion(fields, "labels")
-        if not self.fields_were_named and bool(masks or (labels and labels.is_list)) != self.first_is_masked:
-            raise Doubt(
-                "only some records have labels or a mask, and this one differs from the first. Give each record "
-                "one, or tokenize the two kinds apart. To learn those without one whole, pass "
-                f"{advise(f'schema={self._naming()}')}."
-            )
-        return learned
-
-    def _usual_masks(self, fields: _Fields) -> list[str]:
-        return [self.companions[key] for key in MASK_KEYS if self._companion(fields, key)]
-
-    def _detected_labels(self, fields: _Fields, ids: Lists) -> np.ndarray | None:
-        """Which ids the labels mark as learned. None if they are something else, such as classes."""
-        found = self._companion(fields, "labels")
-        if found is None or not found.is_list:
-            return None
-        labels = found.numbers.flat if found.numbers and agreed(found.numbers.lengths == ids.lengths) else None
-        if labels is not None and not agreed(ids.any((learned := labels != IGNORED) & (labels != ids.flat))):
-            return learned
-        if agreed(each(lambda value: bool(value) and isinstance(value[0], str), found.values)):
-            return None
-        field, has_ignored = self.companions["labels"], agreed(each(lambda value: IGNORED in value, found.values))
-        if not has_ignored and self.fields_were_named:
-            return None
-        as_response = (
-            f"If it is the response, pass {advise(f'schema=ad.Tokens(ids={field!r}, condition={self.ids!r})')}."
-        )
-        if has_ignored:
-            if len(found.values[0]) != ids.lengths[0]:
-                raise RecordError(f"the field {field!r} does not have one value for each of the ids. {as_response}")
-            labels = found.one_for_each(ids)
-            otherwise = f"To learn the ids where it is not -100, pass {advise(f'schema={self._naming(labels=field)}')}."
-        else:
-            otherwise = f"To leave it out, pass {advise(f'schema={self._naming()}')}."
-        if labels is not None:
-            otherwise += f" If it has each id's class, pass {advise(token_columns=[*self.token_columns, field])}."
-        if labels is not None and _are_shifted(labels, ids.flat):
-            raise Doubt(
-                f"the field {field!r} is shifted, but each label must stand at its own id. Put -100 in front of it "
-                f"and drop its last value, in the records or with {advise('map=')}. {otherwise}"
-            )
-        raise Doubt(f"the field {field!r} is not the ids, so it would not be learned. {as_response} {otherwise}")
-
-    def _document_numbers(self, fields: _Fields, ids: Lists) -> np.ndarray | None:
-        """For each id, a number that changes where a document starts. None if the records don't say."""
-        for key, numbered in (("seq_lengths", _numbered_by_lengths), ("position_ids", _numbered_by_positions)):
-            found = self._companion(fields, key)
-            if found is None or not found.is_list:
-                continue
-            if found.numbers and (numbers := numbered(found.numbers, ids)) is not None:
-                return numbers
-            if not self.fields_were_named:
-                raise Doubt(
-                    f"the field {self.companions[key]!r} does not fit the ids, so it can't tell packed documents "
-                    f"apart. Correct it. To leave it out, pass {advise(f'schema={self._naming()}')}."
-                )
-        return None
-
-    def _check_unused(
-        self, block: Block, fields: _Fields, ids: Lists, condition: Lists | None, learned: np.ndarray | None
-    ) -> None:
-        """Refuse a field that may say which ids to learn, or how much, and that nothing reads."""
-        with_condition = ids.lengths + (0 if condition is None else condition.lengths)
-        has_no_prompt = learned is None and condition is None
-        used = (self.ids, _CONDITION_KEY, *self.companions.values(), *self.token_columns)
-        for key, name in dict(one for keys in block.key_sets() for one in _unused_keys(keys or (), used)).items():
-            lengths = fields(key).list_lengths()
-            fit = (lengths == ids.lengths) | (lengths == with_condition)
-            suspects = (lengths > 0) & ((fit & (key not in self.unrelated)) | bool(_SIGNALS.fullmatch(name)))
-            if name in _PROMPT_SIZES and has_no_prompt and are_given(block, key).any():
-                found = "says where the prompt ends, but every id would be learned"
-                remedy = f" If it counts the prompt's ids, pass {advise(f'schema={self._naming(mask=[key])}')}."
-            elif name == "conditionattentionmask":
-                continue
-            elif _SIDES.fullmatch(name) and has_no_prompt and ((lengths > 0) & (lengths != ids.lengths)).any():
-                found = "tells the prompt from the response, but every id would be learned"
-                remedy = f" Add labels that are -100 in the prompt, in the records or with {advise('map=')}."
-            elif agreed(suspects) and not _says_nothing_new(fields(key).numbers, ids, learned):
-                found, remedy = "may bear on what is learned, but nothing reads it", self._how_to_use(fields, key, ids)
-                if fit.all():
-                    remedy += f" To keep it for your loss, pass {advise(token_columns=[*self.token_columns, key])}."
-            else:
-                continue
-            raise Doubt(
-                f"the field {key!r} {found}.{remedy} To leave it out, pass {advise(f'schema={self._naming()}')}."
-            )
-
-    def _how_to_use(self, fields: _Fields, key: str, ids: Lists) -> str:
-        """Advice for an unused list that could be labels or a mask. It keeps the record's other masks in use."""
-        numbers, masks = fields(key).numbers, self._usual_masks(fields)
-        labels = None if self._detected_labels(fields, ids) is None else self.companions["labels"]
-        as_mask = advise(f"schema={self._naming(labels, [*masks, key])}")
-        if "weight" in plain_name(key) and (fields(key).list_lengths() == ids.lengths).all():
-            return f" To weigh the loss by it, pass {as_mask}."
-        if numbers is None or len(numbers.flat) != len(ids.flat):
-            return ""
-        if np.isin(numbers.flat, (0, 1)).all():
-            return f" If 1 marks the ids to learn, pass {as_mask}."
-        if ((numbers.flat == ids.flat) | (numbers.flat == IGNORED)).all():
-            return (
-                f" If it is -100 for the ids that are not learned, pass {advise(f'schema={self._naming(key, masks)}')}."
-            )
-        return ""
-
-    def _naming(self, labels: str | None = None, mask: Sequence[str] = ()) -> str:
-        """For advice: the schema that names these fields, and reads the same ids as this one."""
-        ids = None if self.ids == _INPUT_IDS and (labels or mask) else self.ids
-        named = {"ids": ids, "condition": self.condition, "labels": labels, "mask": mask[0] if len(mask) == 1 else mask}
-        return advise(
-            f"ad.Tokens({', '.join((f'{name}={value!r}' for name, value in named.items() if value or value == 0))})"
-        )
 
     def encode(self, batch: Sequence[Examples], tokenizer: Tokenizer | None) -> Tokenized:
         joined = _Documents.join([one.items for one in batch if len(one)])
@@ -510,34 +346,6 @@ def _known_ids(found: FieldValues, tokenizer: Tokenizer | None, padding: int | N
             f"that made these ids, or {advise('None', elsewhere='none at all (--tokenizer none)')}."
         )
     return ids
-
-
-def _are_shifted(labels: np.ndarray, ids: np.ndarray) -> bool:
-    """Whether each label is the id after its own, as in the `x` and `y` of a training loop."""
-    given = labels[:-1] != IGNORED
-    return bool(given.any() and (labels[:-1] == ids[1:])[given].all())
-
-
-def _says_nothing_new(numbers: Lists | None, ids: Lists, learned: np.ndarray | None) -> bool:
-    """Whether the lists are all ones, or repeat the ids or the mask that is in use."""
-    if numbers is None:
-        return False
-    is_new = numbers.any(numbers.flat != 1)
-    if agreed(numbers.lengths == ids.lengths):
-        for known in (ids.flat, *([] if learned is None else [learned])):
-            is_new &= ids.any(numbers.flat != known)
-    return not is_new.any()
-
-
-def _numbered_by_lengths(lengths: Lists, ids: Lists) -> np.ndarray | None:
-    """For each id of a packed row, its document's number. None unless the lengths fit the ids."""
-    wrong = lengths.any((lengths.flat < 0) | (lengths.flat > len(ids.flat)))
-    return None if agreed(wrong | (lengths.sums(lengths.flat) != ids.lengths)) else owners(lengths.flat.astype(int))
-
-
-def _numbered_by_positions(positions: Lists, ids: Lists) -> np.ndarray | None:
-    """For each id, its document's number, found from positions that are 0 where a document starts."""
-    return np.cumsum(positions.flat == 0) if agreed(positions.lengths == ids.lengths) else None
 
 
 def _inner_starts(numbers: np.ndarray, ids: Lists) -> np.ndarray:
