@@ -10,18 +10,22 @@ import numpy as np
 from msgspec.structs import replace
 
 from agnostic_data.chat.conversations import ChatReader
-from agnostic_data.chat.messages import INLINE_REASONING, REASONING_KEYS, Conversation, Message
-from agnostic_data.chat.turns import END_THINK, Document, Planner, fitted, with_mentions_as
+from agnostic_data.chat.messages import (
+    END_THINK,
+    INLINE_REASONING,
+    REASONING_KEYS,
+    Conversation,
+    Message,
+    with_mentions_as,
+)
+from agnostic_data.chat.turns import Document, Planner, fitted
 from agnostic_data.errors import DataError, RecordError, TemplateRefusal, advise, marked
 from agnostic_data.ragged import owners
 from agnostic_data.schemas.fields import lengths_of
 from agnostic_data.schemas.notices import Notices
 from agnostic_data.schemas.schema import Examples, items_of
 from agnostic_data.sources.blocks import Block
-from agnostic_data.store.token_columns import (
-    WEIGHTS,
-    with_eos_places,
-)
+from agnostic_data.store.token_columns import WEIGHTS, with_eos_places
 from agnostic_data.store.tokenized import Encoded, LossMasks, Tokenized
 from agnostic_data.tokenizers.tokenizer import Tokenizer
 
@@ -87,7 +91,7 @@ class ChatEncoder(ChatReader, frozen=True):
             return []
         examples = []
         for given, turns in zip(conversations, all_turns, strict=True):
-            conversation, hides_text = chats.hide_special_text(self._with_chosen_reasoning(given), notices)
+            conversation, hides_text = chats.special_text.hide(self._with_chosen_reasoning(given), notices)
             for document in self._documents(planner, conversation, turns[-1:] if self.train_on == "last" else turns):
                 if self.max_tokens is None:
                     examples.append(_rendered(chats, hides_text, conversation, document))
@@ -149,7 +153,7 @@ def _rendered(chats: "ChatTokenizer", hides_text: bool, conversation: Conversati
     if document.end < len(conversation.messages):
         conversation = conversation._replace(messages=conversation.messages[: document.end])
     if document.exact:  # Where the tag is a special token, a mention of it must also be encoded as text.
-        for placeholder in (one for one, text in chats.hidden.items() if text == END_THINK):
+        for placeholder in (one for one, text in chats.special_text.hidden.items() if text == END_THINK):
             conversation, hides_text = with_mentions_as(conversation, placeholder), True
     example = chats.render(conversation, document.turns, hides_text, document.exact)
     given = [conversation.messages[turn].get("weight") for turn in document.turns]

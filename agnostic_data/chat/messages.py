@@ -298,6 +298,7 @@ def _reads(template: str, key: str) -> bool:
 Message = dict[str, Any]
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # Templates differ in which they read.
+THINK, END_THINK = "<think>", "</think>"
 INLINE_REASONING = re.compile(r"\A\s*<think>.*?</think>\s*", re.DOTALL)
 _CALLERS = ("function_call", "tool_call")  # Roles whose content is a call, in ShareGPT's and ms-swift's spellings.
 _ROLES = {
@@ -321,6 +322,31 @@ class Conversation(NamedTuple):
 def texts_of(message: Message) -> list[str]:
     """A message's reasoning and its content, where they are not empty."""
     return [text for text in (message.get(REASONING_KEYS[0]), message["content"]) if text]
+
+
+def split_reasoning(message: Message) -> tuple[str, str]:
+    """A reply's content as two parts: its reasoning with the tags, and its answer, which may mention those tags."""
+    content = message["content"]
+    before, closing, after = content.partition(END_THINK)
+    if not closing or message.get(REASONING_KEYS[0]):
+        return "", content
+    # The opening tag may have been the end of the prompt. But a tag in the middle of a line is being talked about.
+    at_a_line_end = not before or before.endswith("\n") or after.startswith("\n\n")
+    is_mentioned = THINK in before or not at_a_line_end
+    return ("", content) if is_mentioned and not before.lstrip().startswith(THINK) else (before + closing, after)
+
+
+def reasoning_of(message: Message) -> str:
+    inline = split_reasoning(message)[0].strip().removeprefix(THINK).removesuffix(END_THINK)
+    return str(message.get(REASONING_KEYS[0]) or inline).strip()
+
+
+def with_mentions_as(conversation: Conversation, disguise: str) -> Conversation:
+    """The chat with `disguise` wherever its last answer mentions the tag at which templates cut reasoning off."""
+    *earlier, last = conversation.messages
+    reasoning, answer = split_reasoning(last)
+    content = reasoning + answer.replace(END_THINK, disguise)
+    return conversation._replace(messages=[*earlier, {**last, "content": content}])
 
 
 def are_plain(messages: Any) -> bool:

@@ -13,9 +13,16 @@ import re
 from collections.abc import Iterable, Sequence
 
 from agnostic_data.chat.accounting import Accountant
-from agnostic_data.chat.messages import REASONING_KEYS, Conversation, Message
+from agnostic_data.chat.messages import (
+    END_THINK,
+    REASONING_KEYS,
+    THINK,
+    Conversation,
+    Message,
+    reasoning_of,
+    with_mentions_as,
+)
 from agnostic_data.chat.template import ANSWER, CALL, CLOSE, FIRST_MARKER, OPEN, QUESTION, ChatTemplate
-from agnostic_data.chat.turns import END_THINK, THINK, reasoning_of, with_mentions_as
 from agnostic_data.errors import TemplateRefusal
 
 _MOST_HEADERS = 1024
@@ -134,7 +141,7 @@ class ReplyFinder:
     """Renders chats with one template, and finds their replies."""
 
     def __init__(self, template: ChatTemplate, added_tokens: Iterable[str], eos: str | None) -> None:
-        self.template, self.has_fixed_cue = template, template.has_fixed_cue
+        self.template = template
         self._token = any_of(token for token in added_tokens if token.strip())
         self._accountant = Accountant(template)
         self._ends = TurnEnds(template, self._token, eos)

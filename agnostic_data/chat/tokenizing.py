@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from agnostic_data.chat.messages import REASONING_KEYS, Conversation, JsonArguments, Message
+from agnostic_data.chat.messages import END_THINK, REASONING_KEYS, THINK, Conversation, JsonArguments, Message
 from agnostic_data.chat.skeletons import Skeletons, strings_in
 from agnostic_data.chat.spans import MAX_MESSAGES, ReplyFinder, Span, any_of
 from agnostic_data.chat.template import FIRST_MARKER, FIRST_PLACEHOLDER, ChatTemplate
@@ -25,7 +25,6 @@ from agnostic_data.tokenizers.tokenizer import LAST_ALIAS, Tokenizer
 
 TOPIC = "special tokens"  # Of the notice that counts them.
 _RESERVED = re.compile(f"[{chr(FIRST_MARKER)}-{chr(LAST_ALIAS)}\ud800-\udfff]")
-_THINK, _END_THINK = "<think>", "</think>"
 
 
 class SpecialText:
@@ -42,7 +41,7 @@ class SpecialText:
 
     def _reads_tags(self, template: ChatTemplate) -> bool:
         """Whether hiding the tags around reasoning would change what the template does, as it would Qwen3's."""
-        reply = f"{_THINK}Thought{_END_THINK}Answer"
+        reply = f"{THINK}Thought{END_THINK}Answer"
         if self._hide(reply) == reply:
             return False
 
@@ -59,6 +58,8 @@ class SpecialText:
 
     def hide(self, conversation: Conversation, notices: Notices) -> tuple[Conversation, bool]:
         """The conversation with a placeholder wherever it spells a special token, and whether there were any."""
+        if len(conversation.messages) > MAX_MESSAGES:
+            raise RecordError(f"this conversation has over {MAX_MESSAGES:,} messages. Split it.")
         all_text = _all_text(conversation)
         if not all_text.isascii() and (reserved := _reserved_in(all_text)):
             raise RecordError(f"this conversation holds the reserved character {reserved!a}. Remove it.")
@@ -80,10 +81,10 @@ class SpecialText:
         hidden: Message = _map_strings(message, self._hide)
         if not self._template_reads_tags or message["role"] != "assistant" or any(map(message.get, REASONING_KEYS)):
             return hidden
-        reasoning, closing, answer = message["content"].partition(_END_THINK)
+        reasoning, closing, answer = message["content"].partition(END_THINK)
         if closing:
-            parts = reasoning.split(_THINK, 1)  # The opening tag may have been the end of the prompt.
-            hidden["content"] = _THINK.join(map(self._hide, parts)) + closing + self._hide(answer)
+            parts = reasoning.split(THINK, 1)  # The opening tag may have been the end of the prompt.
+            hidden["content"] = THINK.join(map(self._hide, parts)) + closing + self._hide(answer)
         return hidden
 
 
@@ -136,18 +137,11 @@ class ChatTokenizer:
         variables = tokenizer.template_variables
         compiled = ChatTemplate(template, variables)
         self.finder = ReplyFinder(compiled, tokenizer.added_tokens, variables.get("eos_token"))
-        self._skeletons = Skeletons(compiled, self._whole_way, [*tokenizer.added_tokens, _THINK, _END_THINK])
+        self._skeletons = Skeletons(compiled, self._whole_way, [*tokenizer.added_tokens, THINK, END_THINK])
         self._special_ids = tokenizer.special_tokens
-        self._special_text = SpecialText(tokenizer, compiled, allow_special)
-        self.hidden = self._special_text.hidden
+        self.special_text = SpecialText(tokenizer, compiled, allow_special)
         self._any_special = any_of(self._special_ids)  # Without placeholders, the search is much quicker.
-        self._in_rendered_text = any_of([*self._special_ids, *self._special_text.hidden])
-
-    def hide_special_text(self, conversation: Conversation, notices: Notices) -> tuple[Conversation, bool]:
-        """The conversation with a placeholder wherever it spells a special token, and whether there were any."""
-        if len(conversation.messages) > MAX_MESSAGES:
-            raise RecordError(f"this conversation has over {MAX_MESSAGES:,} messages. Split it.")
-        return self._special_text.hide(conversation, notices)
+        self._in_rendered_text = any_of([*self._special_ids, *self.special_text.hidden])
 
     def render(
         self, conversation: Conversation, turns: Sequence[int], hides_text: bool, exact: bool = False
@@ -184,10 +178,10 @@ class ChatTokenizer:
 
     def _with_bos(self, example: Example) -> Example:
         """Put BOS in front if the tokenizer would, and the template did not."""
-        vocabulary = self._tokenizer.vocabulary
-        if example.ids[:1].tolist() == [vocabulary.special.bos]:
+        bos = self._tokenizer.vocabulary.special.bos
+        if example.ids[:1].tolist() == [bos]:
             return example
-        ids = np.concatenate([np.array([vocabulary.special.bos], np.uint32), example.ids])
+        ids = np.concatenate([np.array([bos], np.uint32), example.ids])
         return Example(example.text, [(start + 1, stop + 1) for start, stop in example.spans], ids)
 
     def _encode_together(self, examples: list[Example]) -> list[Example]:
@@ -218,7 +212,7 @@ class ChatTokenizer:
         """Encode one example on an engine that says where each token lies, and that keeps hidden text as text."""
         text, span_edges = self._with_aliases(example)
         ids, counts = self._tokenizer.encode_aliased(text, span_edges)
-        for spelled in self._special_text.hidden.values():
+        for spelled in self.special_text.hidden.values():
             token = self._special_ids[spelled]
             # T5 has "</s>" in its ordinary vocabulary too, so that text gives the special id whatever we ask.
             may_leak = spelled in text and token != self._tokenizer.vocabulary.special.unk
@@ -238,7 +232,7 @@ class ChatTokenizer:
             if match[0] in self._special_ids:
                 replacement = self._tokenizer.aliases[self._special_ids[match[0]]]
             else:
-                replacement = self._special_text.hidden[match[0]]
+                replacement = self.special_text.hidden[match[0]]
             fragments += [example.text[copied : match.start()], replacement]
             copied = match.end()
             growth = len(replacement) - len(match[0])

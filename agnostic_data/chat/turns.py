@@ -8,34 +8,28 @@ import bisect
 import functools
 import re
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from agnostic_data.chat.messages import REASONING_KEYS, Conversation, Message
+from agnostic_data.chat.messages import (
+    END_THINK,
+    REASONING_KEYS,
+    THINK,
+    Conversation,
+    Message,
+    reasoning_of,
+    split_reasoning,
+)
 from agnostic_data.errors import TemplateRefusal
 from agnostic_data.schemas.notices import Notices
 
-THINK, END_THINK = "<think>", "</think>"
+if TYPE_CHECKING:  # These import jinja2, which is slow to load.
+    from agnostic_data.chat.spans import ReplyFinder
+    from agnostic_data.chat.tokenizing import Example
+
 _SOUGHT = re.compile(r"""(?:(?:split|with|replace|find)\(\s*['"]([<\[/][^'"]+)['"]|['"]([<\[/][^'"]+)['"]\s+in\b)""")
 _STAMP = "58207316{:06}"
 _MOST_SHAPES = 4096
 _FEW = 16  # Up to so many tries, it is not worth searching with care.
-
-
-class _Finder(Protocol):
-    """What is needed of a `ReplyFinder`."""
-
-    has_fixed_cue: bool
-
-    def plain(self, conversation: Conversation) -> str: ...
-    def prompt(self, conversation: Conversation, turn: int) -> str: ...
-    def can_pick(self, conversation: Conversation) -> bool: ...
-
-
-class _Encoded(Protocol):
-    ids: Any
-
-
-_Example = TypeVar("_Example", bound=_Encoded)
 
 
 class Document(NamedTuple):
@@ -44,35 +38,10 @@ class Document(NamedTuple):
     exact: bool = False  # Whether its last reply needs `ReplyFinder.render_exactly`.
 
 
-def split_reasoning(message: Message) -> tuple[str, str]:
-    """A reply's content as two parts: its reasoning with the tags, and its answer, which may mention those tags."""
-    content = message["content"]
-    before, closing, after = content.partition(END_THINK)
-    if not closing or message.get(REASONING_KEYS[0]):
-        return "", content
-    # The opening tag may have been the end of the prompt. But a tag in the middle of a line is being talked about.
-    at_a_line_end = not before or before.endswith("\n") or after.startswith("\n\n")
-    is_mentioned = THINK in before or not at_a_line_end
-    return ("", content) if is_mentioned and not before.lstrip().startswith(THINK) else (before + closing, after)
-
-
-def reasoning_of(message: Message) -> str:
-    inline = split_reasoning(message)[0].strip().removeprefix(THINK).removesuffix(END_THINK)
-    return str(message.get(REASONING_KEYS[0]) or inline).strip()
-
-
-def with_mentions_as(conversation: Conversation, disguise: str) -> Conversation:
-    """The chat with `disguise` wherever its last answer mentions the tag at which templates cut reasoning off."""
-    *earlier, last = conversation.messages
-    reasoning, answer = split_reasoning(last)
-    content = reasoning + answer.replace(END_THINK, disguise)
-    return conversation._replace(messages=[*earlier, {**last, "content": content}])
-
-
 class Planner:
     """Decides on the documents for one template, and remembers the answer for each shape of chat."""
 
-    def __init__(self, finder: _Finder, source: str) -> None:
+    def __init__(self, finder: "ReplyFinder", source: str) -> None:
         self._finder = finder
         tags = {THINK, END_THINK, *map("".join, _SOUGHT.findall(source))}  # What the template looks for in messages.
         self._tag = re.compile("|".join(map(re.escape, sorted(tags))))
@@ -91,7 +60,7 @@ class Planner:
                 plan = _Search(self._finder, conversation, turns, kinds).documents()
             except TemplateRefusal:  # Rendering the chat reports the cause.
                 return [Document(len(kinds), turns)]
-            if self._finder.has_fixed_cue and len(self._plans) < _MOST_SHAPES:
+            if self._finder.template.has_fixed_cue and len(self._plans) < _MOST_SHAPES:
                 self._plans[shape] = plan
         return plan
 
@@ -109,7 +78,7 @@ class Planner:
 class _Search:
     """Finds one chat's documents from its end. Replies in like places fare alike, so few prompts are rendered."""
 
-    def __init__(self, finder: _Finder, conversation: Conversation, turns: list[int], kinds: list[Any]) -> None:
+    def __init__(self, finder: "ReplyFinder", conversation: Conversation, turns: list[int], kinds: list[Any]) -> None:
         self._finder, self._turns = finder, turns
         messages = list(conversation.messages)
         self._needed: dict[int, list[str]] = {}
@@ -194,9 +163,9 @@ def fitted(
     turns: list[int],
     max_tokens: int,
     drops_steps: bool,
-    encode: Callable[[Conversation, list[int]], list[_Example]],
+    encode: Callable[[Conversation, list[int]], list["Example"]],
     notices: Notices,
-) -> list[_Example]:
+) -> list["Example"]:
     """The longest ending of the chat that fits. It keeps the system turn, and starts with a message of the user's.
 
     With `drops_steps`, the earliest calls after the user's last message may go too, each with its results.
@@ -213,7 +182,7 @@ def fitted(
         return messages[:head] + messages[task : task + (start > task)]
 
     @functools.cache
-    def starting_at(start: int) -> list[_Example]:
+    def starting_at(start: int) -> list["Example"]:
         kept = kept_before(start)
         shorter = conversation._replace(messages=kept + messages[start:])
         return encode(shorter, [turn - start + len(kept) for turn in turns if turn >= start])
