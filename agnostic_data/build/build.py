@@ -189,8 +189,8 @@ def cached_store(
         folder, manifest = find()
         if manifest:  # Another process built it while this one waited.
             return folder, manifest
-        if draft.size(MANIFEST) is not None:
-            warn(f"{draft.location}: this store is damaged, so the damaged parts are being built again.")
+        if folder.size(MANIFEST) is not None:
+            warn(f"{folder.location}: this store is damaged, so the damaged parts are being built again.")
         _warm_up(recipe, tasks(), tokenizer, workers)
         check_start(source, tokenizer)
         if recipe.mapper and recipe.mapper.keeps_state:  # It must see every record again, so no task can be reused.
@@ -341,8 +341,6 @@ def _publish(draft: Folder, folder: Folder, manifest: Manifest, tasks: list[Task
     needed = {*(task.receipt_name for task in tasks), *(blob.name for blob in manifest.blobs())}
     if not needed <= (present := set(draft.names())):
         raise DataError(f"{draft.location}: this store was removed while it was being built. Tokenize it again.")
-    if folder.size(MANIFEST) is not None:
-        warn(f"{folder.location}: this store was damaged, so the damaged parts were built again.")
     for name in needed | present.intersection(sums_name(blob.hash) for blob in manifest.blobs()):
         folder.link_in(name, draft.path(name))
     manifest.write(folder)

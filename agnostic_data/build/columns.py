@@ -4,7 +4,7 @@ The source's first records settle each column's kind before any task starts. So 
 on how the work is shared out.
 """
 
-import contextlib
+import itertools
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -19,7 +19,7 @@ from agnostic_data.schemas.schema import Examples
 from agnostic_data.sources.blocks import Block
 from agnostic_data.sources.types import ReadOptions, plain_name
 
-Sample = Callable[[], Iterator[Block]]  # Gives the first records of a few files from all over the source.
+Sample = Callable[[Callable[[Block], Any]], Iterator[Any]]  # See `Source.sample`.
 Kind = Literal["number", "boolean", "string", "unknown"]  # It is unknown until `past_nulls` has looked further.
 
 _KINDS: dict[type, Kind] = {int: "number", float: "number", bool: "boolean", str: "string"}
@@ -104,13 +104,7 @@ def _kind(value: Any) -> Kind:
 
 def _sampled(sample: Sample, name: str) -> Iterator[Any]:
     """A column's values in the sample. Bad records have none."""
-    for block in sample():
-        try:
-            yield from _values(block, name)
-        except RecordError:
-            for at in range(len(block)):
-                with contextlib.suppress(RecordError):
-                    yield from _values(block.take(slice(at, at + 1)), name)
+    return itertools.chain.from_iterable(sample(lambda block: _values(block, name)))
 
 
 def _values(block: Block, name: str, keep_text: bool = False) -> list[Any]:

@@ -17,8 +17,8 @@ from msgspec.structs import replace
 from agnostic_data.errors import DataError, RecordError, advise, check_choice, excerpt, listing, suggest
 from agnostic_data.schemas.fields import are_missing, each, top_level_names, values_at
 from agnostic_data.sources.blocks import MISSING, Block
+from agnostic_data.sources.restoring import text_or
 from agnostic_data.sources.types import ReadOptions, fold
-from agnostic_data.store.origins import Notice
 
 COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
     "=": operator.eq,
@@ -37,6 +37,7 @@ TIME, ZONED_TIME = "a date or time", "a time with a zone"
 KINDS = {int: NUMBER, float: NUMBER, bool: BOOLEAN, str: TEXT, bytes: BYTES}
 
 TOPIC = "filters"  # Of the notice that counts the records that they leave out.
+FILTERED = "this is the first record that the filters leave out."
 NONE_KEPT = "The filters keep no record. Loosen them."
 
 _NULL_CELLS = frozenset(("", "na", "n/a", "#n/a", "null", "none"))
@@ -105,12 +106,7 @@ def plain_value(value: Any) -> Any:
         return int(value) if value.is_finite() and value == int(value) else float(value)
     if type(value) is datetime.date:
         return datetime.datetime.combine(value, datetime.time())
-    if isinstance(value, bytes):  # The readers decode those that are UTF-8, too.
-        try:
-            return value.decode()
-        except UnicodeDecodeError:
-            return value
-    return value
+    return text_or(value, value) if isinstance(value, bytes) else value  # The readers decode UTF-8, too.
 
 
 def kind_of(value: Any) -> str | None:
@@ -178,12 +174,6 @@ class RecordFilter:
                     passing[passing.copy()] = _meet(values, condition, has_cells)
             kept |= passing
         return kept
-
-
-def dropped_notice(count: int, file: int, line: int) -> Notice:
-    """The notice for `count` records that the filters leave out, of which the first is at this line."""
-    text = "this is the first record that the filters leave out."
-    return Notice(TOPIC, text, amount=count, num_records=count, file=file, line=line)
 
 
 def check_fields_were_seen(label: str, unseen: Iterable[str], keys: list[str]) -> None:

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from agnostic_data.background import thread_pool
 from agnostic_data.build.columns import Column, as_arrays
 from agnostic_data.build.examples import ExampleReader
-from agnostic_data.build.filters import TOPIC, Filters, dropped_notice, filters_key
+from agnostic_data.build.filters import FILTERED, TOPIC, Filters, filters_key
 from agnostic_data.build.mapping import DROPPED, Mapper
 from agnostic_data.build.reading import Reading
 from agnostic_data.build.tasks import Input, Receipt, Task
@@ -30,15 +30,13 @@ from agnostic_data.schemas.schema import Encoder, Examples
 from agnostic_data.schemas.unused_fields import is_a_weight
 from agnostic_data.sources.blocks import Block
 from agnostic_data.sources.cutting import BATCH_CHARACTERS, BATCH_EXAMPLES
-from agnostic_data.sources.decoding import lines_before
 from agnostic_data.sources.file_formats import format_of
+from agnostic_data.sources.rereading import lines_before
 from agnostic_data.sources.scanning import check_unchanged
 from agnostic_data.sources.types import ReadOptions
 from agnostic_data.store.manifest import VERSION
 from agnostic_data.store.origins import Notice, SkippedLine
-from agnostic_data.store.token_columns import (
-    WEIGHTS,
-)
+from agnostic_data.store.token_columns import WEIGHTS
 from agnostic_data.store.tokenized import PLAIN, Encoded, Tokenized
 from agnostic_data.store.writer import PartWriter
 from agnostic_data.tokenizers.long_text import encode_long
@@ -68,9 +66,8 @@ class Recipe(msgspec.Struct, frozen=True):
     def key(self, tokenizer: Tokenizer | None) -> str:
         """A hash for the cache. It leaves out `skipping`, since a store lists the records that were skipped."""
         fingerprint = (tokenizer.fingerprint, tokenizer.definition.names) if tokenizer else None
-        shaping = [self.max_unknown, *self.columns, *filters_key(self.filters)]
-        key = digest(VERSION, RULES_VERSION, fingerprint, self.options, self.encoder, *shaping)[:16]
-        return digest(key, self.mapper.key)[:16] if self.mapper else key
+        shaping = [self.max_unknown, self.columns, filters_key(self.filters), self.mapper and self.mapper.key]
+        return digest(VERSION, RULES_VERSION, fingerprint, self.options, self.encoder, shaping)[:16]
 
     @property
     def reruns_map(self) -> bool:
@@ -311,12 +308,9 @@ class _Run:
                         add_notices(self._notices, (replace(notice, file=place) for notice in notices))
                         if len(stretch.lines):
                             yield stretch._replace(records=stretch.records + first_record, input=place)
-            if count := reading.unmapped.count:
-                add_notices(
-                    self._notices, [Notice("map", DROPPED, "", count, count, place, reading.unmapped.first_line)]
-                )
-            if count := reading.filtered.count:
-                add_notices(self._notices, [dropped_notice(count, place, reading.filtered.first_line)])
+            for topic, text, dropped in (("map", DROPPED, reading.unmapped), (TOPIC, FILTERED, reading.filtered)):
+                if count := dropped.count:
+                    add_notices(self._notices, [Notice(topic, text, "", count, count, place, dropped.first_line)])
             first_record += reading.num_records
             receipt.num_records.append(reading.num_records)
             # After a map, a document's newlines need not be the file's.

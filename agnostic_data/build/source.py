@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import json
 import math
 import threading
@@ -27,7 +28,7 @@ from agnostic_data.schemas.detection import check_needs_no_template, detect, mak
 from agnostic_data.schemas.schema import Encoder, Schema, needs_a_record
 from agnostic_data.sources.blocks import Block
 from agnostic_data.sources.cutting import can_split, group_into_tasks
-from agnostic_data.sources.file_formats import DATA_SUFFIXES, WHOLE_FILE, format_of
+from agnostic_data.sources.file_formats import WHOLE_FILE, format_of, is_stray, may_be_stray
 from agnostic_data.sources.scanning import Scan, Scanner, scan_start
 from agnostic_data.sources.types import LongText, ReadOptions
 from agnostic_data.storage.checked import recall, seal
@@ -44,6 +45,7 @@ _SAMPLED_FILES = 8
 _SAMPLED_RECORDS = 2000
 _KEPT_CHARACTERS = 12  # Of each string in an outline. It is enough for the name of a role.
 _QUICK_SCAN_SECONDS = 0.03
+_SCAN_BYTES = 4 << 20  # Scanning a group of files takes about as long as tokenizing this much.
 _SEARCHED_RECORDS = 1000
 _MOST_SPELLING = 0.01  # The largest share of those records that can spell a special token by chance.
 _ENOUGH_CHARACTERS = 1 << 22  # If this much text spells none, large records are read no further.
@@ -85,13 +87,13 @@ class Source(NamedTuple):
         members = (inputs[group.start : group.stop] for group in groups)
         return [Task(digest([(one.slice, one.file.suffix, one.format) for one in own]), own) for own in members]
 
-    def sample(self) -> Iterator[Block]:
-        """The first good records of a few files from all over the source."""
-        files = [self.files[0], *(file for file in self.files[1:] if not _may_be_stray(file))]
+    def sample(self, step: Callable[[Block], T]) -> Iterator[T]:
+        """What `step` gives for the first good records of a few files from all over the source."""
+        files = [self.files[0], *(file for file in self.files[1:] if not may_be_stray(file))]
         files = files[:: math.ceil(len(files) / _SAMPLED_FILES)]
         start = replace(WHOLE_FILE, take=_SAMPLED_RECORDS // len(files))
-        with contextlib.closing(_trial(self.recipe.reading(trial=True), lambda block: block, files, start)) as results:
-            yield from (result for _, result in results if isinstance(result, Block))
+        with contextlib.closing(_trial(self.recipe.reading(trial=True), step, files, start)) as results:
+            yield from (result for _, result in results if not isinstance(result, RecordError))
 
 
 def scan_source(
@@ -105,12 +107,12 @@ def scan_source(
     """Hash the files, leave out those that are not data, and call `settle_source` on the rest."""
     request = request._replace(user_options=replace(request.user_options, shapes=files[0].shapes))
     if request.limit is not None:
-        scanned = list(_scan_up_to(files, request.options, request.limit, scanner))
+        scanned = list(_scan_up_to(files, request.options, request.limit))
     else:
         spread = map if files[0].label == IN_MEMORY else functools.partial(_scan_and_warm_up, workers, tokenizer)
         scanned = list(zip(files, scanner.scan(files, spread), strict=True))
     # A binary file, such as an image, may merely lie in the same folder as the data.
-    if not (kept := [(file, scan) for file, scan in scanned if not (scan.binary and _may_be_stray(file))]):
+    if not (kept := [(file, scan) for file, scan in scanned if not (scan.binary and may_be_stray(file))]):
         raise no_documents(files)
     return settle_source([file for file, _ in kept], request, tokenizer, [scan for _, scan in kept], cache)
 
@@ -131,30 +133,20 @@ def _scan_and_warm_up(
         if tokenizer is not None and workers.works_here:  # If it fails, it fails again where it is needed.
             pool.submit(warm_up, tokenizer)
         try:
-            return workers.scan(scan, work)
+            return workers.run(scan, work, sizes=[_SCAN_BYTES] * len(work))
         finally:
             done.set()
 
 
-def _scan_up_to(
-    files: list[SourceFile], options: ReadOptions, limit: int, scanner: Scanner
-) -> Iterator[tuple[SourceFile, Scan]]:
+def _scan_up_to(files: list[SourceFile], options: ReadOptions, limit: int) -> Iterator[tuple[SourceFile, Scan]]:
     """Scan only the files that hold the first `limit` records."""
-    for file in files:
-        if _may_be_stray(file) and (scan := scanner.scan([file], map)[0]).binary:
-            yield file, scan
-            continue
+    for file in itertools.filterfalse(is_stray, files):
         scan = scan_start(file, options, limit)
         if scan.whole.take:
             yield file, scan
             limit -= scan.whole.take
         if not limit:
             return
-
-
-def _may_be_stray(file: SourceFile) -> bool:
-    """Whether the user did not name this file, and its name does not show that it is data."""
-    return file.optional and file.suffix not in DATA_SUFFIXES
 
 
 def _hashes(files: list[SourceFile], scans: Sequence[Scan]) -> list[tuple[Slice, str]]:
@@ -202,8 +194,7 @@ def settle_source(
             encoder, columns = of_first(settle_all)
         else:
             key = digest(mapper.key, _hashes(files, scans), options, schema, names, skipping, *filters_key(filters))
-            remembered = _settled_once(cache.child("scans"), f"{key}.json", settle_all, of_first)
-            encoder, columns = remembered
+            encoder, columns = _settled_once(cache.child("scans"), f"{key}.json", settle_all, of_first)
         encoder = mapper.check(tokenizer, encoder)
     source = Source(files, Recipe(options, encoder, filters, mapper, (), max_unknown, skipping), scans)
     return source._replace(recipe=replace(source.recipe, columns=past_nulls(columns, source.sample)))

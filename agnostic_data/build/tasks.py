@@ -35,8 +35,7 @@ class Receipt(msgspec.Struct):
     parts: list[Part] = []
     num_records: list[int] = []  # For each input.
     plain_text: list[bool] = []  # For each input.
-    # Their `file` is the input's place in the task.
-    skipped_lines: list[SkippedLine] = msgspec.field(default_factory=list, name="remarks")
+    skipped_lines: list[SkippedLine] = []  # Their `file` is the input's place in the task.
     conditioned: bool = False  # Whether any document has a condition.
     finished: bool = False  # Whether any document came with its special tokens.
     notices: list[Notice] = []  # Their `file` is the input's place in the task.

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal
 
 import msgspec
-from msgspec.structs import replace
 
 from agnostic_data.build.filters import NONE_KEPT, check_fields_were_seen
 from agnostic_data.build.request import check_request
@@ -85,16 +84,13 @@ def train_tokenizer(
     if pre_tokenizer == "whitespace" and "<unk>" not in reserved:
         reserved.append("<unk>")  # Without it, unseen characters would vanish.
     request = check_request(schema, ReadOptions(encoding=encoding), limit, filters)
-    # The first release cached a tokenizer under the encoding's name, even if that was UTF-8.
-    request = request._replace(user_options=replace(request.user_options, encoding=encoding))
     cache = Folder(cache_location(cache_dir))
     scanner, trained = Scanner(cache), cache.child("tokenizers")
     with tempfile.TemporaryDirectory() as scratch:
         files = request.find(source, Folder(scratch), cache_dir, split, subset, revision, storage_options)
         scanned = scan_source(files, request, None, scanner, Workers(None, None), cache)
         name = f"{digest(scanned.content(), int(vocab_size), pre_tokenizer, reserved)}.json"
-        # One that the first release trained is kept, since training again need not give the same ids.
-        if (definition := recall(trained, name, msgspec.Raw, accept_unsealed=True)) is None:
+        if (definition := recall(trained, name, msgspec.Raw)) is None:
             definition = msgspec.Raw(_train(_texts(scanned), vocab_size, pre_tokenizer, reserved).encode())
             trained.write(name, seal(definition))
             scanner.remember()

@@ -17,14 +17,13 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from concurrent.futures import CancelledError
 from contextvars import ContextVar
 from multiprocessing.connection import Connection, Pipe
 from types import ModuleType
 from typing import Any, NamedTuple, Protocol
 
 from agnostic_data import forks
-from agnostic_data.background import STOP
+from agnostic_data.background import STOP, check_wanted
 from agnostic_data.errors import DataWarning, marked, warn
 
 # Windows can't hand a child several pipes, and a frozen application has no interpreter to start.
@@ -239,8 +238,7 @@ class _Server:
 
         def report(characters: int) -> None:
             nonlocal unreported
-            if self.stop.is_set():
-                raise CancelledError
+            check_wanted()
             if (unreported := unreported + characters) >= _REPORT_EVERY:
                 connection.send(("progress", unreported))
                 unreported = 0

@@ -6,7 +6,6 @@ A call that fails in a worker is made again here, so an error is always the one 
 
 import collections
 import contextlib
-import copy
 import functools
 import math
 import os
@@ -18,7 +17,7 @@ from contextvars import ContextVar, copy_context
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from agnostic_data.background import thread_pool
+from agnostic_data.background import STOP, check_wanted, thread_pool
 from agnostic_data.build.worker_process import (
     CAN_START,
     POLL_SECONDS,
@@ -40,7 +39,6 @@ _MOST_THREADS = 8  # In one process, unless the user asks for more. Others would
 # Less than this is done by the time that a worker process has started.
 _BYTES_PER_PROCESS = 64 << 20
 _BYTES_PER_PROCESS_WITH_GIL = 4 << 20
-_SCAN_BYTES = 4 << 20  # Scanning a group of files takes about as long as tokenizing this much.
 _WORKERS_PER_TASK = 8  # The one thread that reads a task's records can keep about this many busy.
 _STEPS_AHEAD = 4  # For each thread. With fewer, a worker would idle while the task's own thread is busy.
 _MEMORY_PER_PROCESS = 800 << 20  # Twice what one needs.
@@ -65,6 +63,8 @@ def ahead(step: Callable[[Any], T], items: Iterable[Any]) -> Iterator[T]:
 class Workers:
     """Runs tasks in parallel, and gives the results in the order of the tasks.
 
+    On a background thread it shows no progress, and raises `CancelledError` once that thread is told to stop.
+
     Args:
         executor: The user's executor, "processes" to run every task in our worker processes, or None to choose.
         threads: How many threads to use, in all processes together. By default, it depends on the cores.
@@ -76,26 +76,15 @@ class Workers:
             raise DataError(f'executor is {a_type(executor)}. Pass a concurrent.futures.Executor, or "processes".')
         self._executor = None if isinstance(executor, str) else executor
         self._threads = None if threads is None else check_int("threads", threads)
-        self._stop: threading.Event | None = None
 
     @property
     def works_here(self) -> bool:
         """Whether this process runs some of the tasks itself."""
         return self._executor is None and not self._forced
 
-    def stopped_by(self, stop: threading.Event) -> "Workers":
-        """A copy for work in the background. It shows no progress, and raises `CancelledError` once `stop` is set."""
-        workers = copy.copy(self)
-        workers._stop = stop
-        return workers
-
     def without_executor(self) -> "Workers":
         """A copy for another process, to which an executor can't be sent."""
         return Workers(None, self._threads)
-
-    def scan(self, function: Callable[[Any], T], groups: Sequence[Any]) -> list[T]:
-        """Call `function` on each group of files."""
-        return self.run(function, groups, sizes=[_SCAN_BYTES] * len(groups))
 
     def run(
         self,
@@ -121,18 +110,18 @@ class Workers:
             warm_up: What a worker process calls before it takes a task.
             bar: Whether to show progress, if there is a terminal.
         """
-        tasks, work, stop = list(tasks), Work(function, mapper, warm_up), self._stop or threading.Event()
+        tasks, work = list(tasks), Work(function, mapper, warm_up)
         portable = portable and CAN_START and bool(sizes)
         sizes = sizes or [0] * len(tasks)
-        with _progress_bar(sum(sizes), wanted=bar and self._stop is None) as advance:
+        with _progress_bar(sum(sizes), wanted=bar and STOP.get() is None) as advance:
             if self._executor is not None:
                 futures = [self._executor.submit(function, task) for task in tasks]
                 for size, future in zip(sizes, futures, strict=True):
                     future.add_done_callback(lambda _, size=size: advance(size))  # type: ignore[misc]
-                return self._in_order(futures, lambda future: future.result())
-            queue = _Queue(work, [_Call(function, *pair) for pair in zip(tasks, sizes, strict=True)], advance, stop)
+                return _in_order(futures, lambda future: future.result())
+            queue = _Queue(work, [_Call(function, *pair) for pair in zip(tasks, sizes, strict=True)], advance)
             with queue.running(*self._plan(sizes, holds_gil, portable)) as calls:
-                return self._in_order(calls, queue.result)
+                return _in_order(calls, queue.result)
 
     def _plan(self, sizes: Sequence[int], holds_gil: bool, portable: bool) -> tuple[list[int], int, int]:
         """The threads of each worker process; and those of this one, while the workers help and if they don't."""
@@ -149,21 +138,21 @@ class Workers:
         each = [min(most, len(range(number, threads, count))) for number in range(count)]
         return (each, 0, alone) if self._forced else (each[1:], each[0], alone)
 
-    def _in_order(self, futures: Sequence[Any], result: Callable[[Any], T]) -> list[T]:
-        """The results. If one is an error, what has not started is cancelled."""
-        stop, results = self._stop, []
-        try:
-            for future in futures:
-                while stop is not None and not (future.done() or stop.is_set()):
-                    with contextlib.suppress(TimeoutError):
-                        future.exception(POLL_SECONDS)
-                if stop is not None and stop.is_set():
-                    raise CancelledError
-                results.append(result(future))
-        finally:
-            for future in futures:
-                future.cancel()
-        return results
+
+def _in_order(futures: Sequence[Any], result: Callable[[Any], T]) -> list[T]:
+    """The results. If one is an error, what has not started is cancelled."""
+    results = []
+    try:
+        for future in futures:
+            while (stop := STOP.get()) and not (future.done() or stop.is_set()):
+                with contextlib.suppress(TimeoutError):
+                    future.exception(POLL_SECONDS)
+            check_wanted()
+            results.append(result(future))
+    finally:
+        for future in futures:
+            future.cancel()
+    return results
 
 
 class _Call(Future[Any]):
@@ -186,8 +175,8 @@ class _Call(Future[Any]):
 class _Queue:
     """The calls of one `Workers.run`, and the threads that make them."""
 
-    def __init__(self, work: Work, tasks: list[_Call], advance: Callable[[int], None], stop: threading.Event) -> None:
-        self._work, self._advance, self._stop = work, advance, stop
+    def __init__(self, work: Work, tasks: list[_Call], advance: Callable[[int], None]) -> None:
+        self._work, self._advance = work, advance
         self._tasks, self._num_tasks = collections.deque(tasks), len(tasks)
         self._steps: collections.deque[_Call] = collections.deque()
         self._changed = threading.Condition()
@@ -259,7 +248,8 @@ class _Queue:
 
     def _reporting(self, call: _Call, function: Callable[[Any], T], argument: Any) -> T:
         def report(characters: int) -> None:
-            if self._stopping or self._stop.is_set():
+            check_wanted()
+            if self._stopping:
                 raise CancelledError
             if amount := min(characters, call.unreported):  # A compressed file has more characters than bytes.
                 self._advance(amount)

@@ -5,6 +5,7 @@ import functools
 import itertools
 import os
 import re
+import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any
 
@@ -260,8 +261,6 @@ def _arrow_batches(stream: IO[bytes], slice: Slice, options: ReadOptions) -> _Ba
 @contextlib.contextmanager
 def _opened(file: SourceFile, format: str) -> Iterator[IO[bytes]]:
     """Open the file for pyarrow."""
-    import tempfile
-
     with _blamed(file, format), contextlib.ExitStack() as stack:
         stream = stack.enter_context(open_binary(file.location, _REQUEST_BYTES))
         refuse_pointer(file.label, head := stream.read(POINTER_BYTES.stop))

@@ -2,7 +2,7 @@
 
 A source is cut into slices, slices are grouped into tasks, and each task writes one or more parts. A corpus's
 fingerprint is made from its parts, and a saved state holds that fingerprint. If a rule here changed, the same files
-would give other parts, and a run that an earlier release saved would refuse to resume on a store built again.
+would give other parts, and a saved run would refuse to resume on a store built again.
 tests/stored/test_fingerprints.py pins these rules.
 """
 

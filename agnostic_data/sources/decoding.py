@@ -5,10 +5,12 @@ limited by their size in bytes. And the wrapper decodes ahead of its caller, so 
 line, and take good records with it.
 """
 
+import bz2
 import codecs
 import contextlib
 import importlib
 import itertools
+import lzma
 import math
 import re
 import sys
@@ -60,13 +62,6 @@ def open_utf8(
         yield chunks if keep_newlines else unix_newlines(chunks)
 
 
-def lines_before(file: SourceFile, slice: Slice) -> int:
-    """What to add to a line's number in this slice, to get its number in the file. It may read up to the slice."""
-    if not slice.uncounted:
-        return 0
-    return sum(chunk.count(b"\n") for chunk in unix_newlines(raw_chunks(file, 0, slice.start)))
-
-
 def compression_of(head: bytes) -> str | None:
     """The name of the compression that a file with these first bytes has, if any."""
     return next((name for name, magic in _COMPRESSIONS.items() if magic.match(head)), None)
@@ -77,26 +72,33 @@ def wide_encoding_of(head: bytes) -> str | None:
     return next((name for mark, name in _WIDE_MARKS.items() if head.startswith(mark)), None)
 
 
+@contextlib.contextmanager
+def opened(file: SourceFile, request_bytes: int = REQUEST_BYTES, until: int | None = None) -> Iterator[IO[bytes]]:
+    """Like `open_binary`, but a failure to open or read the file is a `DataError`."""
+    try:
+        with open_binary(file.location, request_bytes, until=until) as stream:
+            yield stream
+    except OSError as error:
+        raise unreadable(file, error) from None
+
+
 def raw_chunks(file: SourceFile, start: int = 0, stop: int | None = None) -> Generator[bytes]:
     """The file's bytes, decompressed. Only an uncompressed file can be read by range."""
     # A range of a remote file is fetched in equal requests, so that the last one does not reach far past its end.
     size = REQUEST_BYTES if stop is None else max(stop - start, 1)
-    try:
-        with open_binary(file.location, math.ceil(size / math.ceil(size / REQUEST_BYTES)), until=stop) as stream:
-            head = b"" if start else stream.read(POINTER_BYTES.stop)
-            refuse_pointer(file.label, head)
-            stream.seek(start)
-            if compression := compression_of(head):
-                yield from _decompress(file, stream, compression)
-                return
-            if not start and len(head) < 6 and file.location.partition("::")[0].lower().endswith(COMPRESSED_SUFFIXES):
-                raise DataError(f"{file.label}: this archive is cut short, at {len(head)} bytes. Fetch it again.")
-            left = sys.maxsize if stop is None else stop - start
-            while chunk := stream.read(min(CHUNK_BYTES, left)):
-                left -= len(chunk)
-                yield chunk
-    except OSError as error:
-        raise unreadable(file, error) from None
+    with opened(file, math.ceil(size / math.ceil(size / REQUEST_BYTES)), until=stop) as stream:
+        head = b"" if start else stream.read(POINTER_BYTES.stop)
+        refuse_pointer(file.label, head)
+        stream.seek(start)
+        if compression := compression_of(head):
+            yield from _decompress(file, stream, compression)
+            return
+        if not start and len(head) < 6 and file.location.partition("::")[0].lower().endswith(COMPRESSED_SUFFIXES):
+            raise DataError(f"{file.label}: this archive is cut short, at {len(head)} bytes. Fetch it again.")
+        left = sys.maxsize if stop is None else stop - start
+        while chunk := stream.read(min(CHUNK_BYTES, left)):
+            left -= len(chunk)
+            yield chunk
 
 
 def unreadable(file: SourceFile, error: OSError) -> DataError:
@@ -105,9 +107,6 @@ def unreadable(file: SourceFile, error: OSError) -> DataError:
 
 
 def _decompress(file: SourceFile, stream: IO[bytes], compression: str) -> Iterator[bytes]:
-    import bz2
-    import lzma
-
     if sys.version_info >= (3, 14):
         from compression import zstd
     else:

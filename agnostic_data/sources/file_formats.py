@@ -13,9 +13,9 @@ from agnostic_data.sources.blocks import Blocks
 from agnostic_data.sources.columnar import ARROW, PARQUET
 from agnostic_data.sources.decoding import (
     compression_of,
+    opened,
     raw_chunks,
     unix_newlines,
-    unreadable,
     utf8_chunks,
     wide_encoding_of,
 )
@@ -25,7 +25,6 @@ from agnostic_data.sources.plain_text import TEXT
 from agnostic_data.sources.tables import CSV, TSV
 from agnostic_data.sources.tfrecord import ARRAY_RECORD, TFRECORD, inflated_start
 from agnostic_data.sources.types import FileFormat, ReadOptions
-from agnostic_data.storage.locations import open_binary
 from agnostic_data.store.origins import Slice, SourceFile
 
 # To add a format, make a `FileFormat` in a file of its own and list it here.
@@ -85,16 +84,23 @@ def format_by_magic(head: bytes) -> FileFormat | None:
     return next((format for format in FORMATS.values() if format.magic and format.magic.match(head)), None)
 
 
+def is_opaque(head: bytes) -> bool:
+    """Whether this starts a file of a known kind in which an LF byte is not the end of a line."""
+    return bool(format_by_magic(head) or compression_of(head) or wide_encoding_of(head))
+
+
+def may_be_stray(file: SourceFile) -> bool:
+    """Whether the user did not name this file, and its name does not show that it is data."""
+    return file.optional and file.suffix not in DATA_SUFFIXES
+
+
 def is_stray(file: SourceFile) -> bool:
     """Whether this is a binary file, such as an image, that was found in a folder."""
-    if not file.optional or file.suffix in DATA_SUFFIXES:
+    if not may_be_stray(file):
         return False
-    try:
-        with open_binary(file.location, 1 << 14) as stream:
-            head = stream.read(1024)
-    except OSError as error:
-        raise unreadable(file, error) from None
-    return b"\0" in head and not (format_by_magic(head) or compression_of(head) or wide_encoding_of(head))
+    with opened(file, 1 << 14) as stream:
+        head = stream.read(1024)
+    return b"\0" in head and not is_opaque(head)
 
 
 def format_of(file: SourceFile, options: ReadOptions, is_plain: bool = False) -> str:

@@ -71,7 +71,7 @@ def find_files(
     if isinstance(source, str | os.PathLike):
         source = [source]
     elif hub.is_dataset_dict(source):
-        source = source[hub.choose_split("the DatasetDict", list(source), split)]
+        source = source[hub.choose("the DatasetDict", "split", list(source), split)]
         split = None
     if isinstance(source, Mapping | bytes) or not isinstance(source, Iterable) or hasattr(source, "read"):
         raise DataError(
@@ -211,7 +211,7 @@ def _find(location: str, split: str | None, subset: str | None, caches: Sequence
         _refuse(location, subset=subset)
         return _Found(files, named_splits(names), found.root, doubts, found.pattern)
     splits = subsets.splits[hub.choose(location, "subset", list(subsets.splits), subset or subsets.default)]
-    chosen = hub.choose_split(location, list(splits), split)
+    chosen = hub.choose(location, "split", list(splits), split)
     if not splits[chosen]:
         raise DataError(f"{location}: no file fits the paths that README.md gives for {chosen!r}. Check those.")
     return _Found({name: files[name] for name in splits[chosen]}, {chosen: splits[chosen]}, "", doubts)

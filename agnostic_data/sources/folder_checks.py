@@ -18,7 +18,7 @@ from msgspec.structs import replace
 
 from agnostic_data.errors import DataError, advise, listing
 from agnostic_data.sources.decoding import COMPRESSED_SUFFIXES
-from agnostic_data.sources.file_formats import DATA_SUFFIXES, format_of, is_stray
+from agnostic_data.sources.file_formats import DATA_SUFFIXES, format_of, is_stray, may_be_stray
 from agnostic_data.sources.patterns import ARCHIVE, Listing
 from agnostic_data.sources.plain_text import TEXT
 from agnostic_data.sources.split_names import HELD_OUT, is_only_a_split, named_splits
@@ -186,7 +186,7 @@ class Doubts:
         """Those that are named as texts here are. If one looks binary, it is damaged, and must not be passed over."""
         families = collections.defaultdict(list)
         for name in names:
-            if (file := self._files[name]).optional and file.suffix not in DATA_SUFFIXES:
+            if may_be_stray(file := self._files[name]):
                 families[re.sub(r"\d+", "0", file.suffix or posixpath.basename(name))].append(name)
         required: set[str] = set()
         for family in families.values():

@@ -81,22 +81,18 @@ def choose(name: str, argument: str, choices: list[str], asked: str | None) -> s
     return asked
 
 
-def choose_split(name: str, splits: list[str], split: str | None) -> str:
-    return choose(name, "split", splits, split)
-
-
 def dump_files(location: str, split: str | None) -> list[str] | None:
     """The Arrow files of a `save_to_disk` folder in order, or None if this is no such folder."""
     if Url.parse(location).is_on_the_web or "*" in location:
         return None
     folder = Folder(location)
     if splits := _json_field(folder, "dataset_dict.json", "splits"):
-        folder = folder.child(choose_split(location, splits, split))
+        folder = folder.child(choose(location, "split", splits, split))
         split = None
     if (files := _json_field(folder, "state.json", "_data_files")) is None:
         return None
     if split is not None:  # The folder holds one split. Check that it is the one asked for.
-        choose_split(location, [_json_field(folder, "state.json", "_split") or "train"], split)
+        choose(location, "split", [_json_field(folder, "state.json", "_split") or "train"], split)
     return [folder.path(os.path.basename(file["filename"])) for file in files]
 
 
@@ -129,7 +125,7 @@ def _split_files(
         outline = _outline(snapshot)
         builder = require("datasets", "hf").load_dataset_builder(outline, subset)
     splits = builder.config.data_files
-    chosen = choose_split(location, [str(name) for name in splits], split)
+    chosen = choose(location, "split", [str(name) for name in splits], split)
     urls = [path if "://" in path else snapshot.url(os.path.relpath(path, outline)) for path in splits[chosen]]
     return chosen, urls, builder
 
@@ -202,7 +198,7 @@ def files_without_the_hub(
             splits = datasets.load_dataset(name, subset)
         except ConnectionError as error:
             raise failure or error from None
-    return [file["filename"] for file in splits[choose_split(location, list(splits), split)].cache_files]
+    return [file["filename"] for file in splits[choose(location, "split", list(splits), split)].cache_files]
 
 
 def _outline(snapshot: Snapshot) -> str:

@@ -1,8 +1,8 @@
 """Records that were passed in memory are written to a JSONL file, and then read as any file's are.
 
-That file's bytes decide where parts end, and saved state depends on that. So a record is written as the first release
-wrote it, except that bytes become text in the fields that the schema may use. If the records came from Arrow,
-`restoring` undoes its changes when the file is read.
+That file's bytes decide where parts end, and saved state depends on that, so how a record is written is frozen. Bytes
+become text in the fields that the schema may use. If the records came from Arrow, `restoring` undoes its changes when
+the file is read.
 """
 
 import functools

@@ -27,7 +27,7 @@ from agnostic_data.sources.scanning import (
     stamp_file,
 )
 from agnostic_data.sources.types import LongText, ReadOptions
-from agnostic_data.storage.locations import is_remote, open_binary
+from agnostic_data.storage.locations import is_remote
 from agnostic_data.store.origins import Origins, Slice, SliceOrigin, SourceFile
 
 _MARK_BYTES = 1 << 14  # About this much is read for a record that is asked for out of order.
@@ -41,7 +41,7 @@ def lines_before(file: SourceFile, slice: Slice) -> int:
     if not slice.uncounted:
         return 0
     check_unchanged(file, slice.version, slice)
-    return decoding.lines_before(file, slice)
+    return sum(chunk.count(b"\n") for chunk in decoding.unix_newlines(decoding.raw_chunks(file, 0, slice.start)))
 
 
 class RecordReader:
@@ -144,19 +144,16 @@ class _Marks:
         return self._numbers[first], Slice("", stop - start, start, stop)
 
     def _mark_past(self, number: int) -> None:
-        try:
-            with open_binary(self._file.location) as stream:
-                while self._numbers[-1] <= number and (start := stream.seek(self._places[-1])) < self._stop:
-                    data = stream.read(min(decoding.CHUNK_BYTES, self._stop - start))
-                    if not data:
-                        raise _changed(self._file)
-                    if end := data.rfind(b"\n") + 1:
-                        self._mark(data, end)
-                    else:
-                        data += stream.readline(self._stop - start - len(data))
-                        self._mark(data, len(data))
-        except OSError as error:
-            raise decoding.unreadable(self._file, error) from None
+        with decoding.opened(self._file) as stream:
+            while self._numbers[-1] <= number and (start := stream.seek(self._places[-1])) < self._stop:
+                data = stream.read(min(decoding.CHUNK_BYTES, self._stop - start))
+                if not data:
+                    raise _changed(self._file)
+                if end := data.rfind(b"\n") + 1:
+                    self._mark(data, end)
+                else:
+                    data += stream.readline(self._stop - start - len(data))
+                    self._mark(data, len(data))
 
     def _mark(self, data: bytes, size: int) -> None:
         """Count the records in the next `size` bytes. As for the readers, each line that is not blank is one."""

@@ -89,7 +89,7 @@ def restored(value: Any, shape: Shape) -> Any:
             except (ValueError, RecursionError):
                 return value
         case "bytes", bytes():
-            return _text_or(value, value)
+            return text_or(value, value)
         case "date" | "printed", _ if value is not None:
             text = str(msgspec.to_builtins(value, enc_hook=str))
             return text.removesuffix("T00:00:00") if shape.kind == "date" else text
@@ -99,7 +99,7 @@ def restored(value: Any, shape: Shape) -> Any:
 def with_bytes_as_text(value: Any) -> Any:
     """Any value, with the bytes in it decoded. Those that are not UTF-8 become `UNREADABLE_BYTES`."""
     if isinstance(value, bytes | bytearray):
-        return _text_or(value, UNREADABLE_BYTES)
+        return text_or(value, UNREADABLE_BYTES)
     if isinstance(value, dict) and not _SCALARS.issuperset(map(type, value.values())):
         return {key: with_bytes_as_text(item) for key, item in value.items()}
     if isinstance(value, list | tuple) and not _SCALARS.issuperset(map(type, value)):
@@ -107,7 +107,7 @@ def with_bytes_as_text(value: Any) -> Any:
     return value
 
 
-def _text_or(data: bytes | bytearray, otherwise: Any) -> Any:
+def text_or(data: bytes | bytearray, otherwise: Any) -> Any:
     """Bytes that are not text may be a picture that no one reads, so only the code that wants text refuses them."""
     try:
         return data.decode()

@@ -5,7 +5,7 @@ import functools
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -14,12 +14,12 @@ from agnostic_data.errors import DataError
 from agnostic_data.hashing import Hasher, digest
 from agnostic_data.sources.columnar import ARROW, PARQUET, bytes_of_row_groups
 from agnostic_data.sources.cutting import BLOCK_BYTES, Stretch, line_slices, row_group_slices, share_of_work, stretches
-from agnostic_data.sources.decoding import compression_of, unreadable, wide_encoding_of
-from agnostic_data.sources.file_formats import FORMATS, WHOLE_FILE, format_by_magic, format_of, read_blocks
+from agnostic_data.sources.decoding import opened, unreadable
+from agnostic_data.sources.file_formats import FORMATS, WHOLE_FILE, format_by_magic, format_of, is_opaque, read_blocks
 from agnostic_data.sources.types import LongText, ReadOptions
 from agnostic_data.storage.checked import recall, seal
 from agnostic_data.storage.folder import Folder
-from agnostic_data.storage.locations import Stamp, is_remote, open_binary, stamp
+from agnostic_data.storage.locations import Stamp, is_remote, stamp
 from agnostic_data.store.origins import Slice, SourceFile
 
 # Files are handed to workers in groups, each of which ends on reaching either size.
@@ -76,7 +76,7 @@ def _slices_at(file: SourceFile, version: str) -> set[Slice]:
 def hash_slice(file: SourceFile, slice: Slice) -> str:
     """A version for a stream's slice that depends only on its bytes."""
     hasher = Hasher()
-    with _opened(file) as stream:
+    with opened(file) as stream:
         if slice.stop is not None and format_by_magic(stream.read(1024)) is PARQUET:
             ranges = bytes_of_row_groups(file, slice)
         else:
@@ -91,12 +91,12 @@ def hash_slice(file: SourceFile, slice: Slice) -> str:
 def scan_file(file: SourceFile) -> Scan:
     """Read a file's bytes once, to hash it and to find where it can be cut."""
     before = stamp_file(file)
-    with _opened(file) as stream:
+    with opened(file) as stream:
         head = stream.read(1024)
         stream.seek(0)
-        if not _is_opaque(head):
+        if not is_opaque(head):
             return _scan_of(file, before, head, stretches(stream, share_of_work(before.size)))
-        hasher = Hasher()
+        hasher = Hasher()  # Such a file is hashed as one slice.
         while data := stream.read(_READ_BYTES):
             hasher.update(data)
     return _scan_of(file, before, head, [Stretch(hasher.hexdigest(), 0, before.size, 0)])
@@ -104,13 +104,8 @@ def scan_file(file: SourceFile) -> Scan:
 
 def has_plain_lines(file: SourceFile) -> bool:
     """Whether the file's LF bytes are the ends of its lines."""
-    with _opened(file) as stream:
-        return not _is_opaque(stream.read(1024))
-
-
-def _is_opaque(head: bytes) -> bool:
-    """Whether this starts a file in which an LF byte is not the end of a line. Each is hashed as one slice."""
-    return bool(format_by_magic(head) or compression_of(head) or wide_encoding_of(head))
+    with opened(file) as stream:
+        return not is_opaque(stream.read(1024))
 
 
 def _scan_of(file: SourceFile, before: Stamp, head: bytes, found: Iterable[Stretch]) -> Scan:
@@ -119,33 +114,24 @@ def _scan_of(file: SourceFile, before: Stamp, head: bytes, found: Iterable[Stret
     if before.size > BLOCK_BYTES and (format := format_by_magic(head)) and format.row_groups:
         slices = list(row_group_slices(whole, format.row_groups(file)))
     check_unchanged(file, before.version)
-    binary = b"\0" in head and not _is_opaque(head)
+    binary = b"\0" in head and not is_opaque(head)
     return Scan(before.version, whole, tuple(slices) if len(slices) > 1 else (), binary)
-
-
-@contextlib.contextmanager
-def _opened(file: SourceFile) -> Iterator[IO[bytes]]:
-    try:
-        with open_binary(file.location) as stream:
-            yield stream
-    except OSError as error:
-        raise unreadable(file, error) from None
 
 
 def scan_start(file: SourceFile, options: ReadOptions, count: int) -> Scan:
     """Hash only a file's first `count` records, so that a `limit` on a huge source is quick.
 
-    Stores hold the slice's `digest`, and it decides where parts end. So it covers the records as the first release read
-    them. More is read from Parquet and Arrow files now. `full_digest` covers that, so the cache is never stale.
+    The slice's `digest` decides where parts end, so what it covers is frozen: Parquet and Arrow records with no extra
+    columns, and nothing restored. `full_digest` covers the records as they are read, so the cache is never stale.
     """
     before = stamp_file(file)
     is_binary = FORMATS[format_of(file, options)].binary
-    # The first release could miscount the records of a JSON file, so those are hashed as they are read today.
-    first_options = replace(
+    # In JSON, `restore_records` decides what counts as a record, so there it stays on.
+    bare_options = replace(
         options, extra_columns=(), shapes=(), restore_records=options.restore_records and not is_binary
     )
-    start = _hash_start(file, first_options, count)
-    if options != first_options and is_binary:
+    start = _hash_start(file, bare_options, count)
+    if options != bare_options and is_binary:
         start = replace(start, full_digest=_hash_start(file, options, count).digest)
     return Scan(before.version, replace(start, size=min(start.size, before.size)))
 
@@ -178,7 +164,6 @@ class Group(NamedTuple):
     """The unit of work that is sent to a worker: whole files, or the stretch of one file that starts at `start`."""
 
     files: list[SourceFile]
-    size: int  # In bytes.
     start: int | None = None
     slice_bytes: int = 0
 
@@ -187,7 +172,7 @@ def scan_group(group: Group) -> list[Any]:
     """A `Scan` of each of the group's files, or its `Stretch`."""
     if group.start is None:
         return [scan_file(file) for file in group.files]
-    with _opened(group.files[0]) as stream:
+    with opened(group.files[0]) as stream:
         stream.seek(group.start)
         return list(itertools.islice(stretches(stream, group.slice_bytes), 1))
 
@@ -198,17 +183,17 @@ def _groups(stamps: dict[SourceFile, Stamp]) -> Iterator[Group]:
     total = 0
     for file, (size, _, _) in stamps.items():
         if size > _GROUP_BYTES and not is_remote(file.location) and has_plain_lines(file):
-            with _opened(file) as stream:
+            with opened(file) as stream:
                 for one in stretches(stream, share_of_work(size), skim=True):
-                    yield Group([file], min(one.stop, size) - one.start, one.start, share_of_work(size))
+                    yield Group([file], one.start, share_of_work(size))
             continue
         files.append(file)
         total += size
         if total >= _GROUP_BYTES or len(files) == _GROUP_FILES:
-            yield Group(files, total)
+            yield Group(files)
             files, total = [], 0
     if files:
-        yield Group(files, total)
+        yield Group(files)
 
 
 class Scanner:
@@ -244,7 +229,7 @@ class Scanner:
             if found[file] and isinstance(found[file][0], Scan):
                 scans[file] = found[file][0]
             else:
-                with _opened(file) as stream:
+                with opened(file) as stream:
                     scans[file] = _scan_of(file, before, stream.read(1024), found[file])
             self.bytes_hashed += scans[file].whole.size
             is_temporary = file.label != file.location  # It holds records that were passed in memory.

@@ -8,6 +8,7 @@ import functools
 import itertools
 import json
 import re
+import tempfile
 import zlib
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
@@ -15,6 +16,7 @@ from typing import Any
 from agnostic_data.errors import DataError, RecordError, require
 from agnostic_data.sources.blocks import Blocks, in_blocks
 from agnostic_data.sources.decoding import CHUNK_BYTES, compression_of, inflate, raw_chunks, unreadable
+from agnostic_data.sources.restoring import text_or
 from agnostic_data.sources.types import FileFormat, ReadOptions, fold, too_large
 from agnostic_data.storage.locations import is_remote
 from agnostic_data.store.origins import NOT_A_RECORD, Notice, Slice, SourceFile
@@ -172,8 +174,6 @@ ARRAY_RECORD = FileFormat(
 @contextlib.contextmanager
 def _local_path(file: SourceFile) -> Iterator[str]:
     """The library reads only plain files on a disk, so a remote or compressed one is copied to a temporary file."""
-    import tempfile
-
     try:
         if not is_remote(file.location):
             with open(file.location, "rb") as stream:
@@ -237,23 +237,14 @@ class _Parser:
         for key, kind in kinds.items():
             values = getattr(features[key], kind).value[:] if kind else []
             if kind == "bytes":
-                values = list(map(_text_or_bytes, values))
+                values = [text_or(value, value) for value in values]
             stays_a_list = len(values) != 1 or (kind == "ints" and has_ids)
             fields[key] = values if stays_a_list else values[0]
         return fields
 
 
-def _text_or_bytes(data: bytes) -> str | bytes:
-    """Bytes that are not text may be a picture that no one reads, so only the code that wants text refuses them."""
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        return data
-
-
 def _json_or_text(data: bytes) -> Any:
-    text = _text_or_bytes(data)
-    if isinstance(text, bytes) or _CONTROL_BYTE.search(data):
+    if (text := text_or(data, None)) is None or _CONTROL_BYTE.search(data):
         return RecordError("this record is not a tf.train.Example with features, JSON or UTF-8 text. Write it as one.")
     if not _OPENS_JSON_OBJECT.match(data):
         return {"text": text}

@@ -57,7 +57,7 @@ class ReadOptions(msgspec.Struct, frozen=True):
     # More columns to read where a file has them, as `plain_name` spells them. They play no part in finding a header.
     extra_columns: tuple[str, ...] = ()
     # Whether to undo what Arrow does to records, and to take an object that has the schema's fields for one record.
-    # It is False only in the stores of the first release.
+    # A build always sets it. A store that lacks it must give its records again as they were read, without either.
     restore_records: bool = False
     shapes: tuple[Shape, ...] = ()  # Those of the source's `SourceFile`. They are here to be in the cache key.
     # The fields that filters look at, as `fold` spells them. While it is unset, it is left out of JSON and of hashes.

@@ -130,7 +130,7 @@ def seal(value: Any) -> bytes:
 def unseal(data: bytes) -> tuple[bytes, bool]:
     """Check a file's content. Returns its JSON without the checksum, and whether it had one.
 
-    The first release wrote none. Damage to a file that has one leaves either the key or the checksum to know it by.
+    A manifest may have none. Damage to a file that has one leaves either the key or the checksum to know it by.
     """
     try:
         compact = _compact(data)
@@ -145,18 +145,18 @@ def unseal(data: bytes) -> tuple[bytes, bool]:
     return compact, False
 
 
-def recall(folder: Folder, name: str, kind: Any, accept_unsealed: bool = False) -> Any:
+def recall(folder: Folder, name: str, kind: Any) -> Any:
     """Read a sealed file as `kind`. None if it is missing, or (with a warning) damaged. The caller then remakes it."""
     try:
         if (data := folder.read(name)) is None:
             return None
         body, sealed = unseal(data)
-        return msgspec.json.decode(body, type=kind) if sealed or accept_unsealed else None
+        return msgspec.json.decode(body, type=kind) if sealed else None
     except BrokenSealError:
         warn_of_remaking(folder.path(name))
         with contextlib.suppress(OSError):  # So that it is told only once.
             folder.remove(name)
-    except (msgspec.DecodeError, OSError):  # It is another release's, or another user's.
+    except (msgspec.DecodeError, OSError):  # It has another form, or is another user's.
         pass
     return None
 

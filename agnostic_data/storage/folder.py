@@ -7,6 +7,8 @@ import contextlib
 import errno
 import os
 import re
+import shutil
+import tempfile
 from collections.abc import Iterator
 from typing import IO, Annotated, Any
 
@@ -182,8 +184,11 @@ class Folder(msgspec.Struct, frozen=True):
     def copy_in(self, name: str, location: str) -> Blob:
         """Copy the file at `location` into this folder."""
         with self.create(name) as writer:
-            for chunk in _chunks_to_copy(location):
-                writer.write(chunk)
+            try:
+                for chunk in read_chunks(location):
+                    writer.write(chunk)
+            except OSError as error:  # A failure to write is a `DataError` already.
+                raise DataError(f"{location}: can't be read ({error.strerror or error}). Check the path.") from error
         return writer.blob
 
     def link_in(self, name: str, location: str) -> None:
@@ -215,15 +220,13 @@ class Folder(msgspec.Struct, frozen=True):
 
         A failure to write is a `DataError`. Whatever else the block raises is passed on as it is.
         """
-        import tempfile
-
         staging = tempfile.gettempdir() if self.remote else self.location
         temporary = f"{staging}/{name}.{os.urandom(8).hex()}.tmp"
         with contextlib.ExitStack() as cleanup:
             with _writing(self.path(name)):
                 os.makedirs(staging, exist_ok=True)
                 file = open(temporary, "wb")  # noqa: SIM115
-            cleanup.callback(_remove_quietly, temporary)
+            cleanup.callback(remove_quietly, temporary)
             cleanup.callback(_close_quietly, file)
             writer = BlobWriter(name, file, self.path(name))
             yield writer
@@ -263,14 +266,12 @@ class Folder(msgspec.Struct, frozen=True):
 
     def _copy_into_place(self, temporary: str, blob: Blob) -> None:
         """For a mount of an object store, which has no rename. There a file appears only once it is closed."""
-        import shutil
-
         if not self.holds(blob):
             self.remove(blob.name)  # Writing over it would change what a reader has mapped.
             try:
                 shutil.copyfile(temporary, self.path(blob.name))
             except BaseException:
-                _remove_quietly(self.path(blob.name))
+                remove_quietly(self.path(blob.name))
                 raise
 
 
@@ -288,7 +289,7 @@ def _close_quietly(file: IO[bytes]) -> None:
         file.close()
 
 
-def _remove_quietly(path: str) -> None:
+def remove_quietly(path: str) -> None:
     with contextlib.suppress(OSError):
         os.unlink(path)
 
@@ -297,14 +298,6 @@ def read_chunks(location: str) -> Iterator[bytes]:
     with open_binary(location, fresh=True) as file:
         while chunk := file.read(_CHUNK_BYTES):
             yield chunk
-
-
-def _chunks_to_copy(location: str) -> Iterator[bytes]:
-    """Like `read_chunks`, but a file that can't be read is a `DataError`."""
-    try:
-        yield from read_chunks(location)
-    except OSError as error:
-        raise DataError(f"{location}: can't be read ({error.strerror or error}). Check the path.") from error
 
 
 def hash_file(location: str) -> str:

@@ -11,6 +11,7 @@ from weakref import WeakSet
 from agnostic_data.background import Background, sleep
 from agnostic_data.errors import DataError
 from agnostic_data.storage.failures import open_files_share, unwritable
+from agnostic_data.storage.folder import remove_quietly
 from agnostic_data.storage.locations import is_remote
 
 LEASE_SUFFIX = r"\.[0-9a-f]{16}\.(shared|alone)"
@@ -135,7 +136,7 @@ class _Lease:
 
     def end(self) -> None:
         self._renewing.cancel()
-        _remove_quietly(self.path)
+        remove_quietly(self.path)
 
 
 def _has_rival_lease(lock_path: str, shared: bool, own: _Lease | None) -> bool:
@@ -150,7 +151,7 @@ def _has_rival_lease(lock_path: str, shared: bool, own: _Lease | None) -> bool:
             # Where it can, this goes by the file system's own clock, from which this machine's may differ.
             if (_time_of(own.path) if own else time.time()) - _time_of(path) < LEASE_SECONDS:
                 return True
-            _remove_quietly(path)
+            remove_quietly(path)
     return False
 
 
@@ -172,7 +173,7 @@ def work_lock(location: str, wait: bool = True) -> Iterator[bool]:
         if not is_remote(location):
             with contextlib.suppress(DataError):
                 if is_free := lock.take() or (wait and _wait_for(lock, location)):
-                    stack.callback(_remove_quietly, path)
+                    stack.callback(remove_quietly, path)
         yield is_free
 
 
@@ -184,11 +185,6 @@ def _wait_for(lock: FileLock, location: str) -> bool:
             print(f"agnostic-data: waiting for another process to finish {location}", file=sys.stderr, flush=True)
         sleep(_POLL_SECONDS)
     return True
-
-
-def _remove_quietly(path: str) -> None:
-    with contextlib.suppress(OSError):
-        os.unlink(path)
 
 
 def _enter_child() -> None:

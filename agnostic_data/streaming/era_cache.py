@@ -138,7 +138,7 @@ class _Fetch(Restartable[Store]):
             try:
                 # Once a step needs the era, build it even without room. That same step may be holding the eras
                 # that fill the cache, so waiting for them would never end.
-                store = disk.take(self.number, self.stop, needs_room=not (has_collected and self.is_needed.is_set()))
+                store = disk.take(self.number, needs_room=not (has_collected and self.is_needed.is_set()))
             except (DataError, OSError):
                 if self.is_needed.is_set():
                     raise
@@ -162,7 +162,7 @@ class _Disk:
         self._has_warned = False
         self._measured: dict[int, tuple[list[int], int]] = {}  # A finished era's times of change, and its size.
 
-    def take(self, place: int, stop: threading.Event, needs_room: bool) -> Store | None:
+    def take(self, place: int, needs_room: bool) -> Store | None:
         """An era, whose store holds its lock. None if there is no room to build it, and then no lock is held."""
         eras, folder, number = self._eras, self._folder, place % len(self._eras)
         with folder.build_lock(place) as building, contextlib.ExitStack() as cleanup:
@@ -174,11 +174,11 @@ class _Disk:
                 if folder.is_finished(place):
                     if not use.take():  # It suits a stream with another `map`, which is reading it.
                         building.close()
-                        return self.take(place + len(eras), stop, needs_room)
+                        return self.take(place + len(eras), needs_room)
                     _until(lambda: use.take(shared=True))
                 if not self._make_room(place) and needs_room:
                     return None
-                eras.build(number, era, stop)
+                eras.build(number, era)
                 if (store := eras.open(number, era)) is None:
                     raise DataError(f"{era.location}: this era was changed as soon as it was built. Check the disk.")
             self._account_for(place, store)

@@ -4,13 +4,12 @@ import contextlib
 import dataclasses
 import functools
 import os
-import threading
-from concurrent.futures import CancelledError
 from typing import Any, cast
 
 import numpy as np
 from msgspec.structs import replace
 
+from agnostic_data.background import check_wanted
 from agnostic_data.build.build import build_store, rerun_map, sound_manifest, unseen_fields
 from agnostic_data.build.columns import as_arrays, values_of, with_floats
 from agnostic_data.build.mapping import Mapper
@@ -18,7 +17,7 @@ from agnostic_data.build.opening import READERS
 from agnostic_data.build.source import Source, first_result
 from agnostic_data.build.tasks import Input, Receipt, Task
 from agnostic_data.build.workers import Workers
-from agnostic_data.errors import DataError, RecordError, advise, listing
+from agnostic_data.errors import DataError, advise, listing
 from agnostic_data.hashing import Hasher, digest
 from agnostic_data.order.description import Summary
 from agnostic_data.schemas.number_lists import FieldValues
@@ -30,13 +29,9 @@ from agnostic_data.store.info import CorpusInfo
 from agnostic_data.store.manifest import MANIFEST, Manifest, token_type
 from agnostic_data.store.origins import Notice, Origins
 from agnostic_data.store.reader import Store
-from agnostic_data.store.token_columns import (
-    WEIGHTS,
-    common_type,
-    type_of,
-)
+from agnostic_data.store.token_columns import WEIGHTS, common_type, type_of
 from agnostic_data.store.tokenized import PLAIN, CorpusType, Definition, Vocabulary
-from agnostic_data.streaming.identity import identity, stream_options
+from agnostic_data.streaming.identity import stream_options
 from agnostic_data.streaming.listing import ListedFile, summary
 from agnostic_data.streaming.slices import STRAY, Slicing, locate
 from agnostic_data.tokenizers.loading import from_definition
@@ -50,8 +45,7 @@ class Eras:
     """A listed source, cut into eras.
 
     Attributes:
-        fingerprint: A hash of its files and options. It is the same wherever the files lie.
-        key: Identifies its stores in a cache. It also covers where the files lie.
+        key: Identifies its stores in a cache. It covers the files, where they lie, and the options.
         facts_key: Names what is remembered of the eras, such as their numbers of rows. It covers `key` and the files'
             versions. If a file or the `map` has no version it is random, since that may have been edited.
         info: The vocabulary, tokenizer, corpus type and column types of every era.
@@ -71,10 +65,9 @@ class Eras:
         self.recipe = recipe = source.recipe
         self.slicing = Slicing(files, recipe.options, seed, era_bytes)
         self.seed, self.era_bytes = seed, era_bytes
-        self.fingerprint = identity(files, recipe, tokenizer, seed, era_bytes)
         map_key = _map_key(recipe.mapper) if recipe.mapper else None
-        labels = [file.file.label for file in files]
-        self.key = digest(recipe.key(tokenizer), self.fingerprint, labels, map_key, recipe.skipping)
+        marks = [(file.file.label, file.mark) for file in files]
+        self.key = digest(recipe.key(tokenizer), marks, seed, era_bytes, map_key, recipe.skipping)
         is_versioned = not recipe.reruns_map and all(file.is_versioned for file in files)
         self.facts_key = digest(self.key, [file.version for file in files]) if is_versioned else os.urandom(16).hex()
         self.info = _stream_info(source, tokenizer)
@@ -105,26 +98,25 @@ class Eras:
         options |= {"on_error": "skip"} if self.recipe.skipping else {}
         return marks[:16], summary(self.listed), options, digest(self.slicing.counts)[:16]
 
-    def build(self, era: int, folder: Folder, stop: threading.Event) -> None:
+    def build(self, era: int, folder: Folder) -> None:
         """Write an era's store, reusing the tasks that an earlier build finished. The caller holds any lock.
 
-        If `stop` is set meanwhile, this raises `concurrent.futures.CancelledError`.
+        If this thread is told to stop meanwhile, this raises `concurrent.futures.CancelledError`.
         """
-        workers, stale = self._workers.stopped_by(stop), sound_manifest(folder)
+        stale = sound_manifest(folder)
         folder.remove(MANIFEST)
-        tasks, strays = self._tasks(era, workers)
+        tasks, strays = self._tasks(era)
         manifest = build_store(
             folder,
             Source([share.listed.file for share in self.slicing.shares(era)], self.recipe),
             tasks,
             self.tokenizer,
-            workers,
+            self._workers,
             label=digest(self.key, era),
             conclude=functools.partial(self._conclude, strays),
-            mapped=rerun_map(self.recipe, tasks, [folder], workers),
+            mapped=rerun_map(self.recipe, tasks, [folder], self._workers),
         )
-        if stop.is_set():
-            raise CancelledError
+        check_wanted()
         manifest.write(folder)
         folder.remove_unfinished()
         manifest.forget_maps()
@@ -168,10 +160,10 @@ class Eras:
                 )
         store.info = dataclasses.replace(store.info, column_types={**store.info.column_types, **self.info.column_types})
 
-    def _tasks(self, era: int, workers: Workers) -> tuple[list[Task], list[int]]:
+    def _tasks(self, era: int) -> tuple[list[Task], list[int]]:
         """An era's tasks, and the places of its stray files. Its store lists a file once for each share of it."""
         shares = self.slicing.shares(era)
-        located = workers.run(functools.partial(locate, self.recipe.options), shares)
+        located = self._workers.run(functools.partial(locate, self.recipe.options), shares)
         inputs = [
             Input(number, shares[number].listed.file, version, slice, format)
             for number, (slice, format, version) in enumerate(located)
@@ -184,7 +176,7 @@ class Eras:
 
     def _is_current(self, era: int, folder: Folder, origins: Origins | None) -> bool:
         """Whether a store with these origins holds what the files, and any `map` without a version, give now."""
-        tasks, _ = self._tasks(era, self._workers)
+        tasks, _ = self._tasks(era)
         slices = [input.slice for task in tasks for input in task.inputs]
         if origins is None or [origin.slice for origin in origins.slices] != slices:
             return False
@@ -248,19 +240,12 @@ def _stream_info(source: Source, tokenizer: Tokenizer | None) -> CorpusInfo:
 def _sampled_token_columns(source: Source) -> dict[str, np.dtype]:
     """The types that a sample of the records has. Weights are left out, since any era may have them or not."""
     given = getattr(source.recipe.encoder, "token_columns", {})
-    shapes = {name: shape for name, shape in given.items() if name != WEIGHTS}
-    types: dict[str, list[np.dtype]] = {name: [] for name in shapes}
-    blocks = list(source.sample()) if shapes else []
-    while blocks:
-        block = blocks.pop()
-        try:
-            for name in shapes:
-                if len(rows := FieldValues(block, name).rows(shapes[name]).flat):
-                    types[name].append(type_of(rows))
-        except RecordError:
-            half = len(block) // 2
-            blocks += [block.take(slice(half)), block.take(slice(half, None))] if half else []
-    return {name: common_type(types[name] or [np.dtype((np.float32, shapes[name]))]) for name in shapes}
+
+    def sampled(name: str, shape: tuple[int, ...]) -> np.dtype:
+        found = source.sample(lambda block: FieldValues(block, name).rows(shape).flat)
+        return common_type([type_of(rows) for rows in found if len(rows)] or [np.dtype((np.float32, shape))])
+
+    return {name: sampled(name, shape) for name, shape in given.items() if name != WEIGHTS}
 
 
 def _loaded(tokenizer: Tokenizer | Definition) -> Tokenizer:

@@ -18,16 +18,9 @@ from agnostic_data.schemas.sides import Sides
 from agnostic_data.schemas.text import TextEncoder
 from agnostic_data.schemas.tokens import TokensEncoder
 from agnostic_data.sources.types import MAX_RECORD_BYTES
-from agnostic_data.streaming.listing import ListedFile
 from agnostic_data.tokenizers.tokenizer import Tokenizer
 
 _MOST_CHARACTERS = 80  # A longer value, such as a chat template, is kept as a hash.
-
-
-def identity(files: list[ListedFile], recipe: Recipe, tokenizer: Tokenizer | None, seed: int, era_bytes: int) -> str:
-    """A hash of a stream's files and options, for its cache key. It is the same wherever the files lie."""
-    marks = [(file.name, file.mark) for file in files]
-    return digest(marks, stream_options(recipe, tokenizer, seed, era_bytes), repr(recipe.filters))
 
 
 def stream_options(recipe: Recipe, tokenizer: Tokenizer | None, seed: int, era_bytes: int) -> dict[str, str]:

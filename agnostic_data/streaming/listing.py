@@ -12,11 +12,11 @@ from agnostic_data.background import thread_pool
 from agnostic_data.errors import DataError, advise, counted, listing
 from agnostic_data.hashing import Hasher, digest, random_key
 from agnostic_data.order.description import Summary
-from agnostic_data.sources.decoding import raw_chunks, unreadable
+from agnostic_data.sources.decoding import opened, raw_chunks
 from agnostic_data.sources.scanning import stamp_file
 from agnostic_data.sources.types import SourceFile
 from agnostic_data.storage.failures import POINTER_BYTES
-from agnostic_data.storage.locations import Stamp, is_remote, listed_stamps, open_binary
+from agnostic_data.storage.locations import Stamp, is_remote, listed_stamps
 from agnostic_data.storage.urls import Url, revealed
 
 _COMMIT = re.compile(r"^(hf://[^@]+)@([0-9a-f]{40})/")
@@ -67,13 +67,10 @@ class ListedFile(NamedTuple):
             return self
         hasher, count = Hasher(), min(max(num_bytes // _LEAST_PROBE_BYTES, 2), _MOST_PROBES)
         each = min(-(-self.size // count), max(num_bytes // count, _LEAST_PROBE_BYTES))
-        try:
-            with open(self.file.location, "rb") as stream:
-                for number in range(count):
-                    stream.seek((self.size - each) * number // (count - 1))
-                    hasher.update(stream.read(each))
-        except OSError as error:
-            raise unreadable(self.file, error) from None
+        with opened(self.file) as stream:
+            for number in range(count):
+                stream.seek((self.size - each) * number // (count - 1))
+                hasher.update(stream.read(each))
         return self._replace(probe=hasher.hexdigest(), probed_bytes=num_bytes)
 
 
@@ -108,12 +105,9 @@ def _with_samples(files: list[ListedFile]) -> list[ListedFile]:
 def _sample(listed: ListedFile) -> str:
     """It is taken from the middle, since shards often begin and end alike."""
     start = max(listed.size - _SAMPLE_BYTES, 0) // 2
-    try:
-        with open_binary(listed.file.location, _SAMPLE_BYTES, until=start + _SAMPLE_BYTES) as stream:
-            stream.seek(start)
-            return digest(stream.read(_SAMPLE_BYTES))[:8]
-    except OSError as error:
-        raise unreadable(listed.file, error) from None
+    with opened(listed.file, _SAMPLE_BYTES, until=start + _SAMPLE_BYTES) as stream:
+        stream.seek(start)
+        return digest(stream.read(_SAMPLE_BYTES))[:8]
 
 
 def _remote_stamps(files: list[SourceFile]) -> dict[str, Stamp]:

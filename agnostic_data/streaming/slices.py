@@ -14,14 +14,14 @@ from msgspec.structs import replace
 from agnostic_data.hashing import digest, random_key, random_order
 from agnostic_data.ragged import offsets_of
 from agnostic_data.sources.cutting import can_split
-from agnostic_data.sources.decoding import COMPRESSED_SUFFIXES, compression_of, unreadable, wide_encoding_of
+from agnostic_data.sources.decoding import COMPRESSED_SUFFIXES, compression_of, opened, wide_encoding_of
 from agnostic_data.sources.file_formats import DATA_SUFFIXES, FORMATS, format_of, is_stray
 from agnostic_data.sources.json_files import JSON
 from agnostic_data.sources.jsonl import JSONL
 from agnostic_data.sources.plain_text import TEXT
 from agnostic_data.sources.scanning import hash_slice
 from agnostic_data.sources.types import ReadOptions, Slice
-from agnostic_data.storage.locations import is_remote, open_binary
+from agnostic_data.storage.locations import is_remote
 from agnostic_data.streaming.listing import ListedFile
 
 FIRST_ERA_BYTES = 16 << 20
@@ -109,23 +109,20 @@ def _slice_of(options: ReadOptions, share: Share, version: str) -> tuple[Slice |
         return None, STRAY
     if share.num_shares == 1:
         return whole, None
-    try:
-        with open_binary(file.location, _PEEK_BYTES) as stream:
-            head = stream.read(16)
-            if compression_of(head) or wide_encoding_of(head):
-                return whole, None
-            format = format_of(file, options, is_plain=not options.encoding)
-            if not can_split(format, options):
-                return whole, format
-            if row_groups := FORMATS[format].row_groups:
-                return _of_row_groups(share, key, version, row_groups(file)), format
-            first, last = share.ends(size)
-            if (start := _next_line(stream, first, last)) == last:
-                return None, format
-            stop = _next_line(stream, last, size)
-            return Slice(key, stop - start, start, stop, version=version, uncounted=start > 0), format
-    except OSError as error:
-        raise unreadable(file, error) from None
+    with opened(file, _PEEK_BYTES) as stream:
+        head = stream.read(16)
+        if compression_of(head) or wide_encoding_of(head):
+            return whole, None
+        format = format_of(file, options, is_plain=not options.encoding)
+        if not can_split(format, options):
+            return whole, format
+        if row_groups := FORMATS[format].row_groups:
+            return _of_row_groups(share, key, version, row_groups(file)), format
+        first, last = share.ends(size)
+        if (start := _next_line(stream, first, last)) == last:
+            return None, format
+        stop = _next_line(stream, last, size)
+        return Slice(key, stop - start, start, stop, version=version, uncounted=start > 0), format
 
 
 def _next_line(stream: IO[bytes], start: int, stop: int) -> int:

@@ -39,6 +39,3 @@ class ByteTokenizer(Tokenizer):
         if token < 256 + len(self._SPECIAL):
             return self._SPECIAL[token - 256].encode()
         return b""
-
-    def decode(self, ids: Sequence[int]) -> str:
-        return b"".join(map(self.token_bytes, ids)).decode(errors="replace")

@@ -13,7 +13,7 @@ import numpy as np
 
 from agnostic_data.errors import DataError, RecordError, advise
 from agnostic_data.store.tokenized import Encoded
-from agnostic_data.tokenizers.tokenizer import blanked, encoded_again
+from agnostic_data.tokenizers.tokenizer import encoded_again
 
 # These four count characters.
 PASSAGE = 1 << 14
@@ -40,26 +40,18 @@ class _Cut(NamedTuple):
     context_ids: np.ndarray  # The ids of its context, encoded alone.
 
 
-def encode_long(
-    tokenizer: Encodes, chunks: Iterable[str], passage_length: int = PASSAGE
-) -> Iterator[tuple[np.ndarray, str]]:
-    """Yield the ids and the text of each passage of one document.
-
-    Args:
-        tokenizer: The tokenizer to encode with.
-        chunks: The document's text, in strings of any length.
-        passage_length: About how many characters a passage should have.
-    """
+def encode_long(tokenizer: Encodes, chunks: Iterable[str]) -> Iterator[tuple[np.ndarray, str]]:
+    """Yield the ids and the text of each passage of one document, whose text comes in `chunks` of any length."""
     text = ""  # What has not been yielded yet, after its context.
     start = _Cut(0, np.zeros(0, np.uint32))
-    window = passage_length * _PASSAGES_AT_ONCE
+    window = PASSAGE * _PASSAGES_AT_ONCE
     enough = window
     for chunk in chunks:
         for at in range(0, len(chunk), window):
             text += chunk[at : at + window]
             if len(text) < enough:
                 continue
-            cuts, ids = _encode_passages(tokenizer, text, start, passage_length, is_last=False)
+            cuts, ids = _encode_passages(tokenizer, text, start, is_last=False)
             # More text may follow the last passage, so it is kept, and encoded again in the next round.
             yield from _with_texts(text, cuts, ids[:-1])
             last_cut = cuts[-1]
@@ -68,7 +60,7 @@ def encode_long(
             start = _Cut(last_cut.at - kept_from, last_cut.context_ids)
             # If no safe cut was found, wait until the text has doubled, so that it is not encoded over and over.
             enough = max(window, min(2 * len(text), LONGEST_PASSAGE + window))
-    cuts, ids = _encode_passages(tokenizer, text, start, passage_length, is_last=True)
+    cuts, ids = _encode_passages(tokenizer, text, start, is_last=True)
     yield from _with_texts(text, cuts, ids)
 
 
@@ -76,7 +68,7 @@ def check_cuts(tokenizer: Encodes, text: str) -> None:
     """Refuse a text that `encode_long` would refuse for lack of cuts, while its record can still be skipped."""
     at = 0
     while len(text) - at > LONGEST_PASSAGE:
-        cuts = _find_cuts(tokenizer, text[at : at + LONGEST_PASSAGE + PASSAGE], 0, PASSAGE)
+        cuts = _find_cuts(tokenizer, text[at : at + LONGEST_PASSAGE + PASSAGE], 0)
         if not cuts:
             raise _no_safe_cut(text, at)
         at += cuts[-1].at
@@ -105,14 +97,14 @@ def _with_texts(text: str, cuts: list[_Cut], ids: list[np.ndarray]) -> Iterator[
         yield passage_ids, text[cut.at : stop]
 
 
-def _find_cuts(tokenizer: Encodes, text: str, start: int, passage_length: int) -> list[_Cut]:
-    """Look for a safe cut about every `passage_length` characters.
+def _find_cuts(tokenizer: Encodes, text: str, start: int) -> list[_Cut]:
+    """Look for a safe cut about every `PASSAGE` characters.
 
     A cut is safe if the text after it does not change the ids before it. Each round tries one candidate for every
     goal that still needs a cut, in one call to the tokenizer. A goal that runs out of candidates gets no cut.
     """
-    goals = range(start + passage_length, len(text) - passage_length, passage_length)
-    candidates = {goal: _candidates(text, goal, passage_length // 2) for goal in goals}
+    goals = range(start + PASSAGE, len(text) - PASSAGE, PASSAGE)
+    candidates = {goal: _candidates(text, goal) for goal in goals}
     cuts = []
     while tries := _next_tries(candidates):
         probes = []
@@ -130,12 +122,12 @@ def _find_cuts(tokenizer: Encodes, text: str, start: int, passage_length: int) -
     return sorted(cuts, key=lambda cut: cut.at)
 
 
-def _candidates(text: str, start: int, reach: int) -> Iterator[int]:
-    """Where to try a cut within `reach` characters after `start`, best first."""
+def _candidates(text: str, start: int) -> Iterator[int]:
+    """Where to try a cut within half a passage after `start`, best first."""
     for seam in _SEAMS:
         at = start
         for _ in range(_TRIES_PER_SEAM):
-            match = seam.search(text, at, start + reach)
+            match = seam.search(text, at, start + PASSAGE // 2)
             if not match:
                 break
             yield match.end()
@@ -147,15 +139,13 @@ def _next_tries(candidates: dict[int, Iterator[int]]) -> dict[int, int]:
     return {goal: at for goal, remaining in candidates.items() if (at := next(remaining, None)) is not None}
 
 
-def _encode_passages(
-    tokenizer: Encodes, text: str, start: _Cut, passage_length: int, is_last: bool
-) -> tuple[list[_Cut], list[np.ndarray]]:
+def _encode_passages(tokenizer: Encodes, text: str, start: _Cut, is_last: bool) -> tuple[list[_Cut], list[np.ndarray]]:
     """Cut the text after `start` into passages. Returns the cut at which each starts, and its ids.
 
     If the ids on the two sides of a cut turn out not to match, that cut is given up and the text is encoded again.
     Unless the text `is_last`, one with no cut gets no ids yet.
     """
-    cuts = [start, *_find_cuts(tokenizer, text, start.at, passage_length)]
+    cuts = [start, *_find_cuts(tokenizer, text, start.at)]
     while True:
         for cut, stop in zip(cuts, _stops(text, cuts), strict=True):
             if stop - cut.at > LONGEST_PASSAGE:
@@ -198,4 +188,5 @@ def encode_texts(tokenizer: Encodes, texts: Sequence[str]) -> Encoded:
     def in_passages(texts: Sequence[str]) -> Encoded:
         return Encoded.of([np.concatenate([ids for ids, _ in encode_long(tokenizer, [text])]) for text in texts])
 
-    return encoded_again(tokenizer.encode(blanked(texts, long)), texts, long, in_passages)
+    short = tokenizer.encode([text if len(text) <= LONG else "" for text in texts])
+    return encoded_again(short, texts, long, in_passages)

@@ -79,9 +79,7 @@ class PythonTokenizer(Tokenizer):
         return self.live.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
 
     def decode(self, ids: Sequence[int]) -> str:
-        if self.live is not None:
-            return self.live.decode(ids)
-        return b"".join(map(self.token_bytes, ids)).decode(errors="replace")
+        return super().decode(ids) if self.live is None else self.live.decode(ids)
 
     def token_bytes(self, token: int) -> bytes:
         return spelled_bytes(self._spellings.get(token, ""))

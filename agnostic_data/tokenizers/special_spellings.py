@@ -21,7 +21,6 @@ class SpellingSearch:
         # A pattern is many times as quick if all of its alternatives start with one character.
         groups = itertools.groupby(sorted(tokens, reverse=True), lambda token: token[0])
         self._by_first = {first: re.compile("|".join(map(re.escape, group))) for first, group in groups}
-        self._patterns = list(self._by_first.values())
 
     def is_in(self, text: str) -> bool:
         """Whether the text spells any token. Looking for one character is far quicker than any pattern."""
@@ -30,13 +29,9 @@ class SpellingSearch:
                 return True
         return False
 
-    def first_in(self, texts: Sequence[str]) -> str | None:
-        """A token that one of the texts spells, if there is one."""
-        return next((found[0] for one in self._patterns for found in filter(None, map(one.search, texts))), None)
-
     def all_in(self, text: str) -> list[str]:
         """Each token that the text spells, once."""
-        return list(dict.fromkeys(token for pattern in self._patterns for token in pattern.findall(text)))
+        return list(dict.fromkeys(token for pattern in self._by_first.values() for token in pattern.findall(text)))
 
 
 def spellable(tokenizer: Tokenizer) -> list[str]:
@@ -68,9 +63,9 @@ class Allowing:
         suspects: Iterable[int] = ()
         if self._tokenizer.reads_spellings:  # It is far quicker to search the ids than the texts.
             suspects = texts_with(encoded, self._hidden_ids)
-        elif self._misread.first_in(texts):
+        elif self._allowed and self._misread.is_in("".join(texts)):
             suspects = range(len(texts))
-        slow = [number for number in suspects if self._misread.first_in([texts[number]])]
+        slow = [number for number in suspects if self._misread.is_in(texts[number])]
         return encoded_again(encoded, texts, slow, lambda some: self._tokenizer.encode_allowing(some, self._allowed))
 
 

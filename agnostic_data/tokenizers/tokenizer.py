@@ -13,7 +13,7 @@ import numpy as np
 from agnostic_data.errors import DataError
 from agnostic_data.hashing import digest
 from agnostic_data.ragged import offsets_of
-from agnostic_data.store.tokenized import ROLES, Definition, Encoded, PairForm, Special, Vocabulary  # noqa: F401
+from agnostic_data.store.tokenized import ROLES, Definition, Encoded, PairForm, Vocabulary
 
 SPLITS_SPECIAL = "splits_special"  # Among the roles, this says that text never becomes a special token.
 # An *alias* is a private-use character that stands for a special token in a rendered chat. The special tokens that the
@@ -50,12 +50,12 @@ class Tokenizer(ABC):
         """The ids of each text, with no special tokens added."""
 
     @abstractmethod
-    def decode(self, ids: Sequence[int]) -> str:
-        """The text of some ids."""
-
     def token_bytes(self, token: int) -> bytes:
         """The text of one token in UTF-8. It may be only part of a character."""
-        return self.decode([token]).encode()
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text of some ids."""
+        return b"".join(map(self.token_bytes, ids)).decode(errors="replace")
 
     def newlines_in(self, token: int) -> int:
         """How many newlines the text of a token has."""
@@ -112,9 +112,9 @@ class Tokenizer(ABC):
         return variables
 
     @property
+    @abstractmethod
     def special_tokens(self) -> dict[str, int]:
         """The id of each special token, by its text. In a chat, only the template may produce these ids."""
-        return {}
 
     @cached_property
     def aliases(self) -> dict[int, str]:
@@ -231,14 +231,6 @@ def encoded_again(encoded: Encoded, texts: Sequence[str], numbers: list[int], en
         pieces += [encoded.ids[start : encoded.offsets[number]], ids]
         start = encoded.offsets[number + 1]
     return Encoded(np.concatenate([*pieces, encoded.ids[start:]]), offsets_of(counts))
-
-
-def blanked(texts: Sequence[str], numbers: list[int]) -> list[str]:
-    """The texts, with an empty one in place of those with these numbers."""
-    others = list(texts)
-    for number in numbers:
-        others[number] = ""
-    return others
 
 
 def spelled_bytes(spelling: str) -> bytes:

@@ -10,13 +10,13 @@ import subprocess
 import sys
 import threading
 import time
-from concurrent.futures import CancelledError
 from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
 
 import agnostic_data as ad
+from agnostic_data import background
 from agnostic_data.batches.prefetch import prefetched
 from agnostic_data.storage.folder import Folder
 from agnostic_data.streaming import era_cache as keepers
@@ -40,15 +40,14 @@ class Watched:
     def __len__(self):
         return len(self.eras)
 
-    def build(self, number, folder, stop):
+    def build(self, number, folder):
         with open(self.folder / "log", "a") as log:
             print(number, file=log)
         while (self.folder / "hold").exists():
-            if stop.wait(0.005):
-                raise CancelledError
+            background.sleep(0.005)
         if (self.folder / "fail").exists():
             raise ad.DataError("no luck") from OSError("the cause")
-        self.eras.build(number, folder, stop)
+        self.eras.build(number, folder)
 
 
 def lines_of(file):
@@ -279,6 +278,7 @@ def test_a_script_that_ends_does_not_wait_for_the_era_being_built(source, tmp_pa
     code = """
 import sys, threading, time
 import agnostic_data as ad
+from agnostic_data import background
 
 def slowly(record):
     if threading.current_thread() is not threading.main_thread():

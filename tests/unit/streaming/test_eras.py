@@ -1,5 +1,6 @@
 """A stream's eras hold exactly the records that `tokenize` finds, wherever the cuts fall."""
 
+import contextvars
 import gzip
 import json
 import pickle
@@ -17,6 +18,7 @@ from tokenizers import Tokenizer, models
 
 import agnostic_data as ad
 from agnostic_data.api.corpus import documents_of
+from agnostic_data.background import STOP
 from agnostic_data.build.workers import Workers
 from agnostic_data.errors import warn
 from agnostic_data.inspect.sources import tallies_of
@@ -152,7 +154,7 @@ def test_eras_depend_on_neither_workers_nor_place(tmp_path):
         copy = pickle.loads(pickle.dumps(there))
         first, *others = ([table.fingerprint for table in tables(stream)] for stream in (here, there, copy))
     assert others == [first, first]
-    assert here._eras.eras.fingerprint == there._eras.eras.fingerprint
+    assert here._eras.eras.description == there._eras.eras.description
 
 
 def test_a_stream_with_a_real_tokenizer_can_be_pickled(tmp_path):
@@ -190,13 +192,14 @@ def test_a_stopped_build_keeps_its_finished_tasks(tmp_path):
     seen, stop, folder = [], threading.Event(), Folder(str(tmp_path / "era"))
     path = write(tmp_path / "a.jsonl")
     eras = ad.stream(path, "bytes", map=lambda one: seen.append(one) or one, map_version=1)._eras.eras
-    eras.build(0, folder, stop)
+    eras.build(0, folder)
     stop.set()
+    (stopped := contextvars.copy_context()).run(STOP.set, stop)
     with pytest.raises(CancelledError):
-        eras.build(0, folder, stop)
+        stopped.run(eras.build, 0, folder)
     assert eras.open(0, folder) is None
     seen.clear()
-    eras.build(0, folder, threading.Event())
+    eras.build(0, folder)
     assert (eras.open(0, folder).num_documents, seen) == (60, [])
 
 
@@ -260,12 +263,12 @@ def test_a_hub_source_keeps_to_the_commit_that_was_listed(tmp_path):
             [f"record {n}" for n in range(20)] * 2
         )
         later = ad.stream("hf://o/d", "bytes", split="train", era_bytes=400)._eras.eras
-        assert later.fingerprint != stream._eras.eras.fingerprint
+        assert later.description != stream._eras.eras.description
         assert f"""train-1.jsonl'; revision="{commit}\"""" in str(
             ad.DataError(changes(stream._eras.eras.description[1], later.listed))
         )
         pinned = ad.stream("hf://o/d", "bytes", split="train", era_bytes=400, revision=commit)._eras.eras
-        assert pinned.fingerprint == stream._eras.eras.fingerprint
+        assert pinned.description == stream._eras.eras.description
 
 
 def test_what_can_not_be_streamed_points_to_tokenize(tmp_path):

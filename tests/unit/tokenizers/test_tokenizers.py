@@ -61,7 +61,9 @@ def test_any_text_gets_the_reference_ids(model, strings):
 def test_a_text_cut_into_pieces_gets_the_ids_of_the_whole(model, runs, chunk):
     text = "".join(piece * count for piece, count in runs)
     chunks = [text[at : at + chunk] for at in range(0, len(text), chunk)]
-    pieces = list(encode_long(loaded(model), chunks, passage_length=600))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("agnostic_data.tokenizers.long_text.PASSAGE", 600)
+        pieces = list(encode_long(loaded(model), chunks))
     assert "".join(piece for _, piece in pieces) == text
     assert np.concatenate([ids for ids, _ in pieces]).tolist() == right_ids(model, [text])[0]
 
