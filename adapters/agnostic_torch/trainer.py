@@ -180,9 +180,6 @@ class TrainerMixin(TRLMixin):
         compute = functools.partial(super().compute_loss, model, inputs)
         if not isinstance(inputs, Mapping) or "labels" not in inputs:
             return compute(*args, **kwargs)
-        smoother = self.label_smoother
-        if smoother is not None and "shift_labels" in inputs:
-            smoother = functools.partial(_smoothed, smoother, inputs["shift_labels"])
         options = {**dict(zip(("return_outputs", "num_items_in_batch"), args, strict=False)), **kwargs}
         share, total = None, options.get("num_items_in_batch")
         is_ours = isinstance(self.train_dataset, Batches) and self.model.training
@@ -194,6 +191,8 @@ class TrainerMixin(TRLMixin):
             share = torch.where(count > 0, count / total.flatten()[0], 0)
         elif is_ours and self._target_weight is not None and self._takes_models_loss():
             share = _count(inputs) * self._target_weight
+        if (smoother := self.label_smoother) is not None:
+            smoother = functools.partial(_smoothed, smoother, dict(inputs), options.get("num_items_in_batch"))
         with replaced(self, label_smoother=smoother):
             result = compute(**options)
         if share is None:
@@ -360,9 +359,16 @@ def _count(batch: Mapping[str, Any]) -> torch.Tensor:
     return (_targets(batch) != IGNORED).sum()
 
 
-def _smoothed(smoother: Any, targets: torch.Tensor, outputs: Any, labels: Any, **options: Any) -> Any:
-    """Trainer's label smoother, on targets that are shifted already."""
-    return smoother(outputs, targets, **{**options, "shift_labels": False})
+def _smoothed(smoother: Any, batch: Mapping[str, Any], total: Any, outputs: Any, labels: Any, **options: Any) -> Any:
+    """Trainer's label smoother, on all of the batch's targets, as their share of the update's `total`."""
+    if "shift_labels" in batch:
+        labels, options["shift_labels"] = batch["shift_labels"], False
+    loss = smoother(outputs, labels, **options)
+    if total is None or "num_items_in_batch" in options:
+        return loss
+    # transformers 4.57 doesn't tell the smoother the total, and yet adds the micro-batches' losses up.
+    count = ((labels[..., 1:] if options.get("shift_labels") else labels) != IGNORED).sum()
+    return torch.where(count > 0, loss, 0) * count / torch.as_tensor(total, device=loss.device).clamp(min=1)
 
 
 def _without(names: frozenset[str], model: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

@@ -134,9 +134,11 @@ def test_a_world_size_without_a_process_group_is_refused_until_the_rank_is_given
     assert numbers(dataloader(batches, rank=1, world_size=2)) == numbers(batches.shard(1, 2))
 
 
-def test_workers_hold_no_copy_of_the_corpus(tmp_path, cache):
+def test_workers_hold_no_copy_of_the_corpus(tmp_path, cache, request):
     ad.Corpus.from_tokens(np.arange(3_000_000).reshape(-1, 3) % 999, eos=0).save(tmp_path / "store")
     gc.collect()
+    gc.freeze()  # A worker's collector would copy the pages of whatever earlier tests left.
+    request.addfinalizer(gc.unfreeze)
     others = set(psutil.Process().children())
     loader = dataloader(
         ad.Batches(ad.pad(ad.open_corpus(tmp_path / "store"), 4), 4096, format="transformers"), num_workers=2

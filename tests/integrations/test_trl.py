@@ -73,13 +73,16 @@ def losses_of(run, data):
     return [*(log["loss"] for log in run.state.log_history[:-1]), run.evaluate(data)["eval_loss"]]
 
 
-IN_ORDER = {"per_device_train_batch_size": 4, "train_sampling_strategy": "sequential", "pad_to_multiple_of": None}
+def stock_in_order(kind, folder, data, **options):
+    run = trainer(kind, folder, data, stock=True, per_device_train_batch_size=4, pad_to_multiple_of=None, **options)
+    run._get_train_sampler = torch.utils.data.SequentialSampler  # transformers 4.57 has no option for this.
+    return run
 
 
 def test_margins_give_stock_trls_losses(tmp_path):
     given, rows = scored("Reward")
     theirs, ours, plain = datasets.Dataset.from_list(given), served(rows, ["margin"]), batches("Reward", 4)
-    expected = losses_of(trainer("Reward", tmp_path, theirs, stock=True, **IN_ORDER), theirs)
+    expected = losses_of(stock_in_order("Reward", tmp_path, theirs), theirs)
     assert losses_of(trainer("Reward", tmp_path, ours), ours) == pytest.approx(expected, abs=1e-4)
     assert losses_of(trainer("Reward", tmp_path, plain), plain) != pytest.approx(expected, abs=0.1)
 
@@ -87,7 +90,7 @@ def test_margins_give_stock_trls_losses(tmp_path):
 @pytest.mark.parametrize(("added", "options"), [("records", {}), ("later", {"precompute_ref_log_probs": True})])
 def test_stored_log_probabilities_give_stock_trls_losses_with_no_reference_model(added, options, tmp_path):
     theirs = datasets.Dataset.from_list(records("DPO"))
-    stock = trainer("DPO", tmp_path, theirs, stock=True, precompute_ref_log_probs=True, **IN_ORDER)
+    stock = stock_in_order("DPO", tmp_path, theirs, precompute_ref_log_probs=True)
     stored = {name: [float(value) for value in stock.train_dataset[name]] for name in COLUMNS["DPO"]}
     if added == "records":
         given = [{**one, **{name: stored[name][n] for name in stored}} for n, one in enumerate(records("DPO"))]
