@@ -281,7 +281,7 @@ class Batches:
         Args:
             state: A state of that run, from any adapter.
             epochs: Give what is left of so many whole epochs, in place of the current one, for all sources or for some
-                by name. Pass a recipe's `max_epochs`, and one pass over the result keeps to those caps exactly.
+                by name. Pass a recipe's `max_epochs`: in one pass over the result no token is an input more often.
 
         >>> import agnostic_data as ad
         >>> batches = Batches(ad.blocks(ad.Corpus.from_tokens([[1, 2, 3], [4, 5]]), 2), 1, shuffle=False)

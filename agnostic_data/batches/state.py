@@ -33,6 +33,7 @@ _MOST_LISTED_STREAMS = 16  # With more, a state only counts each one's files.
 
 _ADVICE = [  # By the words of a difference.
     ("the pool of balance", " A pool that has begun must be finished, and balance=1 is enough for that."),
+    ("length was", " To train on the rest of a corpus at another length, lay out the old batches' unseen(state)."),
     (
         "the mixture's phase",
         " To change a phase that has begun, as a cap does with any other, start on batches.unseen.",

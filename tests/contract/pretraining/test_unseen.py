@@ -171,3 +171,10 @@ def test_a_run_from_its_recipe_to_an_incident_and_on(tmp_path):
     assert {name: counts[1:].max() for name, counts in trained.items()} == caps
     is_dropped = np.append(False, corpora["web"].in_files("web-2.jsonl").repeat(corpora["web"].lengths + 1))
     assert before[is_dropped].any() and (trained["web"] == before)[is_dropped].all()
+
+
+def test_a_state_at_another_length_is_refused_with_unseen_as_the_remedy():
+    corpus = ad.Corpus.from_tokens([range(1, 14)], eos=0)
+    state = ad.Batches(ad.blocks(corpus, 4, tail="pad"), 1).state_at(1)
+    with pytest.raises(ad.DataError, match=r"length was 4.*unseen\(state\)"):
+        iter(ad.Batches(ad.blocks(corpus, 8, tail="pad"), 1)).set_state(state)
