@@ -28,7 +28,8 @@ built, places = set(), Pipeline.own_places
 
 
 def recording_places(self, span):
-    built.update((places(self, span) - span.start).tolist())
+    unrotated = dataclasses.replace(self, rotates=False)  # A mixture's step starts at a random row.
+    built.update((places(unrotated, span) - span.start).tolist())
     return places(self, span)
 
 
