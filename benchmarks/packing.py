@@ -97,7 +97,7 @@ def _fill(folder: Path) -> None:
     sources = {
         "Python source, in documents of at least 600 characters": (data.jsonl(folder), None),
         "torch's source files, whole": (f"{data.PACKAGES}/torch/**/*.py", None),
-        "WikiText-2, by line": (data.SHARED / "wikitext2_*.txt", ad.Text(per="line")),
+        "WikiText-2, by line": (sorted(data.SHARED.glob("wikitext2_*.txt")), ad.Text(per="line")),
     }
     rows = []
     for name, (source, schema) in list(sources.items())[: 2 + data.SHARED.exists()]:
