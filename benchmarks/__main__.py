@@ -1,4 +1,4 @@
-"""Run the benchmarks, or those that are named, and print the tables of docs/benchmarks.md."""
+"""Run the benchmarks, or those that are named, and print their tables. docs/benchmarks.md has the main ones."""
 
 import argparse
 import os

@@ -120,7 +120,7 @@ def each_transform(corpus: ad.Corpus, texts: list[str]) -> None:
         "LabelDrop, packed": (_batches(packed, ad.LabelDrop(0.1)), LENGTH),
         "a length schedule, blocks cut to 128": (_batches(blocks, length={0: 128}), LENGTH),
     }
-    fill_in_middle = ad.FillInMiddle("<prefix>", "<middle>", "<suffix>")
+    fill_in_middle = ad.FillInMiddle("<fim-before>", "<fim-between>", "<fim-after>")  # The text must not spell them.
 
     def serve(batches: ad.Batches, length: int) -> int:
         return sum(BATCH * length for _ in batches)

@@ -82,7 +82,7 @@ def run_groups(modules: Sequence[str], folder: Path) -> bool:
         outcomes.append((group, seconds, "**failed**" if error else "ran"))
         targets += [(group, one.what, one.measured, one.wanted, "met" if one.met else "**missed**") for one in checked]
         all_ran &= not error
-    print("\n## For maintainers, and not for docs/benchmarks.md")
+    print("\n## Summary")
     print_table("Groups", ("group", "seconds", "outcome"), outcomes)
     print_table("Targets", ("group", "what", "measured", "target", "outcome"), targets)
     return all_ran

@@ -41,7 +41,7 @@ def datasets_map(path: Path, definition: str, processes: int | None) -> Run:
     from transformers import PreTrainedTokenizerFast
 
     def work() -> datasets.Dataset:
-        tokenizer = PreTrainedTokenizerFast(tokenizer_file=definition)
+        tokenizer = PreTrainedTokenizerFast(tokenizer_file=definition, split_special_tokens=True)  # As we do.
         encode = partial(tokenizer, add_special_tokens=False, return_attention_mask=False)
         records = datasets.Dataset.from_json(str(path), cache_dir=cache)
         return records.map(encode, input_columns="text", batched=True, remove_columns="text", num_proc=processes)
@@ -84,6 +84,7 @@ def bare_engine(path: Path, definition: str) -> Run:
 
     def by_tokenizers() -> list[list[int]]:
         engine = tokenizers.Tokenizer.from_file(definition)
+        engine.encode_special_tokens = True  # A special token's spelling stays text, as with us.
         return [one.ids for batch in batches for one in engine.encode_batch_fast(batch, add_special_tokens=False)]
 
     run = timed(by_tokenizers)
