@@ -134,11 +134,9 @@ def test_a_world_size_without_a_process_group_is_refused_until_the_rank_is_given
     assert numbers(dataloader(batches, rank=1, world_size=2)) == numbers(batches.shard(1, 2))
 
 
-def test_workers_hold_no_copy_of_the_corpus(tmp_path, cache, request):
+def test_workers_hold_no_copy_of_the_corpus(tmp_path, cache):
     ad.Corpus.from_tokens(np.arange(3_000_000).reshape(-1, 3) % 999, eos=0).save(tmp_path / "store")
     gc.collect()
-    gc.freeze()  # A worker's collector would copy the pages of whatever earlier tests left.
-    request.addfinalizer(gc.unfreeze)
     others = set(psutil.Process().children())
     loader = dataloader(
         ad.Batches(ad.pad(ad.open_corpus(tmp_path / "store"), 4), 4096, format="transformers"), num_workers=2
@@ -147,9 +145,9 @@ def test_workers_hold_no_copy_of_the_corpus(tmp_path, cache, request):
     sizes = []
     for step, _ in enumerate(loader):
         if step in (20, len(loader) - 1):
-            # Pages of the mapped store count as a worker's own until another process touches them too.
-            memories = [worker.memory_maps() for worker in sorted(set(psutil.Process().children()) - others, key=str)]
-            sizes.append([sum(one.private_dirty for one in found) for found in memories])
+            # Private pages would also count the reuse of whatever heap earlier tests left to the fork.
+            memories = [worker.memory_info() for worker in sorted(set(psutil.Process().children()) - others, key=str)]
+            sizes.append([one.rss - one.shared for one in memories])  # Without the mapped store.
     assert np.shape(sizes) == (2, 2) and (np.diff(sizes, axis=0) < 8e6).all()
 
 
