@@ -56,7 +56,7 @@ def test_a_run_outlives_failures_frees_disk_and_prints_targets_apart(tmp_path, m
     (text := folder / data.TEXT_FILE.format(10)).touch()
 
     assert not run_groups(list(bodies), folder)
-    tables, _, summary = capfd.readouterr().out.partition("## For maintainers")
+    tables, _, summary = capfd.readouterr().out.partition("## Summary")
     assert "ValueError: no peer" in tables and "crashing FAILED" in tables
     assert "| b | 3.00 | 2.00× |" in tables
     assert not any(word in tables for word in ("target", " met", "missed"))
