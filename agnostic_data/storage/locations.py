@@ -16,7 +16,7 @@ from agnostic_data.errors import DataError, excerpt
 from agnostic_data.forks import Lock
 from agnostic_data.storage.retrying import with_retries, with_timeouts
 from agnostic_data.storage.snapshots import pinned
-from agnostic_data.storage.urls import Url, concealed, options_for, revealed, without_secrets
+from agnostic_data.storage.urls import Options, Url, concealed, options_for, revealed, without_secrets
 
 BLOCK_BYTES = 1 << 16
 Key = tuple[str, str, bool]  # A file's URL, its version, and whether any change is sure to alter that.
@@ -95,6 +95,7 @@ Location = str | os.PathLike[str]
 REQUEST_BYTES = 1 << 20
 _MOST_BLOCKS_AHEAD = 128
 # The fields of an fsspec listing that change when a file does. Each backend has only some of them.
+_OBJECT_STORES = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss")
 _VERSION_FIELDS = ("ETag", "etag", "generation", "blob_id", "mtime", "LastModified", "last_modified", "created")
 
 
@@ -171,9 +172,9 @@ def filesystem(url: str) -> tuple[Any, str]:
     try:
         protocol, options = (parts.container[2:] or parts.address).partition("://")[0], options_for(url)
         if parts.wrappers or parts.container:  # The last link of a chain makes the requests.
-            options = {**options, protocol: dict(with_timeouts(protocol, options.get(protocol, {})))}
+            options = {**options, protocol: _with_defaults(protocol, options.get(protocol, {}))}
         else:
-            options = with_timeouts(protocol, options)
+            options = _with_defaults(protocol, options)
         system, path = fsspec.core.url_to_fs(revealed(url), **options)
         if protocol in ("s3", "s3a"):  # s3fs nests two loops of its own around botocore's, which has 25 times the wait.
             getattr(system, "fs", system).retries = 1
@@ -184,6 +185,12 @@ def filesystem(url: str) -> tuple[Any, str]:
     except Exception as error:  # An archive is opened at once, and each kind has error types of its own.
         fault = f"can't be opened ({type(error).__name__}: {without_secrets(error)}). Check the URL."
     raise DataError(f"{url}: {fault}")  # Out here it has no context, which would quote the URL's secrets.
+
+
+def _with_defaults(protocol: str, options: Options) -> Options:
+    # Threads share an object store's client, so a listing that one began before a write would hide it from another.
+    unlisted = {"use_listings_cache": False} if protocol in _OBJECT_STORES else {}
+    return {**unlisted, **with_timeouts(protocol, options)}
 
 
 def look_afresh(url: str) -> None:

@@ -113,6 +113,7 @@ def root(request, tmp_path, monkeypatch):
     system.clear_instance_cache()  # A client keeps the endpoint that it was made with.
     system().mkdir("saves")
     yield "s3://saves"
+    system().rm("saves", recursive=True)  # The servers of one process share their buckets.
     system.clear_instance_cache()
     server.stop()
 
@@ -141,6 +142,21 @@ def test_of_two_saves_to_one_place_one_succeeds_unless_they_are_the_same(root):
         assert texts(ad.open_corpus(f"{root}/{trial}")) == texts(winner)
     assert len(saved_together([winner] * 3, f"{root}/ranks")) == 3
     assert texts(ad.open_corpus(f"{root}/ranks")) == texts(winner)
+
+
+@pytest.mark.parametrize("root", ["s3"], indirect=True)
+def test_another_threads_slow_listing_does_not_hide_what_was_just_written(root, monkeypatch):
+    client = fsspec.get_filesystem_class("s3")
+    put_file = client._put_file
+
+    async def put_during_a_listing(self, local, remote, **options):
+        listed = await self._lsdir("saves/store", refresh=True)
+        await put_file(self, local, remote, **options)
+        self.dircache["saves/store"] = listed
+
+    monkeypatch.setattr(client, "_put_file", put_during_a_listing)
+    ad.Corpus.from_tokens([[1, 2]]).save(f"{root}/store")
+    assert documents(ad.open_corpus(f"{root}/store")) == [[1, 2]]
 
 
 def test_a_killed_save_can_be_run_again_and_keeps_others_out(tmp_path, monkeypatch):
