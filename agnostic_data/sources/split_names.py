@@ -36,9 +36,10 @@ def named_splits(names: list[str]) -> Splits:
     `datasets` stops at the first rule that fits. We go on with the other files, in any letter case, for more splits.
     """
     splits = sharded_splits([name for name in names if posixpath.dirname(name) == "data"])
+    names = [name for name in names if _ANY_KEYWORD.search(_loosely(name))]
     for any_case, rule in itertools.product((False, True), (_IN_FOLDER_NAME, _IN_FILE_NAME)):
         placed = {name for files in splits.values() for name in files}
-        names = [name for name in names if name not in placed and _ANY_KEYWORD.search(_loosely(name))]
+        names = [name for name in names if name not in placed]
         for split, pattern in rule.items():
             if files := [name for name in names if pattern.search(_loosely(name) if any_case else name)]:
                 splits.setdefault(split, files)

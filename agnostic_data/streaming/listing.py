@@ -5,8 +5,9 @@ import contextlib
 import itertools
 import os
 import re
-from collections.abc import Iterator
-from typing import NamedTuple
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 from agnostic_data.background import thread_pool
 from agnostic_data.errors import DataError, advise, counted, listing
@@ -19,9 +20,13 @@ from agnostic_data.storage.failures import POINTER_BYTES
 from agnostic_data.storage.locations import Stamp, is_remote, listed_stamps
 from agnostic_data.storage.urls import Url, revealed
 
+T = TypeVar("T")
+R = TypeVar("R")
+
 _COMMIT = re.compile(r"^(hf://[^@]+)@([0-9a-f]{40})/")
 _FEW_FILES = 4  # These are looked up one by one, since their folder may hold a great many others.
 _REQUESTS_AT_ONCE = 16
+_QUICK_SECONDS, _PATIENCE_SECONDS = 2e-4, 0.01  # For each file, and for all of them besides.
 _MOST_POINTERS_SOUGHT = 16
 _SAMPLE_BYTES, _MOST_SAMPLED = 1 << 14, 10_000  # Saved states hold the samples, so these are frozen.
 _PROBED_BYTES = 16 << 20  # Of all the files together.
@@ -87,9 +92,17 @@ def list_source(files: list[SourceFile]) -> list[ListedFile]:
         ListedFile(file, name, stamp.size, stamp.version, is_versioned=stamp.settled or not is_remote(file.location))
         for file, name, stamp in zip(files, _relative_names(files), stamps, strict=True)
     ]
+    return _with_samples(_at_once(lambda file: file.probed(_PROBED_BYTES // len(files)), listed))
+
+
+def _at_once(look: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """Threads hide a slow disk's or a server's delay, but triple the time on a quick disk. So they start only then."""
+    done: list[R] = []
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while len(done) < len(items) and time.monotonic() < deadline + len(done) * _QUICK_SECONDS:
+        done.append(look(items[len(done)]))
     with thread_pool(_REQUESTS_AT_ONCE) as pool:
-        listed = list(pool.map(lambda file: file.probed(_PROBED_BYTES // len(files)), listed))
-    return _with_samples(listed)
+        return [*done, *pool.map(look, items[len(done) :])]
 
 
 def _with_samples(files: list[ListedFile]) -> list[ListedFile]:
@@ -97,8 +110,7 @@ def _with_samples(files: list[ListedFile]) -> list[ListedFile]:
     sizes = collections.Counter(file.size for file in files if file.size and not _COMMIT.match(file.file.label))
     alike = [file for file in files if sizes[file.size] > 1 and not _COMMIT.match(file.file.label)]
     alike = sorted(alike, key=lambda file: (-file.size, file.name))[:_MOST_SAMPLED]
-    with thread_pool(_REQUESTS_AT_ONCE) as pool:
-        samples = dict(zip(alike, pool.map(_sample, alike), strict=True))
+    samples = dict(zip(alike, _at_once(_sample, alike), strict=True))
     return [file._replace(sample=samples[file]) if file in samples else file for file in files]
 
 
