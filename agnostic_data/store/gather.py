@@ -20,6 +20,7 @@ _TILE_SIZES = np.array([1, 16, 128])
 # For a run of n tokens, the index of the largest tile size that is at most n.
 _SIZE_INDEX_FOR_COUNT = _TILE_SIZES.searchsorted(np.arange(_TILE_SIZES[-1] + 1), "right") - 1
 _LONG_RUN_BYTES = 1 << 13  # Runs that are longer on average are quicker to copy one by one, which takes one pass.
+_BYTES_IN_CACHE = 1 << 18  # Tiles pass through a temporary array, which at this size stays in the processor's cache.
 SPILL = 128  # The size of the tiles of `spill_runs`, which writes fewer than this many tokens beyond a run.
 
 
@@ -55,7 +56,7 @@ def copy_runs(
     if is_one_type and counts.sum() * token_bytes > _LONG_RUN_BYTES * len(counts):
         return _copy_long_runs(buffer_of, parts, np.stack([starts, counts, places], axis=1) * token_bytes, target)
 
-    # Sort the runs into groups that share a part and a tile size. Each group takes one numpy assignment.
+    # Sort the runs into groups that share a part and a tile size. A group takes few numpy calls.
     size_indices = _SIZE_INDEX_FOR_COUNT.take(counts, mode="clip")
     group_keys = parts * len(_TILE_SIZES) + size_indices
     order = stable_order(group_keys)
@@ -87,13 +88,13 @@ def copy_runs(
             buffer, first_byte = buffer_of(part)
             open_part = part
         tile_type = tile_types[size_index]
-        if part_types is None or (own_type := part_types[part]) == target.dtype:
-            tiles = _as_tiles(buffer, first_byte, tile_type, token_bytes)[sources[start:stop]]
-        else:
-            own_tile_type = np.dtype((np.void, int(_TILE_SIZES[size_index]) * width * own_type.itemsize))
-            tiles = _as_tiles(buffer, first_byte, own_tile_type, width * own_type.itemsize)[sources[start:stop]]
-            tiles = tiles.view(own_type).astype(target.dtype).view(tile_type)
-        target_tiles[size_index][destinations[start:stop]] = tiles
+        own_type = target.dtype if part_types is None else part_types[part]
+        own_tile_type = np.dtype((np.void, int(_TILE_SIZES[size_index]) * width * own_type.itemsize))
+        own_tiles = _as_tiles(buffer, first_byte, own_tile_type, width * own_type.itemsize)
+        for first in range(start, stop, count := _BYTES_IN_CACHE // tile_type.itemsize + 1):
+            some = slice(first, min(first + count, stop))
+            tiles = own_tiles[sources[some]].view(own_type).astype(target.dtype, copy=False)
+            target_tiles[size_index][destinations[some]] = tiles.view(tile_type)
 
 
 def _copy_long_runs(
