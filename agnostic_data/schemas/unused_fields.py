@@ -251,8 +251,10 @@ def _is_doubtful(value: Any, key: str, bearing: Bearing) -> bool:
     if bearing is Bearing.IS_GOOD:
         return _spelled(value) in _BAD
     if bearing is Bearing.WEIGHT:
-        return _spelled(value) not in _YES and any(
-            form.fullmatch(_spelled(value)) for form in (_NUMBER, _MISSPELT_NUMBER)
+        spelled = _spelled(value)
+        is_of_the_loss = is_a_weight(key) and plain_name(key) != "weight"  # A bare weight may be a parcel's: "5 kg".
+        return spelled not in ("", *_YES) and bool(
+            is_of_the_loss or _NUMBER.fullmatch(spelled) or _MISSPELT_NUMBER.fullmatch(spelled)
         )
     if bearing is Bearing.MASK:  # A list of labels that only classifies the record has neither False nor -100.
         off = -100 if plain_name(key) == "labels" else 0

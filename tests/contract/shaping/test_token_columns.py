@@ -216,6 +216,14 @@ def test_a_weight_that_is_no_plain_number_is_refused(tmp_path, weight):
         ad.tokenize(tmp_path / "a.csv", "bytes")
 
 
+@pytest.mark.parametrize("name", ["loss_weight", "loss_scale", "sample_weight"])
+def test_words_are_refused_where_only_the_losss_weight_can_be_meant(name):
+    with pytest.raises(ad.DataError, match=f":2: the field '{name}' is 'high', and a weight is a number"):
+        ad.tokenize([{"text": "ab", name: ""}, {"text": "cd", name: "high"}], "bytes")
+    parcels = ad.tokenize([{"text": "ab", "weight": "5 kg"}], "bytes")
+    assert ad.Batches(ad.pad(parcels, 3), 1)[0]["loss_weights"].tolist() == [[1, 1, 0]]
+
+
 @pytest.mark.parametrize("make", [ad.tokenize, ad.stream])
 def test_whatever_would_lose_the_weights_refuses_them(tmp_path, make):
     corpus = make(write_jsonl(tmp_path / "a.jsonl", [{"text": "ab"}, {"text": "cd", "weight": 0.5}]), "bytes")
