@@ -11,7 +11,8 @@ from agnostic_data.api.corpus import Corpus
 from agnostic_data.api.layouts import rows_of
 from agnostic_data.cli import options
 from agnostic_data.config.checking import LAYOUTS, arguments_of
-from agnostic_data.inspect.report import Extent
+from agnostic_data.errors import DataError
+from agnostic_data.inspect.report import Extent, Refusal
 from agnostic_data.inspect.stats import USUAL_LENGTHS, source_stats, stats_report
 from agnostic_data.layouts.layout import Plan
 from agnostic_data.store.documents import Documents
@@ -54,7 +55,9 @@ def stats(
         read = functools.partial(inspected.data, own, split)
         sources.append(source_stats(name, read, own.get("layout", {}), layouts, length, vocab_size, inspected.respell))
     build = (lambda: pipeline_of(inspected.batches(split))) if "batches" in inspected.config.settings else None
-    inspected.print(stats_report(sources, build, inspected.respell), Extent())
+    inspected.print(report := stats_report(sources, build, inspected.respell), Extent())
+    if isinstance(report.run, Refusal):
+        raise DataError(f"The batches can't be built. {report.run.error}")
 
 
 def _plan(make: Callable[..., Any], documents: Documents, length: int, **settings: Any) -> Plan:

@@ -257,7 +257,7 @@ class Terminal:
     def _stats(self, report: StatsReport) -> Lines:
         are_few = len(report.sources) <= _MOST_SOURCES
         for source in report.sources:
-            size = f"{source.contents.documents:,} documents, {source.contents.tokens:,} tokens"
+            size = f"{counted(source.contents.documents, 'document')}, {counted(source.contents.tokens, 'token')}"
             lines = [*(_source_tables(source) if are_few else ()), *_source_notes(source)]
             if lines or not report.mixture:
                 yield from (
@@ -269,7 +269,6 @@ class Terminal:
         if report.mixture:
             yield from ("", *_recipe(report.mixture), "")
         if isinstance(report.run, Refusal):
-            yield f"warning: The batches can't be built. {report.run.error}"
             return
         if report.run:
             yield from self._rows_in_no_step(report.run, are_few)

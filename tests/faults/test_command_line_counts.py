@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 import agnostic_data as ad
 from command import app
-from helpers import MARKERS, chat, write_jsonl
+from helpers import MARKERS, chat, cli, write_jsonl
 
 DATA = ("x.jsonl", "--tokenizer", "bytes")
 
@@ -94,8 +94,9 @@ def test_stats_describes_data_whose_batches_are_refused_and_says_why():
     Path("config.yaml").write_text(
         "{source: x.jsonl, tokenizer: bytes, layout: {kind: pad, length: 2, overflow: error}, batches: {batch_size: 1}}"
     )
-    shown = invoke("stats", "config.yaml")
-    assert "2 documents" in shown and "The batches can't be built" in shown and "No likely mistakes" not in shown
+    done = cli("stats", "config.yaml", check=False)
+    assert "2 documents" in done.stdout and "No likely mistakes" not in done.stdout
+    assert done.returncode == 1 and done.stderr.startswith("error: The batches can't be built")
 
 
 def test_find_says_which_sources_it_could_not_search():
