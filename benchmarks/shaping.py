@@ -51,7 +51,7 @@ def with_datasets(path: Path, definition: str) -> Run:
     from transformers import PreTrainedTokenizerFast
 
     def work() -> datasets.Dataset:
-        tokenizer = PreTrainedTokenizerFast(tokenizer_file=definition)
+        tokenizer = PreTrainedTokenizerFast(tokenizer_file=definition, split_special_tokens=True)  # As we do.
 
         def encode(texts: list[str]) -> Any:
             kept = [record["text"] for text in texts if (record := clean({"text": text}))]

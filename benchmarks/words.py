@@ -1,6 +1,8 @@
 """The tokenizers that are encoded word by word, against bare `tokenizers`. It is measured as `tokenizing` is."""
 
 import importlib.metadata
+import json
+import re
 import shutil
 from functools import partial
 from pathlib import Path
@@ -11,6 +13,7 @@ from benchmarks.tokenizing import bare_engine, ours
 
 _BYTES = 48 * 10**6
 _TARGET = 3
+_T5_SPECIAL = re.compile(r"</s>|<(unk|pad|extra_id_\d+)>")
 
 
 def mistral(folder: Path) -> str:
@@ -24,10 +27,17 @@ def mistral(folder: Path) -> str:
     return path
 
 
+def without_special_spellings(folder: Path) -> Path:
+    """T5's special tokens are also its model's pieces. `tokenizers` finds them in a text, where we keep them text."""
+    kept = (text for text in data.texts_in(data.jsonl(folder, _BYTES)) if not _T5_SPECIAL.search(text))
+    (path := folder / "words.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in kept), "utf-8")
+    return path
+
+
 def run(folder: Path) -> None:
     from huggingface_hub import hf_hub_download
 
-    path, rows = data.jsonl(folder, _BYTES), []
+    path, rows = without_special_spellings(folder), []
     for name, definition in (
         ("T5", hf_hub_download(data.T5, "tokenizer.json")),
         ("BERT", hf_hub_download("google-bert/bert-base-uncased", "tokenizer.json")),
