@@ -1,6 +1,7 @@
 """The data: Python sources as real text that does not repeat, and sparse stores for sizes that no disk here holds."""
 
 import functools
+import gzip
 import itertools
 import json
 from collections.abc import Iterator
@@ -48,6 +49,17 @@ def jsonl(folder: Path, size: int = TEXT_BYTES) -> Path:
             else:
                 raise RuntimeError("The installed packages have too little source. Run: make benchmarks")
         unfinished.rename(path)
+    return path
+
+
+def write_texts(path: Path, texts: Iterator[str]) -> Path:
+    if path.suffix == ".parquet":
+        import pyarrow.parquet
+
+        pyarrow.parquet.write_table(pyarrow.table({"text": list(texts)}), path, row_group_size=50_000)
+        return path
+    with (functools.partial(gzip.open, compresslevel=3) if path.suffix == ".gz" else open)(path, "wt") as file:
+        file.writelines(json.dumps({"text": text}) + "\n" for text in texts)
     return path
 
 

@@ -1,8 +1,6 @@
 """Files of each kind to tokens on disk, beside the fastest peers. It is measured as `tokenizing` is."""
 
-import gzip
 import itertools
-import json
 import resource
 import shutil
 import tempfile
@@ -34,17 +32,6 @@ def records(text: str, megabytes: int, characters: int) -> Iterator[str]:
     starts = itertools.cycle(range(0, len(text) - characters, characters))
     for number, start in zip(range(megabytes * 10**6 // characters), starts, strict=False):
         yield f"{number} {text[start : start + characters]}"[:characters]
-
-
-def write(path: Path, texts: Iterator[str]) -> Path:
-    if path.suffix == ".parquet":
-        import pyarrow.parquet
-
-        pyarrow.parquet.write_table(pyarrow.table({"text": list(texts)}), path, row_group_size=50_000)
-        return path
-    with (partial(gzip.open, compresslevel=3) if path.suffix == ".gz" else open)(path, "wt") as file:
-        file.writelines(json.dumps({"text": text}) + "\n" for text in texts)
-    return path
 
 
 def gigatoken_to_disk(path: Path, definition: str) -> Run:
@@ -102,7 +89,7 @@ def run(folder: Path) -> None:
     (own := folder / "ingest").mkdir()
     ways, rows = {OURS: ours, GIGATOKEN: gigatoken_to_disk, DATASETS: datasets_map_with_fastokens}, []
     for title, (name, megabytes, characters, wanted) in SOURCES.items():
-        path = write(own / name, records(text, megabytes, characters))
+        path = data.write_texts(own / name, records(text, megabytes, characters))
         runs = race({who: partial(in_new_process, how, path, definition) for who, how in ways.items()}, 3)
         ratio = min(runs[GIGATOKEN].seconds, runs[DATASETS].seconds) / runs[OURS].seconds
         check_target(f"{title}: our speed ÷ the faster peer's", ratio, at_least=wanted)
@@ -114,7 +101,9 @@ def run(folder: Path) -> None:
     in_order, at_random = in_new_process(reading_records, own / "long.jsonl").result
     streams = in_new_process(twenty_streams, own / "small.jsonl", definition).result
     shutil.rmtree(own)
-    share = in_new_process(parents_share, write(folder / "2-gb.jsonl", records(text, 2000, 2000)), definition).result
+    share = in_new_process(
+        parents_share, data.write_texts(folder / "2-gb.jsonl", records(text, 2000, 2000)), definition
+    ).result
     figures = [
         ("The calling process's share of the CPU time on 2 GB, with worker processes, %", 100 * share, 5),
         ("corpus.record in order, on 500 MB, ms", 1e3 * in_order, 0.1),

@@ -1,7 +1,6 @@
 """The tokenizers that are encoded word by word, against bare `tokenizers`. It is measured as `tokenizing` is."""
 
 import importlib.metadata
-import json
 import re
 import shutil
 from functools import partial
@@ -30,8 +29,7 @@ def mistral(folder: Path) -> str:
 def without_special_spellings(folder: Path) -> Path:
     """T5's special tokens are also its model's pieces. `tokenizers` finds them in a text, where we keep them text."""
     kept = (text for text in data.texts_in(data.jsonl(folder, _BYTES)) if not _T5_SPECIAL.search(text))
-    (path := folder / "words.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in kept), "utf-8")
-    return path
+    return data.write_texts(folder / "words.jsonl", kept)
 
 
 def run(folder: Path) -> None:
